@@ -53,7 +53,9 @@ recipes = st.one_of(
 
 
 def scale_layouts(recipe):
-    return ["linear", "mn_major" if recipe.scale_format == "float32" else "128x4"]
+    if recipe.scale_format == "float32":
+        return ["linear", "mn_major"]
+    return ["linear", "128x4", "8x4", "amd"]
 
 
 def as_tuple(value):

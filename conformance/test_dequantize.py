@@ -20,10 +20,6 @@ DECODERS = ["mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "mxint8"
 TWO_LEVEL_DECODERS = ["nvfp4", "nvfp4:nvfuser", "nvfp4:torchao"]
 
 
-def all_layouts(recipe):
-    return strategies.scale_layouts(recipe) + ["8x4", "amd"] * (recipe.scale_format != "float32")
-
-
 @st.composite
 def foreign_bytes(draw):
     """Any bytes at all, padding included: other people's files hold such."""
@@ -32,7 +28,7 @@ def foreign_bytes(draw):
     signs = draw(st.sampled_from([None, None, None, 0xD7E8]))
     transformed = {"hadamard": direction} if signs else {}
     shape = strategies.fit_to_hadamard(draw(strategies.sizes), draw(strategies.sizes), transformed)
-    layout = draw(st.sampled_from(all_layouts(recipe)))
+    layout = draw(st.sampled_from(strategies.scale_layouts(recipe)))
     geometry = Geometry(recipe, *shape, direction, layout, signs)
     rng = np.random.default_rng(draw(strategies.seeds))
     data = rng.integers(256, size=geometry.data_shape, dtype=np.uint8)
@@ -79,7 +75,7 @@ def test_dequantize_many_tiles(device, direction):
 
 @given(foreign_bytes(), st.data(), strategies.offsets)
 def test_convert_scales(device, q, data, offset):
-    layout = data.draw(st.sampled_from(all_layouts(q.recipe)))
+    layout = data.draw(st.sampled_from(strategies.scale_layouts(q.recipe)))
     want = spec.convert_scales(q, layout)
     source = on_device(device, q, offset)
 

@@ -133,9 +133,7 @@ def check_a_random_call(device, data):
     placement = {"out_offset": offset, "gap": gap, "threads": data.draw(strategies.threads)}
     check_quantize(device, x, recipe, x_offset=offset, **placement, **options)
     q = strategies.as_tuple(spec.quantize(x, recipe, **options))[-1]
-    converted = bq.convert_scales(
-        q, data.draw(st.sampled_from(test_dequantize.all_layouts(recipe)))
-    )
+    converted = bq.convert_scales(q, data.draw(st.sampled_from(strategies.scale_layouts(recipe))))
     assert np.array_equal(
         converted.scales.view("u1"),
         spec.convert_scales(q, converted.scale_layout).scales.view("u1"),

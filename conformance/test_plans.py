@@ -171,7 +171,6 @@ def test_a_field_of_the_wrong_kind_is_refused(fields):
 
 def test_plans_of_quantization():
     assert plan_of_quantize().kernel == "rows"
-    assert plan_of_quantize(scale_layout="8x4").kernel == "rows"
     assert plan_of_quantize("nvfp4_2d").kernel == "tiles"
     pair = plan_of_quantize(direction=("row", "col"))
     assert (pair.kernel, pair.tma_load, pair.tma_store) == ("tiles", True, True)

@@ -128,11 +128,10 @@ def test_new_results_and_calls_that_write_nothing(device, groups):
 
 
 @pytest.mark.parametrize("layout", ["8x4", "amd"])
-def test_layouts_that_are_converted_keep_the_extra_results(layout):
-    x, options = normal(40, 64), {"scale_layout": layout, **BOTH}
-    got, want = (each.quantize_fused(ops.gelu, x, "mxfp4", **options) for each in (bq, spec))
-    assert_same_result(Host(), got, want)
-    assert_same_bits(got.dbias, want.dbias, "dbias")
+@pytest.mark.parametrize("groups", [{}, {"group_rows": [130, 0, 9, 140]}], ids=["one", "grouped"])
+def test_the_rarer_scale_layouts(device, layout, groups):
+    options = {"scale_layout": layout, "direction": PAIR, **BOTH, **groups}
+    check_quantize_fused(device, ops.gelu, (normal(290, 160),), "mxfp4", **options)
 
 
 def test_the_longest_program_with_the_most_inputs_and_live_values(device):

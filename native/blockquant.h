@@ -267,8 +267,8 @@ typedef enum bq_scale_layout {
   BQ_LAYOUT_LINEAR,
   BQ_LAYOUT_128X4,    /* byte scales */
   BQ_LAYOUT_MN_MAJOR, /* float32 scales */
-  BQ_LAYOUT_8X4,      /* byte scales; not an output of quantization: convert to it */
-  BQ_LAYOUT_AMD       /* likewise */
+  BQ_LAYOUT_8X4,      /* byte scales */
+  BQ_LAYOUT_AMD       /* byte scales */
 } bq_scale_layout;
 
 typedef enum bq_scale_source {

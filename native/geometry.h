@@ -61,34 +61,22 @@ BQ_INLINE int64_t bq_scale_count(const bq_geometry *g) {
   return g->padded_lines * g->padded_blocks;
 }
 
-// Within the 128x4 layout: the line's part of an index, less its band of 128, and the block's.
-BQ_INLINE int32_t bq_swizzled_line(int32_t line) { return (line & 31) * 16 + (line >> 5 & 3) * 4; }
-BQ_INLINE int64_t bq_swizzled_block(int64_t block) { return (block >> 2) * 512 + (block & 3); }
-
-// Whether quantization writes this layout itself. The others come from converting.
-BQ_INLINE bool bq_is_written_layout(int32_t layout) {
-  return layout != BQ_LAYOUT_8X4 && layout != BQ_LAYOUT_AMD;
-}
-
-// bq_scale_index for such a layout.
-BQ_INLINE int64_t bq_written_scale_index(const bq_geometry *g, int64_t line, int64_t block) {
-  if (g->scale_layout == BQ_LAYOUT_128X4) {
-    return (line & ~127) * g->padded_blocks + bq_swizzled_line((int32_t)(line & 127)) +
-           bq_swizzled_block(block);
-  }
-  return g->block_major ? block * g->padded_lines + line : line * g->padded_blocks + block;
-}
-
-// The index of a scale in its buffer. `line` counts scale lines.
+// The index of a scale in its buffer. `line` counts scale lines. It is a line's part plus a block's
+// part, and from a corner at multiples of 128 lines and of bq_block_multiple the pattern repeats.
 BQ_INLINE int64_t bq_scale_index(const bq_geometry *g, int64_t line, int64_t block) {
-  switch (g->scale_layout) {
-    case BQ_LAYOUT_8X4:
-      return (line & ~7) * g->padded_blocks + (block >> 2) * 32 + (line & 7) * 4 + (block & 3);
-    case BQ_LAYOUT_AMD:
-      return (line & ~31) * g->padded_blocks + (block >> 3) * 256 + (block & 3) * 64 +
-             (line & 15) * 4 + (block >> 2 & 1) * 2 + (line >> 4 & 1);
-    default: return bq_written_scale_index(g, line, block);
+  const int32_t l = (int32_t)(line & 127), b = (int32_t)(block & 7);
+  if (g->scale_layout == BQ_LAYOUT_128X4) {
+    return (line - l) * g->padded_blocks + (block >> 2) * 512 +
+           ((l & 31) * 16 + (l >> 5) * 4 + (b & 3));
   }
+  if (g->scale_layout == BQ_LAYOUT_LINEAR || g->scale_layout == BQ_LAYOUT_MN_MAJOR) {
+    return g->block_major ? block * g->padded_lines + line : line * g->padded_blocks + block;
+  }
+  if (g->scale_layout == BQ_LAYOUT_8X4) {
+    return (line & ~7) * g->padded_blocks + (block >> 2) * 32 + ((l & 7) * 4 + (b & 3));
+  }
+  return (line & ~31) * g->padded_blocks + (block >> 3) * 256 +
+         ((b & 3) * 64 + (l & 15) * 4 + (b >> 2) * 2 + (l >> 4 & 1));
 }
 
 // The byte of data at which x's element starts. `row` and `col` are multiples of 8.

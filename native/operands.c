@@ -163,11 +163,6 @@ bq_status bq_note_side(const bq_job *job, int side, bq_buffers *buffers) {
                   written && !is_given_back);
   }
   if (!written) return BQ_OK;
-  if (!bq_is_written_layout(q->scale_layout)) {
-    return bq_fail(BQ_UNSUPPORTED,
-                   "the kernels do not write the 8x4 and AMD scale layouts; quantize with linear "
-                   "scales, then use convert_scales");
-  }
   if (job->grouped) {
     note_optional(buffers, "data_offsets", q->data_offsets, members + 1, 8, true);
     note_optional(buffers, "scale_offsets", q->scale_offsets, members + 1, 8, true);

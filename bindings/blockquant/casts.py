@@ -19,8 +19,6 @@ from .places import Place, is_on_gpu, locate
 from .plans import Plan, plan_struct
 
 _NO_OPTIONS = ("nearest", 0, 0, (0, 0), 0)
-# No kernel writes these directly.
-CONVERTED_LAYOUTS = ("8x4", "amd")
 
 
 def quantize(
@@ -63,9 +61,9 @@ def quantize(
         return out
 
     x, view, place = locate("x", x, stream)
-    converts = scale_layout in CONVERTED_LAYOUTS and out is None
-    layout = "linear" if converts else scale_layout
-    request = operands.request(recipe, view.shape, direction, layout, hadamard, hadamard_signs)
+    request = operands.request(
+        recipe, view.shape, direction, scale_layout, hadamard, hadamard_signs
+    )
     sides = request.sides
     given = arguments.given_scales(request.recipe, len(sides), amax, encode_scale, decode_scale)
     keep: list[Any] = []
@@ -88,8 +86,6 @@ def quantize(
         for result in results:
             result.shape = request.shape
         repeats.remember(structs, keep, x, view, place, settings, scalars, results)
-    elif converts:
-        results = [convert_scales(q, scale_layout, stream=stream, threads=threads) for q in results]
     return tuple(results) if request.is_pair else results[0]
 
 

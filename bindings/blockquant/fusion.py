@@ -130,10 +130,8 @@ def quantize_fused(
     x = expression(function, inputs, dtype, stream, keep)
     place, zeroed = x.place, noop is not None
     parts = signatures.groups_of(x.shape, grouped, group_rows, group_cols, dbias)
-    converts = scale_layout in casts.CONVERTED_LAYOUTS and out is None and parts is None
-    layout = "linear" if converts else scale_layout
     shape = x.shape if parts is None else (0, 0)
-    request = operands.request(recipe, shape, direction, layout, hadamard, hadamard_signs)
+    request = operands.request(recipe, shape, direction, scale_layout, hadamard, hadamard_signs)
     given = arguments.given_scales(
         request.recipe, len(request.sides), amax, encode_scale, decode_scale
     )
@@ -167,11 +165,7 @@ def quantize_fused(
     run = lib.bq_prepare_quantize_fused if prepare else lib.bq_quantize_fused
     check(run(call, *structs, outputs, plan_struct(plan)))
 
-    if converts:
-        results = [
-            casts.convert_scales(q, scale_layout, stream=stream, threads=threads) for q in results
-        ]
-    elif parts is None:
+    if parts is None:
         for q in results:
             q.shape = request.shape
     return tuple(results) if request.is_pair else results[0]

@@ -51,9 +51,8 @@ __global__ void __launch_bounds__(kThreads)
   const int rows = chunk * kCount < job.x.cols ? bq_min(job.x.rows - first_row, kChunks) : 0;
   const uint8_t *source =
       static_cast<const uint8_t *>(q.data) + first_row * geometry.data_pitch + chunk * chunk_bytes;
-  const int64_t first_scale =
-      bq_written_scale_index(&geometry, first_row >> geometry.scale_line_shift,
-                             chunk * kCount >> bq_block_shift(&job.recipe));
+  const int64_t first_scale = bq_scale_index(&geometry, first_row >> geometry.scale_line_shift,
+                                             chunk * kCount >> bq_block_shift(&job.recipe));
   uint64_t codes[kChunks];
   uint32_t stored[kChunks];
 #pragma unroll
@@ -194,9 +193,8 @@ __global__ void __launch_bounds__(kThreads)
 
 bool can_dequantize_rows(const bq_job &job) {
   const bq_quantized &q = job.sides[0];
-  return !job.grouped && q.direction == BQ_ROW && !q.hadamard &&
-         bq_is_written_layout(q.scale_layout) && job.x.cols % 8 == 0 && is_aligned(q.data, 0, 8) &&
-         is_aligned(job.x.data, job.x.pitch, 16);
+  return !job.grouped && q.direction == BQ_ROW && !q.hadamard && job.x.cols % 8 == 0 &&
+         is_aligned(q.data, 0, 8) && is_aligned(job.x.data, job.x.pitch, 16);
 }
 
 bq_status dequantize_rows(const bq_context &context, const bq_job &job) {

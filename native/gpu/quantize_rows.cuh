@@ -71,7 +71,7 @@ BQ_DEVICE void quantize_runs(const RowArguments &arguments, [[maybe_unused]] con
   uint8_t *target =
       static_cast<uint8_t *>(q.data) + first_line * geometry.data_pitch + run * (2 * bits);
   const int64_t block = run >> run_shift,
-                first_scale = bq_written_scale_index(&geometry, first_line, block);
+                first_scale = bq_scale_index(&geometry, first_line, block);
   const bool stores_scales = run == block << run_shift && block < geometry.padded_blocks;
   const int scale_lines =
       stores_scales ? bq_max(bq_min(geometry.padded_lines - first_line, kRuns), 0) : 0;

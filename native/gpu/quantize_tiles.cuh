@@ -176,11 +176,7 @@ BQ_DEVICE void store_output(const Encoder &encoder, const TileArguments &argumen
 #endif
   }
   const int lines = by_row ? tile.rows : tile.cols, length = by_row ? tile.cols : tile.rows;
-#pragma unroll 1
-  for (int item = lane; item < kTile; item += 32) {
-    copy_scales_out(encoder, buffer, target, q.scale_layout == BQ_LAYOUT_128X4, lines, length,
-                    item);
-  }
+  copy_scales_out(encoder, buffer, target, q.scale_layout, lines, length);
 #ifdef BQ_HAS_TMA
   if (target.route == Route::kTma) ptx::tma_wait_for_stores();
 #endif

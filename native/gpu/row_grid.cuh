@@ -53,9 +53,9 @@ class RowGrid {
   int64_t across_, down_;
 };
 
-// From one line's scale to the next line's, for the lines of one thread: a divisor of 16.
+// From one line's scale to the next line's, for the lines of one thread: a divisor of 8.
 inline int64_t scale_step(const bq_geometry &g) {
-  return g.scale_line_shift ? 0 : bq_written_scale_index(&g, 1, 0);
+  return g.scale_line_shift ? 0 : bq_scale_index(&g, 1, 0);
 }
 
 }  // namespace bq

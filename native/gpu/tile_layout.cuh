@@ -94,8 +94,8 @@ enum class Route : uint8_t { kTma, kAligned, kEncoderSlabs, kStorerSlabs };
 struct TileTarget {
   uint8_t *data;  // the tile's first byte
   int64_t data_pitch;
-  uint8_t *scales;      // the tile's first scale, or the first of its 128x4 atom
-  int64_t scale_pitch;  // unswizzled, in scales: between blocks if block_major, else between lines
+  uint8_t *scales;                    // the tile's first scale, or the first of its layout's atom
+  int64_t scale_pitch;                // the padded lines if block_major, else the padded blocks
   int16_t data_rows, data_bits;       // bits of each row
   int16_t scale_lines, scale_blocks;  // to write, padding included
   uint8_t block_in_atom;

@@ -30,9 +30,9 @@ BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_job &job, 
   } else {
     target.route = q.direction == BQ_COL ? Route::kStorerSlabs : Route::kEncoderSlabs;
   }
-  target.block_in_atom = q.scale_layout == BQ_LAYOUT_128X4 ? block % 4 : 0;
+  target.block_in_atom = block & (bq_block_multiple(q.scale_layout) - 1);
   target.scales = static_cast<uint8_t *>(q.scales) + place.member.start.scales_bytes[side] +
-                  bq_written_scale_index(&g, scale_line, block - target.block_in_atom) *
+                  bq_scale_index(&g, scale_line, block - target.block_in_atom) *
                       bq_scale_bytes(&encoder.recipe);
   target.block_major = g.block_major;
   target.scale_pitch = g.block_major ? g.padded_lines : g.padded_blocks;
@@ -42,7 +42,7 @@ BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_job &job, 
   target.scale_blocks =
       position + kTile < g.length ? kTile / encoder.recipe.block : g.padded_blocks - block;
   target.whole_words = bq_scale_bytes(&encoder.recipe) == 1 && !g.block_major &&
-                       encoder.recipe.block <= 32 &&
+                       encoder.recipe.block <= 32 && q.scale_layout != BQ_LAYOUT_AMD &&
                        (reinterpret_cast<uintptr_t>(target.scales) | g.padded_blocks) % 4 == 0;
   target.tensor = encoder.tensor_scale(job, side, place.member_index);
   return target;
@@ -146,52 +146,60 @@ BQ_DEVICE void prefetch_scales(const TileTarget &target, int scale_bytes) {
   }
 }
 
-// Item `thread` of 128 is a scale line. Scales outside `lines` and `length` are padding.
+// For one warp. Scales outside `lines` and `length` are padding.
 template <class Encoder>
 BQ_DEVICE void copy_scales_out(const Encoder &encoder, uint32_t buffer, const TileTarget &target,
-                               bool is_swizzled, int lines, int length, int thread) {
+                               int layout, int lines, int length) {
   const bq_recipe &recipe = encoder.recipe;
   const int scale_bytes = bq_scale_bytes(&recipe), block_shift = bq_block_shift(&recipe);
-  // In the 128x4 layout, neighbouring words are lines 32 apart.
-  const int scale_line = is_swizzled ? thread / 4 + thread % 4 * 32 : thread;
-  if (scale_line >= target.scale_lines) return;
-  const int line = recipe.square && scale_bytes == 4 ? scale_line << block_shift : scale_line;
-  const int blocks = line < lines ? (length + recipe.block - 1) >> block_shift : 0;
-  const uint32_t source =
-      buffer + OutputLayout(recipe, encoder.format.bits).scale_offset(line % kTile);
-  const int64_t first = is_swizzled          ? 4 * thread
-                        : target.block_major ? scale_line
-                                             : scale_line * target.scale_pitch;
+  const int lane = threadIdx.x % 32, scale_lines = target.scale_lines;
+  const int blocks = (length + recipe.block - 1) >> block_shift;
+  const OutputLayout from(recipe, encoder.format.bits);
+  bq_geometry to = {};
+  to.scale_layout = layout, to.block_major = target.block_major;
+  to.padded_lines = to.padded_blocks = target.scale_pitch;
 
   if (scale_bytes == 1 && recipe.block <= 32 && target.whole_words) {
-    const uint2 words =
-        recipe.block == 16 ? ptx::shared<uint2>(source) : uint2{ptx::shared<uint32_t>(source), 0};
-    const auto real_bytes = [&](int before) {
-      return __funnelshift_lc(~0u, 0, 8 * max(blocks - before, 0));
-    };
-    uint32_t *word = reinterpret_cast<uint32_t *>(target.scales + first);
-    const uint2 real = {words.x & real_bytes(0), words.y & real_bytes(4)};
-    if (target.scale_blocks <= 4) {
-      __stwb(word, real.x);
-    } else if (!is_swizzled && reinterpret_cast<uintptr_t>(word) % 8 == 0) {
-      __stwb(reinterpret_cast<uint2 *>(word), real);
-    } else {
-      __stwb(word, real.x);
-      __stwb(word + (is_swizzled ? 128 : 1), real.y);
+    // In the 128x4 layout, neighbouring words are lines 32 apart.
+    const bool is_128x4 = layout == BQ_LAYOUT_128X4;
+    const int line_step = is_128x4 ? 8 : 32, next_word = bq_scale_index(&to, 0, 4) / 4;
+    const bool has_two_words = recipe.block == 16 && target.scale_blocks > 4;
+    const int64_t step = bq_scale_index(&to, line_step, 0);
+    const uint2 real = {__funnelshift_lc(~0u, 0, 8 * blocks),
+                        __funnelshift_lc(~0u, 0, 8 * max(blocks - 4, 0))};
+    int line = is_128x4 ? lane / 4 + lane % 4 * 32 : lane;
+    uint8_t *stored = target.scales + bq_scale_index(&to, line, 0);
+#pragma unroll 1
+    for (int turn = 0; turn < kTile / 32 && line < scale_lines;
+         turn++, line += line_step, stored += step) {
+      const uint32_t source = buffer + from.scale_offset(line);
+      uint2 words =
+          recipe.block == 16 ? ptx::shared<uint2>(source) : uint2{ptx::shared<uint32_t>(source), 0};
+      words = line < lines ? uint2{words.x & real.x, words.y & real.y} : uint2{0, 0};
+      uint32_t *word = reinterpret_cast<uint32_t *>(stored);
+      if (has_two_words && next_word == 1 && reinterpret_cast<uintptr_t>(word) % 8 == 0) {
+        __stwb(reinterpret_cast<uint2 *>(word), words);
+      } else {
+        __stwb(word, words.x);
+        if (has_two_words) __stwb(word + next_word, words.y);
+      }
     }
     return;
   }
-  const int64_t step = target.block_major ? target.scale_pitch : 1;
+  const int line_shift = recipe.square && scale_bytes == 4 ? block_shift : 0;
+  const int64_t of_lane = bq_scale_index(&to, lane, 0), step = bq_scale_index(&to, 32, 0);
 #pragma unroll 1
   for (int block = 0; block < target.scale_blocks; block++) {
-    uint32_t stored = 0;
-    if (block < blocks)
-      stored = scale_bytes == 4 ? ptx::shared<uint32_t>(source + 4 * block)
-                                : ptx::shared<uint8_t>(source + block);
-    encoder.store_scale(
-        target.scales,
-        first + (is_swizzled ? bq_swizzled_block(target.block_in_atom + block) : block * step),
-        stored);
+    int64_t index = of_lane + bq_scale_index(&to, 0, target.block_in_atom + block);
+#pragma unroll 1
+    for (int scale_line = lane; scale_line < scale_lines; scale_line += 32, index += step) {
+      const int line = scale_line << line_shift;
+      const uint32_t source = buffer + from.scale_offset(line) + block * scale_bytes;
+      uint32_t stored = 0;
+      if (line < lines && block < blocks)
+        stored = scale_bytes == 4 ? ptx::shared<uint32_t>(source) : ptx::shared<uint8_t>(source);
+      encoder.store_scale(target.scales, index, stored);
+    }
   }
 }
 

@@ -45,10 +45,11 @@ def quantize_cases() -> Iterator[Case]:
                 yield case("quantize", x.T.copy(), recipe.name, direction="transpose", note=note)
 
     for name, dtype in itertools.product(_MAIN_RECIPES, DTYPES):
-        layouts = _layouts(name)[:2]
+        layouts = _layouts(name)
         whole, ragged = (normal(shape, dtype) for shape in _SHAPES)
         for x, direction, layout in itertools.product((whole, ragged), ("row", *_PAIRS), layouts):
-            yield case("quantize", x, name, direction=direction, scale_layout=layout)
+            if layout in layouts[:2] or (x is ragged and dtype == "bfloat16"):
+                yield case("quantize", x, name, direction=direction, scale_layout=layout)
         random = {"rounding": "stochastic", "seed": 2**63 + 7, "offset": 3, "origin": (128, 256)}
         for direction in ("row", _PAIRS[1]):
             yield case("quantize", ragged, name, direction=direction, **random)
