@@ -29,18 +29,21 @@ all: $(LIBRARY)
 
 # ---- CPU ----
 
-# A file named *_<isa>.c is compiled with that ISA's flags, and only for its architecture.
-ISAS_x86_64 := avx2 avx512 vnni
-ISAS_aarch64 := neon dotprod
-FLAGS_avx2 := -mavx2 -mfma -mf16c -mbmi2
-FLAGS_avx512 := $(FLAGS_avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
-FLAGS_vnni := $(FLAGS_avx512) -mavx512vnni
-FLAGS_dotprod := -march=armv8.2-a+dotprod
+# The preprocessor turns each row of the table of instruction sets into assignments.
+ISA_ROW := ROW(name, base, lanes, products, tiles, flags, ...)= \
+	BASE.name = base; FLAGS.name = flags; TILES.name = tiles; \
+	ISA_PARTS += BQ_IF(lanes, name/casts name/fusion) BQ_IF(products, name/matmul);
+define NEWLINE
 
-ARCHITECTURE := $(subst arm64,aarch64,$(firstword $(subst -, ,$(shell $(CC) -dumpmachine))))
-FOREIGN_ISAS := $(filter-out $(ISAS_$(ARCHITECTURE)),$(ISAS_x86_64) $(ISAS_aarch64))
-SOURCES := $(filter-out $(FOREIGN_ISAS:%=\%_%.c),$(wildcard native/*.c native/cpu/*.c native/cpu/*/*.c native/gpu/*.c))
-OBJECTS := $(SOURCES:%=$(BUILD)/%.o) $(BUILD)/embedded.o
+
+endef
+ISA_PARTS :=
+$(eval $(subst ;,$(NEWLINE),$(shell echo 'BQ_ISAS(ROW)' | \
+	$(CC) $(CFLAGS) -E -P -imacros native/cpu/isas/table.h '-D$(ISA_ROW)' - | grep '^ *BASE' | tr -d '"')))
+isa_flags = $(if $(filter-out portable,$(1)),$(call isa_flags,$(BASE.$(1))) $(FLAGS.$(1)))
+
+SOURCES := $(filter-out %/for_isa.c,$(wildcard native/*.c native/cpu/*.c native/cpu/*/*.c native/gpu/*.c))
+OBJECTS := $(ISA_PARTS:%=$(BUILD)/isas/%.o) $(SOURCES:%=$(BUILD)/%.o) $(BUILD)/embedded.o
 
 # These follow CFLAGS because the bytes depend on them: no fused or reordered float operations.
 REQUIRED_CFLAGS := -std=c11 -fno-fast-math -ffp-contract=off -fno-math-errno -fPIC \
@@ -49,7 +52,14 @@ LIBRARIES := -pthread -lm -ldl
 
 $(BUILD)/%.c.o: %.c $(BUILD)/c.flags
 	@mkdir -p $(@D)
-	$(CC) $(CFLAGS) $(REQUIRED_CFLAGS) $(WARNINGS) $(FLAGS_$(lastword $(subst _, ,$*))) -MMD -MP -c $< -o $@
+	$(CC) $(CFLAGS) $(REQUIRED_CFLAGS) $(WARNINGS) -MMD -MP -c $< -o $@
+
+# The stem is <instruction set>/<family>.
+.SECONDEXPANSION:
+$(BUILD)/isas/%.o: native/cpu/$$(*F)/for_isa.c $(BUILD)/c.flags
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(REQUIRED_CFLAGS) $(WARNINGS) $(call isa_flags,$(*D)) -DBQ_ISA=$(*D) \
+		'-DBQ_ISA_FILE="../isas/$(*D).h"' '-DBQ_ISA_TILES=$(TILES.$(*D))' -MMD -MP -c $< -o $@
 
 # ---- The kernel sources that NVRTC compiles. Neither this nor the scheduler needs nvcc. ----
 

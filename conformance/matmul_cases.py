@@ -20,7 +20,7 @@ def rows_of(op):
 
 
 def tuned_tile(name):
-    """The types and tile in a kernel's name, or None for the generic kernel."""
+    """The types and tile in a kernel's name, or None for the portable kernel."""
     found = re.fullmatch(r"mmt4d_(\w+)_(\d+)x(\d+)x(\d+)_\w+", name)
     return found and (found[1], tuple(map(int, found.groups()[1:])))
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("arm")
 
 def test_every_mmt4d_row():
     kernels = HOST.kernels("mmt4d")
-    assert {kernel.name.rsplit("_", 1)[1] for kernel in kernels} == {"dotprod", "neon", "generic"}
+    assert {kernel.name.rsplit("_", 1)[1] for kernel in kernels} == {"dotprod", "neon", "portable"}
     for kernel in kernels:
         tiles = test_mmt4d.tiles_for(kernel)
         with bq.use_kernel(kernel):

@@ -11,7 +11,7 @@ typedef struct bq_kernel bq_kernel;
 struct bq_kernel {
   const char *name;
   const char *op;
-  uint32_t needs;  // the backend's feature bits
+  uint32_t needs;  // what the backend's why_not takes
   bq_status (*run)(const bq_kernel *kernel, const bq_context *context, const void *job);
   const void *detail;  // for `run`, which several rows may share
   // For a kernel that takes only some calls: which, in words and as a test.

@@ -3,62 +3,66 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
-#include "../inline.h"
-
+// What the tests of isas/table.h are written in.
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-// The builtins also check that the operating system saves the wider registers.
-static uint32_t detect(void) {
+// The builtin also checks that the operating system saves the wider registers.
+#define HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(feature))
+
+static bool has_f16c(void) {
   unsigned a, b, c = 0, d;
   __get_cpuid(1, &a, &b, &c, &d);
-  __builtin_cpu_init();
-  if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-        __builtin_cpu_supports("bmi2") && c & bit_F16C)) {
-    return 0;
-  }
-  if (!(__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))) {
-    return BQ_NEEDS_AVX2;
-  }
-  return BQ_NEEDS_AVX2 | BQ_NEEDS_AVX512 |
-         (__builtin_cpu_supports("avx512vnni") ? BQ_NEEDS_AVX512_VNNI : 0);
+  return c & bit_F16C;
 }
-
-#elif defined(__aarch64__) && defined(__linux__)
+#elif defined(__linux__)
 #include <sys/auxv.h>
 
-static uint32_t detect(void) {
-  return BQ_NEEDS_NEON | (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? BQ_NEEDS_NEON_DOT : 0);
-}
-
-#elif defined(__aarch64__)
-static uint32_t detect(void) { return BQ_NEEDS_NEON; }
+#define HAS(capability) (getauxval(AT_HWCAP) & (capability))
 #else
-static uint32_t detect(void) { return 0; }
+#define HAS(capability) false
 #endif
 
-uint32_t bq_cpu_features(void) {
-  // CPUID traps in a virtual machine, so ask once. Racing threads store the same answer.
-  static const uint32_t known = 1u << 31;
-  static _Atomic uint32_t cached;
-  uint32_t features = atomic_load_explicit(&cached, memory_order_relaxed);
-  if (!features) {
-    features = detect() | known;
-    atomic_store_explicit(&cached, features, memory_order_relaxed);
-  }
-  return features & ~known;
+static bool detect_zen5_or_later(void) {
+#ifdef __x86_64__
+  unsigned a = 0, vendor = 0, b, c, d;
+  __get_cpuid(0, &a, &vendor, &c, &d);
+  __get_cpuid(1, &a, &b, &c, &d);
+  const unsigned family = (a >> 8 & 15) + (a >> 20 & 255);
+  return vendor == signature_AMD_ebx && family >= 0x1A;
+#else
+  return false;
+#endif
 }
 
-const char *bq_cpu_lacks(uint32_t needs, int32_t device) {
-  static const char *const reasons[] = {
-      "this CPU lacks AVX2, FMA, F16C or BMI2",
-      "this CPU lacks AVX-512 F, BW, DQ or VL",
-      "this CPU lacks AVX-512 VNNI",
-      "this CPU lacks NEON",
-      "this CPU lacks the NEON dot product",
-  };
-  (void)device;
-  const uint32_t missing = needs & ~bq_cpu_features();
-  return missing ? reasons[__builtin_ctz(missing)] : NULL;
+#define ZEN5_OR_LATER (1u << 31)
+
+// A bit for each instruction set whose own test passes, so never zero. CPUID traps in a virtual
+// machine, so ask once. Racing threads store the same answer.
+static uint32_t features(void) {
+  static _Atomic uint32_t cached;
+  uint32_t found = atomic_load_explicit(&cached, memory_order_relaxed);
+  if (found) return found;
+#define DETECT(isa, base, lanes, products, tiles, flags, features, test) \
+  if (test) found |= 1u << BQ_ISA_##isa;
+  BQ_ISAS(DETECT)
+  if (detect_zen5_or_later()) found |= ZEN5_OR_LATER;
+  atomic_store_explicit(&cached, found, memory_order_relaxed);
+  return found;
 }
+
+const char *bq_cpu_lacks(uint32_t isa, int32_t device) {
+#define DESCRIBE(isa, base, lanes, products, tiles, flags, features, test) \
+  [BQ_ISA_##isa] = {BQ_ISA_##base, "this CPU lacks " features},
+  static const struct {
+    uint32_t base;
+    const char *reason;
+  } isas[] = {BQ_ISAS(DESCRIBE)};
+  (void)device;
+  for (; isa != BQ_ISA_portable; isa = isas[isa].base) {
+    if (!(features() >> isa & 1)) return isas[isa].reason;
+  }
+  return NULL;
+}
+
+bool bq_is_zen5_or_later(void) { return features() & ZEN5_OR_LATER; }

@@ -1,18 +1,14 @@
 // What this CPU and its operating system support.
 #pragma once
 
-#include <stdint.h>
+#include "../inline.h"
+#include "isas/table.h"
 
-// Each level includes what the Makefile's flags for files of that suffix allow.
-enum {
-  BQ_NEEDS_AVX2 = 1 << 0,    // with FMA, F16C and BMI2
-  BQ_NEEDS_AVX512 = 1 << 1,  // F, BW, DQ and VL
-  BQ_NEEDS_AVX512_VNNI = 1 << 2,
-  BQ_NEEDS_NEON = 1 << 3,
-  BQ_NEEDS_NEON_DOT = 1 << 4,
-};
+// A CPU kernel's `needs`. The portable set is zero.
+#define BQ_ISA_NUMBER(isa, ...) BQ_ISA_##isa,
+enum { BQ_PORTABLE_ISA(BQ_ISA_NUMBER) BQ_SIMD_ISAS(BQ_ISA_NUMBER) };
 
-uint32_t bq_cpu_features(void);
+// Why this CPU cannot run the instruction set, or null if it can.
+const char *bq_cpu_lacks(uint32_t isa, int32_t device);
 
-// Null if this CPU has all of `needs`.
-const char *bq_cpu_lacks(uint32_t needs, int32_t device);
+bool bq_is_zen5_or_later(void);

@@ -1,6 +1,6 @@
 #include "non_finite.h"
 
-#include "../lanes_portable.h"
+#include "../isas/portable.h"
 // The vocabulary comes first.
 #include "../../math/block_scale.h"
 

@@ -13,19 +13,11 @@ bq_status bq_cpu_convert_scales(const bq_kernel *kernel, const bq_context *conte
                                 const void *job);
 
 // clang-format off
-#define BQ_CAST_ROW(op_, isa, needs_) \
-  {.name = #op_ "_" #isa, .op = #op_, .needs = needs_, .run = bq_cpu_##op_, .detail = &bq_tiles_##isa},
-#define BQ_CAST_ROWS(isa, needs) \
-  BQ_CAST_ROW(quantize, isa, needs) BQ_CAST_ROW(dequantize, isa, needs) BQ_CAST_ROW(amax, isa, needs)
+#define BQ_CAST_ROW(op_, isa) \
+  {.name = #op_ "_" #isa, .op = #op_, .needs = BQ_ISA_##isa, .run = bq_cpu_##op_, \
+   .detail = &bq_tiles_##isa},
+#define BQ_CAST_ROWS(isa, base, lanes, ...) \
+  BQ_IF(lanes, BQ_CAST_ROW(quantize, isa) BQ_CAST_ROW(dequantize, isa) BQ_CAST_ROW(amax, isa))
 
-#if defined(__x86_64__)
-#define BQ_SIMD_CAST_ROWS BQ_CAST_ROWS(avx512, BQ_NEEDS_AVX512) BQ_CAST_ROWS(avx2, BQ_NEEDS_AVX2)
-#elif defined(__aarch64__)
-#define BQ_SIMD_CAST_ROWS BQ_CAST_ROWS(neon, BQ_NEEDS_NEON)
-#else
-#define BQ_SIMD_CAST_ROWS
-#endif
-
-#define BQ_CAST_KERNELS \
-  BQ_SIMD_CAST_ROWS BQ_CAST_ROWS(portable, 0) BQ_CAST_ROW(convert_scales, portable, 0)
+#define BQ_CAST_KERNELS BQ_ISAS(BQ_CAST_ROWS) BQ_CAST_ROW(convert_scales, portable)
 // clang-format on

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../../job.h"
+#include "../isas/table.h"
 
 enum {
   BQ_CACHE_LINE = 64,
@@ -117,4 +118,5 @@ typedef struct bq_tile_functions {
   void (*end_streaming)(void);
 } bq_tile_functions;
 
-extern const bq_tile_functions bq_tiles_portable, bq_tiles_avx2, bq_tiles_avx512, bq_tiles_neon;
+#define BQ_DECLARE_CASTS(isa, ...) extern const bq_tile_functions bq_tiles_##isa;
+BQ_ISAS(BQ_DECLARE_CASTS)

@@ -1,4 +1,4 @@
-// Runs a routine over a rectangle, a batch at a time. Include a lanes_<isa>.h first.
+// Runs a routine over a rectangle, a batch at a time. Include an instruction set's lanes first.
 #pragma once
 
 #include "../../math/expression.h"

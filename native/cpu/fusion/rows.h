@@ -17,20 +17,13 @@ BQ_INLINE bq_status bq_refuse_plan(const struct bq_plan *plan) {
 }
 
 // clang-format off
-#define BQ_FUSION_ROW(op_, run_, isa, needs_) \
-  {.name = #op_ "_" #isa, .op = #op_, .needs = needs_, .run = run_, .detail = &bq_fusion_##isa},
-#define BQ_FUSION_ROWS(isa, needs) \
-  BQ_FUSION_ROW(transpose, bq_cpu_transpose, isa, needs) \
-  BQ_FUSION_ROW(transpose_fused, bq_cpu_transpose, isa, needs) \
-  BQ_FUSION_ROW(quantize_fused, bq_cpu_quantize_fused, isa, needs)
+#define BQ_FUSION_ROW(op_, run_, isa) \
+  {.name = #op_ "_" #isa, .op = #op_, .needs = BQ_ISA_##isa, .run = run_, \
+   .detail = &bq_fusion_##isa},
+#define BQ_FUSION_ROWS(isa, base, lanes, ...) \
+  BQ_IF(lanes, BQ_FUSION_ROW(transpose, bq_cpu_transpose, isa) \
+               BQ_FUSION_ROW(transpose_fused, bq_cpu_transpose, isa) \
+               BQ_FUSION_ROW(quantize_fused, bq_cpu_quantize_fused, isa))
 
-#if defined(__x86_64__)
-#define BQ_SIMD_FUSION_ROWS BQ_FUSION_ROWS(avx512, BQ_NEEDS_AVX512) BQ_FUSION_ROWS(avx2, BQ_NEEDS_AVX2)
-#elif defined(__aarch64__)
-#define BQ_SIMD_FUSION_ROWS BQ_FUSION_ROWS(neon, BQ_NEEDS_NEON)
-#else
-#define BQ_SIMD_FUSION_ROWS
-#endif
-
-#define BQ_FUSION_KERNELS BQ_SIMD_FUSION_ROWS BQ_FUSION_ROWS(portable, 0)
+#define BQ_FUSION_KERNELS BQ_ISAS(BQ_FUSION_ROWS)
 // clang-format on

@@ -70,5 +70,5 @@ typedef struct bq_fusion_functions {
   const bq_tile_functions *casts;
 } bq_fusion_functions;
 
-extern const bq_fusion_functions bq_fusion_portable, bq_fusion_avx2, bq_fusion_avx512,
-    bq_fusion_neon;
+#define BQ_DECLARE_FUSION(isa, ...) extern const bq_fusion_functions bq_fusion_##isa;
+BQ_ISAS(BQ_DECLARE_FUSION)

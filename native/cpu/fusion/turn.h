@@ -1,4 +1,4 @@
-// Transposing a rectangle. Include a lanes_<isa>.h first.
+// Transposing a rectangle. Include an instruction set's lanes first.
 #pragma once
 
 #include "../casts/tiles/access.h"

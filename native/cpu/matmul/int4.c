@@ -1,13 +1,9 @@
 // The outer loops of matmul_int4. An output is one thread's work, so threads cannot change it.
 #include "int4.h"
 
-#include <stdatomic.h>
 #include <string.h>
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
+#include "../features.h"
 #include "work.h"
 
 // A whole number of register tiles on every instruction set.
@@ -85,22 +81,7 @@ bq_status bq_run_one_stream(const bq_kernel *row, const bq_context *context, con
 
 bool bq_has_few_rows(const void *job) { return ((const bq_int4_job *)job)->x.rows <= BQ_FEW_ROWS; }
 
-static bool is_zen5_or_later(void) {
-#ifdef __x86_64__
-  unsigned a = 0, vendor = 0, b, c, d;
-  __get_cpuid(0, &a, &vendor, &c, &d);
-  __get_cpuid(1, &a, &b, &c, &d);
-  const unsigned family = (a >> 8 & 15) + (a >> 20 & 255);
-  return vendor == signature_AMD_ebx && family >= 0x1A;
-#else
-  return false;
-#endif
-}
-
 bool bq_prefers_one_stream(const void *job) {
-  // CPUID traps in a virtual machine, so ask once.
-  static _Atomic int streams;
   (void)job;
-  if (!streams) streams = is_zen5_or_later() ? 1 : 2;
-  return streams == 1;
+  return bq_is_zen5_or_later();
 }

@@ -3,7 +3,7 @@
 
 #include "../../kernels.h"
 #include "../../matmul_jobs.h"
-#include "tiles.h"
+#include "../isas/table.h"
 
 // Up to BQ_FEW_ROWS rows of x meet the weights as they stream from memory. More are taken in
 // blocks, which share the work of expanding the codes.
@@ -24,8 +24,8 @@ typedef struct bq_int4_kernel {
   void (*multiply)(const bq_int4_job *job, const bq_activations *block, int64_t panel, int count);
 } bq_int4_kernel;
 
-#define BQ_DECLARE_INT4(isa) extern const bq_int4_kernel bq_matmul_int4_##isa;
-BQ_MATMUL_ISAS(BQ_DECLARE_INT4)
+#define BQ_DECLARE_INT4(isa, ...) extern const bq_int4_kernel bq_matmul_int4_##isa;
+BQ_ISAS(BQ_DECLARE_INT4)
 
 // Most cores draw more from memory through two streams than through one. AMD's from Zen 5 on
 // draw less, and have table rows of their own.

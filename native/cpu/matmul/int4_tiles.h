@@ -1,4 +1,4 @@
-// The functions of matmul_int4. Include a vocabulary first, then expand DEFINE_INT4.
+// The functions of matmul_int4. Include a vocabulary first.
 #pragma once
 
 #include "groups.h"
@@ -242,5 +242,3 @@ static void multiply(const bq_int4_job *job, const bq_activations *block, int64_
     default: multiply_staged(job, block, panel);
   }
 }
-
-#define DEFINE_INT4(isa) const bq_int4_kernel bq_matmul_int4_##isa = {quantize_row, multiply};

@@ -84,7 +84,7 @@ static void run_block(void *shared, int64_t index) {
 bq_status bq_run_mmt4d_tiles(const bq_kernel *row, const bq_context *context, const void *job) {
   plan p = {.job = job, .kernel = row->detail};
   const bq_mmt4d_shape *s = &p.job->shape;
-  if (is_empty(s) || !s->k1) return bq_run_mmt4d_generic(row, context, job);
+  if (is_empty(s) || !s->k1) return bq_run_mmt4d_portable(row, context, job);
   const int32_t threads = threads_for(context, s);
   const int64_t vectors = s->n1 * s->n0 / p.kernel->lanes;
   p.row_blocks = bq_ceil_div(s->m1 * s->m0, BLOCK_ROWS);
@@ -141,7 +141,7 @@ static void run_any_tile(void *shared, int64_t index) {
   }
 }
 
-bq_status bq_run_mmt4d_generic(const bq_kernel *row, const bq_context *context, const void *job) {
+bq_status bq_run_mmt4d_portable(const bq_kernel *row, const bq_context *context, const void *job) {
   (void)row;
   const bq_mmt4d_shape *s = &((const bq_mmt4d_job *)job)->shape;
   if (is_empty(s)) return BQ_OK;

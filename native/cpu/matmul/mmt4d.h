@@ -37,10 +37,13 @@ typedef struct bq_tile_kernel {
 
 #define BQ_DECLARE_TILE(isa, types, m0, n0, k0, scheme) \
   extern const bq_tile_kernel BQ_TILE_SYMBOL(isa, types, m0, n0, k0);
-BQ_TILES(BQ_DECLARE_TILE)
+#define BQ_DECLARE_TILES(isa, base, lanes, products, tiles, ...) \
+  BQ_TILES(BQ_DECLARE_TILE, isa, tiles)
+BQ_ISAS(BQ_DECLARE_TILES)
 
 bool bq_tile_fits(const bq_tile_kernel *kernel, const bq_mmt4d_job *job);
 bq_tile_sizes bq_best_tile(int32_t types, int64_t rows);
 
 bq_status bq_run_mmt4d_tiles(const bq_kernel *kernel, const bq_context *context, const void *job);
-bq_status bq_run_mmt4d_generic(const bq_kernel *kernel, const bq_context *context, const void *job);
+bq_status bq_run_mmt4d_portable(const bq_kernel *kernel, const bq_context *context,
+                                const void *job);

@@ -1,6 +1,6 @@
 // Vectors of LANES 32-bit lanes, one output column in each. Define LANES first.
 //
-// An instruction set's header includes this and adds the rest of the vocabulary:
+// An instruction set's file includes this and adds the rest of the vocabulary:
 //
 //   MOST_SUMS          how many running sums a register tile may hold
 //   HIGH_IS_SPARE      defined if a sum uses only its `low`

@@ -1,12 +1,12 @@
 // The part of the lane vocabulary that the compiler's vector types give on any instruction set.
 // Define BQ_LANES first, and BQ_BLEND if an instruction selects.
-// lanes_portable.h and math/scalar_lanes.h say what each name means.
+// isas/portable.h and math/scalar_lanes.h say what each name means.
 #pragma once
 
 #include <string.h>
 
-#include "../blockquant.h"
-#include "../inline.h"
+#include "../../../blockquant.h"
+#include "../../../inline.h"
 
 #define BQ_PART_BYTES 16
 

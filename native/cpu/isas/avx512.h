@@ -1,9 +1,11 @@
-// The lane vocabulary on AVX-512. lanes_portable.h says what each name means.
+// AVX-512. portable.h and matmul/vectors.h say what each name means.
 #pragma once
+
+#ifndef BQ_FOR_PRODUCTS
 
 #define BQ_LANES 16
 #define X86(name) _mm512_##name
-#include "x86_lanes.h"
+#include "shared/x86_lanes.h"
 
 // Indices from 16 up pick from b.
 BQ_INLINE bq_u32 avx512_pick(bq_u32 indices, bq_u32 a, bq_u32 b) {
@@ -108,3 +110,10 @@ BQ_INLINE void u32_store_interleaved(void *to, const bq_u32 values[4]) {
   BQ_UNROLL
   for (int i = 0; i < 4; i++) _mm512_storeu_si512((uint8_t *)to + 64 * i, fours[i]);
 }
+
+#else
+
+#define LANES 16
+#include "shared/x86_products.h"
+
+#endif

@@ -1,10 +1,12 @@
-// The lane vocabulary on NEON. lanes_portable.h says what each name means.
+// NEON. portable.h and matmul/vectors.h say what each name means.
 #pragma once
+
+#ifndef BQ_FOR_PRODUCTS
 
 #include <arm_neon.h>
 
 #define BQ_LANES 4
-#include "vector_lanes.h"
+#include "shared/vector_lanes.h"
 
 BQ_INLINE bq_u32 u32_min(bq_u32 a, bq_u32 b) { return vminq_u32(a, b); }
 BQ_INLINE bq_u32 u32_max(bq_u32 a, bq_u32 b) { return vmaxq_u32(a, b); }
@@ -143,3 +145,29 @@ BQ_INLINE void bytes_store_parts(uint8_t *to, int64_t stride, bq_u32 bytes) {
   (void)stride;
   vst1q_u8(to, (uint8x16_t)bytes);
 }
+
+#else
+
+#define NIBBLE_OPERANDS 4
+#define STEP_ORDER PAIRED_ORDER
+#include "shared/arm_products.h"
+
+BQ_INLINE lanes nibble_operand(lanes codes, int index) { return code_pair(codes, index); }
+
+BQ_INLINE sum add_nibbles(sum s, lanes operand, const uint8_t *step, int word) {
+  return add_pairs(s, operand, step, word);
+}
+
+BQ_INLINE sum add_octets(sum s, lanes even, lanes odd, const uint8_t *step) {
+  const int8x16_t a = (int8x16_t)even, b = (int8x16_t)splat_word(step, 0);
+  const int8x16_t c = (int8x16_t)odd, d = (int8x16_t)splat_word(step, 1);
+  const int16x8_t low =
+      vmlal_s8(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vget_low_s8(c), vget_low_s8(d));
+  const int16x8_t high = vmlal_high_s8(vmull_high_s8(a, b), c, d);
+  return (sum){(lanes)vpadalq_s16((int32x4_t)s.low, low),
+               (lanes)vpadalq_s16((int32x4_t)s.high, high)};
+}
+
+BQ_INLINE lanes total(sum s) { return vpaddq_u32(s.low, s.high); }
+
+#endif

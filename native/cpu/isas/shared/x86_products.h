@@ -1,9 +1,10 @@
-// The vocabulary of vectors.h for AVX2 (LANES 8) and AVX-512 (LANES 16), with VNNI if WITH_VNNI.
+// The vocabulary of matmul/vectors.h on x86. Define LANES first, and HAS_DOT_PRODUCTS if the
+// instruction set brings its own add_pairs and add_octets.
 #pragma once
 
 #include <immintrin.h>
 
-#include "vectors.h"
+#include "../../matmul/vectors.h"
 
 #if LANES == 8
 #define MOST_SUMS 8
@@ -28,27 +29,9 @@ BQ_INLINE lanes pair_products(lanes a, lanes b) {
   return (lanes)INTRINSIC(madd_epi16)((integers)a, (integers)b);
 }
 
-#ifdef WITH_VNNI
+#ifdef HAS_DOT_PRODUCTS
 
-#define QUAD_BIAS 128
-
-// In assembly because gcc copies the sum to another register and back around the intrinsic.
-#define DOT_PRODUCT(instruction, sum, a, b) \
-  __asm__ volatile(instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
-
-BQ_INLINE sum add_pairs(sum s, lanes pairs, const uint8_t *step, int word) {
-  DOT_PRODUCT("vpdpwssd", s.low, pairs, splat_word(step, word));
-  return s;
-}
-
-BQ_INLINE sum add_quads(sum s, lanes quads, const uint8_t *step, int word) {
-  DOT_PRODUCT("vpdpbusd", s.low, quads, splat_word(step, word));
-  return s;
-}
-
-BQ_INLINE sum add_octets(sum s, lanes even, lanes odd, const uint8_t *step) {
-  return add_quads(add_quads(s, even, step, 0), odd, step, 1);
-}
+BQ_INLINE sum add_pairs(sum s, lanes pairs, const uint8_t *step, int word);
 
 #else
 

@@ -1,11 +1,13 @@
-// The lane vocabulary on AVX2. lanes_portable.h says what each name means.
+// AVX2. portable.h and matmul/vectors.h say what each name means.
 #pragma once
+
+#ifndef BQ_FOR_PRODUCTS
 
 #define BQ_LANES 8
 #define X86(name) _mm256_##name
 #define BQ_BLEND(mask, yes, no) \
   (bq_u32) _mm256_blendv_ps((bq_f32)(no), (bq_f32)(yes), (bq_f32)(mask))
-#include "x86_lanes.h"
+#include "shared/x86_lanes.h"
 
 BQ_INLINE void u32_multiply_wide(bq_u32 a, uint32_t b, bq_u32 *high, bq_u32 *low) {
   const x86_u64 even = X86_EVEN_PRODUCTS(a, b), odd = X86_ODD_PRODUCTS(a, b);
@@ -102,3 +104,12 @@ BQ_INLINE void u32_store_interleaved(void *to, const bq_u32 values[4]) {
   BQ_UNROLL
   for (int i = 0; i < 4; i++) bytes_store_parts((uint8_t *)to + 16 * i, 64, (bq_u32)fours[i]);
 }
+
+#else
+
+#define LANES 8
+// Twelve sums, two operands, a word and a product fill the sixteen registers.
+#define STAGED_ROWS 6
+#include "shared/x86_products.h"
+
+#endif

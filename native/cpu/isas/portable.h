@@ -1,12 +1,15 @@
-// The CPU's lane vocabulary in plain C: that of math/scalar_lanes.h, and the ways in which lanes
-// meet memory and each other. This file defines the additions; each lanes_<isa>.h follows it.
+// Plain C, and the model for the other instruction sets. A file has two parts: lanes, and under
+// BQ_FOR_PRODUCTS the vocabulary of matmul/vectors.h.
 //
-// A bq_u32 also serves as a bag of 2 * BQ_LANES halves or 4 * BQ_LANES bytes, in memory order.
-// No address need be aligned, except where it says so.
+// The lanes are those of math/scalar_lanes.h, and the ways in which they meet memory and each
+// other, which this file defines. A bq_u32 also serves as a bag of 2 * BQ_LANES halves or
+// 4 * BQ_LANES bytes, in memory order. No address need be aligned, except where it says so.
 #pragma once
 
-#include "../blockquant.h"
-#include "../math/scalar_lanes.h"
+#ifndef BQ_FOR_PRODUCTS
+
+#include "../../blockquant.h"
+#include "../../math/scalar_lanes.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels are little-endian");
 
@@ -134,3 +137,41 @@ BQ_INLINE void bytes_store_parts(uint8_t *to, int64_t stride, bq_u32 bytes) {
   (void)stride;
   memcpy(to, &bytes, sizeof bytes);
 }
+
+#else
+
+// Only as much as matmul_int4 needs.
+#include <math.h>
+
+#define LANES 4
+#define MOST_SUMS 8
+#define NIBBLE_OPERANDS 4
+#define ONLY_NIBBLES
+
+#include "../matmul/vectors.h"
+
+BQ_INLINE lanes nibble_operand(lanes codes, int index) { return code_pair(codes, index); }
+
+BQ_INLINE void arrange_step(uint8_t *to, const void *from) {
+  static const uint8_t order[] = {PAIRED_ORDER};
+  for (int i = 0; i < 16; i++) to[i] = ((const uint8_t *)from)[order[i]];
+}
+
+// Split as 256 * high + low, each product of a pair fits the 16-bit multiply that every vector
+// unit has.
+BQ_INLINE sum add_nibbles(sum s, lanes operand, const uint8_t *step, int word) {
+  const half_lanes codes = (half_lanes)operand, pair = (half_lanes)splat_word(step, word);
+  const lanes low = (lanes)(codes * (pair & 255)), high = (lanes)(codes * (pair >> 8 ^ 128));
+  const lanes biased = (low & 0xFFFF) + (low >> 16) + (((high & 0xFFFF) + (high >> 16)) << 8);
+  s.low += biased - (((operand & 0xFFFF) + (operand >> 16)) << 15);
+  return s;
+}
+
+BQ_INLINE lanes total(sum s) { return s.low; }
+
+BQ_INLINE floats multiply_subtract(floats a, floats b, floats c) {
+  for (int lane = 0; lane < LANES; lane++) a[lane] = fmaf(a[lane], b[lane], -c[lane]);
+  return a;
+}
+
+#endif

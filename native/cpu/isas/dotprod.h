@@ -1,0 +1,34 @@
+// NEON with the dot product. matmul/vectors.h says what each name means.
+#pragma once
+
+#define NIBBLE_OPERANDS 2
+#define QUAD_BIAS 0
+
+// An int16 is 256 times its signed high byte plus its unsigned low one. A step's words are the low
+// bytes of its even and odd elements, then the high bytes, which are summed apart.
+#define STEP_ORDER 0, 4, 8, 12, 2, 6, 10, 14, 1, 5, 9, 13, 3, 7, 11, 15
+#include "shared/arm_products.h"
+
+BQ_INLINE lanes nibble_operand(lanes codes, int index) { return code_quad(codes, index); }
+
+BQ_INLINE sum add_nibbles(sum s, lanes operand, const uint8_t *step, int word) {
+  const uint8x16_t codes = (uint8x16_t)operand, bytes = vld1q_u8(step);
+  const int32x4_t high = (int32x4_t)s.high;
+  if (word == 0) s.low = vdotq_laneq_u32(s.low, codes, bytes, 0);
+  if (word == 1) s.low = vdotq_laneq_u32(s.low, codes, bytes, 1);
+  if (word == 2) s.high = (lanes)vdotq_laneq_s32(high, (int8x16_t)codes, (int8x16_t)bytes, 2);
+  if (word == 3) s.high = (lanes)vdotq_laneq_s32(high, (int8x16_t)codes, (int8x16_t)bytes, 3);
+  return s;
+}
+
+BQ_INLINE sum add_quads(sum s, lanes quads, const uint8_t *step, int word) {
+  s.low = (lanes)vdotq_s32((int32x4_t)s.low, (int8x16_t)quads, (int8x16_t)splat_word(step, word));
+  return s;
+}
+
+BQ_INLINE sum add_octets(sum s, lanes even, lanes odd, const uint8_t *step) {
+  return add_quads(add_quads(s, even, step, 0), odd, step, 1);
+}
+
+// Not for the sums of add_pairs, which gains nothing here and is left to the plain NEON kernels.
+BQ_INLINE lanes total(sum s) { return s.low + (s.high << 8); }

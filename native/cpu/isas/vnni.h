@@ -1,0 +1,26 @@
+// AVX-512 VNNI. matmul/vectors.h says what each name means.
+#pragma once
+
+#define LANES 16
+#define HAS_DOT_PRODUCTS
+#include "shared/x86_products.h"
+
+#define QUAD_BIAS 128
+
+// In assembly because gcc copies the sum to another register and back around the intrinsic.
+#define DOT_PRODUCT(instruction, sum, a, b) \
+  __asm__ volatile(instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+
+BQ_INLINE sum add_pairs(sum s, lanes pairs, const uint8_t *step, int word) {
+  DOT_PRODUCT("vpdpwssd", s.low, pairs, splat_word(step, word));
+  return s;
+}
+
+BQ_INLINE sum add_quads(sum s, lanes quads, const uint8_t *step, int word) {
+  DOT_PRODUCT("vpdpbusd", s.low, quads, splat_word(step, word));
+  return s;
+}
+
+BQ_INLINE sum add_octets(sum s, lanes even, lanes odd, const uint8_t *step) {
+  return add_quads(add_quads(s, even, step, 0), odd, step, 1);
+}

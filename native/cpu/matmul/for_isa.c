@@ -1,0 +1,10 @@
+// The functions of int4.h and mmt4d.h, compiled for each instruction set.
+#define BQ_FOR_PRODUCTS
+#include BQ_ISA_FILE
+// The vocabulary comes first.
+#include "int4_tiles.h"
+#include "mmt4d_tiles.h"
+
+BQ_TILES(DEFINE_TILE, BQ_ISA, BQ_ISA_TILES)
+
+const bq_int4_kernel BQ_OF_ISA(bq_matmul_int4) = {quantize_row, multiply};

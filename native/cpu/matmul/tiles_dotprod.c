@@ -1,9 +1,0 @@
-#define WITH_DOTPROD
-
-#include "arm.h"
-//
-#include "int4_tiles.h"
-#include "mmt4d_tiles.h"
-
-BQ_DOTPROD_TILES(DEFINE_TILE)
-DEFINE_INT4(dotprod)

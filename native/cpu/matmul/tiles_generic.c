@@ -1,5 +1,0 @@
-#include "portable.h"
-//
-#include "int4_tiles.h"
-
-DEFINE_INT4(generic)
