@@ -17,20 +17,30 @@ settings.register_profile(
 settings.load_profile("conformance")
 
 
+# A test with one of these marks runs only with the option of that name.
+OPT_IN = {
+    "exhaustive": "the 2^32 sweeps",
+    "large": "the CPU's tests of more than 2^31 elements, which need 12 GB",
+}
+
+
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="also run the 2^32 sweeps")
+    for mark, tests in OPT_IN.items():
+        parser.addoption(f"--{mark}", action="store_true", help=f"also run {tests}")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
+    for mark in OPT_IN:
+        config.addinivalue_line("markers", f"{mark}: runs only with --{mark}")
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--exhaustive"):
-        left_out = [item for item in items if item.get_closest_marker("exhaustive")]
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    for mark in OPT_IN:
+        if not config.getoption(f"--{mark}"):
+            left_out = [item for item in items if item.get_closest_marker(mark)]
+            config.hook.pytest_deselected(items=left_out)
+            items[:] = [item for item in items if not item.get_closest_marker(mark)]
 
 
 @pytest.fixture(scope="session", autouse=True)

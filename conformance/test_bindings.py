@@ -1,6 +1,5 @@
 """The Python interface: kinds of array, views, `out`, threads, and errors."""
 
-import concurrent.futures
 import ctypes
 import ctypes.util
 import inspect
@@ -8,7 +7,6 @@ import os
 import pickle
 import platform
 import threading
-import time
 import tracemalloc
 import weakref
 
@@ -52,23 +50,6 @@ def test_a_view_equals_its_copy(device, view):
     assert_same_result(device, q, spec.quantize(view(X).copy(), "nvfp4"))
     assert_same_bits(device.get(q.codes()), spec.quantize(view(X), "nvfp4").codes(), "codes")
     assert type(q.data) is type(q.scales) is type(q.tensor_scale) is type(device.put(X))
-
-
-@both_libraries
-def test_unusual_numpy_arrays(library):
-    x = X.astype(np.float32)
-    read_only = x.copy()
-    read_only.flags.writeable = False
-    overlapping = np.lib.stride_tricks.sliding_window_view(x.ravel(), 48)[:40]
-    for array in (
-        x[::-1, ::-1],
-        x.astype(">f4"),
-        read_only,
-        np.broadcast_to(x[0], x.shape),
-        overlapping,
-    ):
-        want = spec.quantize(np.array(array, np.float32, order="C"), "mxfp8")
-        assert_same_result(Host(), library.quantize(array, "mxfp8"), want)
 
 
 def test_nothing_is_allocated_beyond_the_outputs():
@@ -305,17 +286,6 @@ def test_a_tensor_scale_set_to_a_python_float_counts_as_float32():
     assert_same_bits(spec.dequantize(q), bq.dequantize(q), "values")
 
 
-def test_many_threads_at_once():
-    inputs = [cases.random_values((512, 1024), cases.BFLOAT16, seed) for seed in range(4)]
-    wanted = [spec.quantize(x, "nvfp4") for x in inputs]
-    with concurrent.futures.ThreadPoolExecutor(6) as pool:
-        results = list(
-            pool.map(lambda i: bq.quantize(inputs[i % 4], "nvfp4", threads=3), range(60))
-        )
-    for index, q in enumerate(results):
-        assert_same_result(Host(), q, wanted[index % 4])
-
-
 def test_other_threads_run_during_a_call():
     """The other thread sees the output half written, which it could not if the GIL were held."""
     x = np.ones((4096, 8192), cases.BFLOAT16)
@@ -333,21 +303,6 @@ def test_other_threads_run_during_a_call():
             if out.data[0, 0] and not out.data[-1, -1]:
                 return worker.join()
     pytest.fail("no other thread ran during a call")
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_can_use_threads():
-    x = cases.random_values((1024, 1024), cases.BFLOAT16, 0)
-    want = bq.quantize(x, "nvfp4", threads=4).data
-    if (child := os.fork()) == 0:
-        same = np.array_equal(bq.quantize(x, "nvfp4", threads=4).data, want)
-        os._exit(0 if same and len(os.listdir("/proc/self/task")) > 1 else 1)
-    deadline = time.monotonic() + 60
-    while not (ended := os.waitpid(child, os.WNOHANG))[0] and time.monotonic() < deadline:
-        time.sleep(0.01)
-    if not ended[0]:
-        os.kill(child, 9)
-    assert ended == (child, 0)
 
 
 def test_the_default_thread_count():

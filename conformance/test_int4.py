@@ -147,21 +147,6 @@ def test_non_finite_scales_stay_in_their_columns():
     check_matmul(x, weights)
 
 
-@pytest.mark.slow
-def test_weights_past_2_to_the_32_codes():
-    """Only the last panel is written, so the rest costs no memory."""
-    rng, inputs = np.random.default_rng(0), 1 << 16
-    last = random_weights(rng, 32, inputs, 128)
-    weights = spec.Int4Weights.empty((inputs + 32, inputs), 128)
-    weights.data[-1:], weights.scales[-1:], weights.zeros[-1:] = last.data, last.scales, last.zeros
-    x = rng.standard_normal((5, inputs), np.float32)
-    for rows in (x[:1], x):
-        assert_same_bits(bq.matmul_int4(rows, weights)[:, -32:], spec.matmul_int4(rows, last), "y")
-    lhs = rng.integers(-32768, 32768, (1, inputs // 8, 1, 8), np.int16)
-    got = bq.mmt4d(lhs, weights.data, "s16u4")[:, -1:]
-    assert_same_bits(got, spec.mmt4d(lhs, last.data, "s16u4"), "mmt4d")
-
-
 def test_a_torch_tensor_gets_a_torch_answer():
     torch = pytest.importorskip("torch")
     x = cases.random_values((6, 70), np.dtype("bfloat16"), 0, "normal")

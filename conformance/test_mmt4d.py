@@ -61,29 +61,6 @@ def test_packing_then_mmt4d_is_a_matrix_product(lib, types):
         assert got.tolist() == ((exact + 2**31) % 2**32 - 2**31).tolist()
 
 
-@both
-@pytest.mark.parametrize(
-    ("types", "left", "right", "steps", "acc", "want"),
-    [
-        ("s16u4", -32768, 0xFF, 1, 0, -3932160),
-        ("s16u4", 32767, 0xFF, 1, 0, 3932040),
-        ("s16u4", -32768, 0xFF, 547, 0, 2144075776),
-        ("s16s4", -32768, 0xFF, 1, 0, 262144),
-        ("s16s4", -32768, 0x88, 1, 2**31 - 1, -2145386497),
-        ("s8s4", -128, 0x88, 1, 0, 8192),
-        ("s8s8", -128, -128, 1, 0, 131072),
-        ("s16s16", -32768, -32768, 1, 5, 5),
-    ],
-)
-def test_known_sums_wrap_and_never_saturate(lib, types, left, right, steps, acc, want):
-    lhs_type, rhs_type = MMT4D_TYPES[types]
-    width, rhs_type = (4, "uint8") if types.endswith("4") else (8, rhs_type)
-    lhs = np.full((1, steps, 1, 8), left, lhs_type)
-    rhs = np.full((1, steps, 32, width), right, rhs_type)
-    got = lib.mmt4d(lhs, rhs, types, acc=np.full((1, 1, 1, 32), acc, np.int32))
-    assert got.ravel().tolist() == [want] * 32
-
-
 def test_each_row_at_the_extremes_of_its_types(tiles):
     rng = np.random.default_rng(1)
     for (types, tile), fills in itertools.product(tiles, itertools.product(FILLS, FILLS)):

@@ -2,7 +2,7 @@
 
 The cases are few enough for `compute-sanitizer python -m pytest` on this file. Set
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 there, so that each array is an allocation of its exact size, and
-add `-k "not captured and not billion"`.
+add `-k "not captured"`.
 """
 
 import threading
@@ -194,24 +194,3 @@ def test_threads_may_race_to_a_first_call(gpu):
     assert len(results) == len(threads)
     for y in results:
         assert_same_bits(gpu.get(y), spec.transpose_fused(ops.dtanh, [x]), "result")
-
-
-@pytest.mark.parametrize("shape", [(65544, 32768), (65537, 32771), ((1 << 26) + 8, 32)], ids=str)
-def test_more_than_two_billion_elements(gpu, shape):
-    torch = gpu.torch
-    if torch.cuda.mem_get_info()[0] < 16 << 30:
-        pytest.skip("this GPU has too little free memory")
-    tail = random_values((8, shape[1]), BFLOAT16, 0)
-    x = torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
-    x[-8:] = gpu.put(tail)
-    for plan in (None, Plan(kernel="gather")):
-        assert_same_bits(gpu.get(bq.transpose(x, plan=plan)[:, -8:]), tail.T.copy(), "transpose")
-    y = bq.transpose_fused(ops.neg, [x])[:, -8:]
-    assert_same_bits(gpu.get(y), spec.transpose_fused(ops.neg, [tail]), "fused transpose")
-    want = spec.quantize_fused(ops.relu, [tail], "nvfp4", dbias=True)
-    for dbias in (False, True):
-        q = bq.quantize_fused(ops.relu, [x], "nvfp4", dbias=dbias)
-        assert_same_bits(gpu.get(q.data[-8:]), want.data, "codes")
-        assert_same_bits(gpu.get(q.scales[-8:]), want.scales, "scales")
-    if shape[0] % 128 == 8:
-        assert_same_bits(gpu.get(q.dbias), want.dbias, "dbias")

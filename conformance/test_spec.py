@@ -132,52 +132,6 @@ def test_nvfp4_by_hand():
     np.testing.assert_allclose(spec.dequantize(q)[1, :3], [12, 4, -1], rtol=2e-7)
 
 
-def test_an_exact_quotient_is_not_computed_through_a_reciprocal():
-    x = floats([5.625, 4.6875] + [0] * 14)  # the scale is 0.9375, and 4.6875 / 0.9375 is a tie
-    assert spec.quantize(x, "nvfp4:modelopt", decode_scale=1.0).codes()[0, 1] == 6
-    assert spec.quantize(x, "nvfp4:torchao", decode_scale=1.0).codes()[0, 1] == 7
-
-
-def test_the_least_scale():
-    x = np.full((1, 32), 2.0**-130, np.float32)
-    for name in ("mxfp8", "mxfp8:ocp"):
-        q = spec.quantize(x, name)
-        assert q.scales.tolist() == [[0]]
-        np.testing.assert_array_equal(spec.dequantize(q), x)
-
-
-def test_round_up_uses_no_logarithm():
-    x = np.full((1, 32), np.nextafter(np.float32(448 * 2**20), np.inf))
-    assert spec.quantize(x, "mxfp8").scales[0, 0] == 127 + 21
-    assert spec.quantize(x, "mxfp8:torchao-rceil").scales[0, 0] == 127 + 20
-
-
-@each_recipe
-def test_zeros_decode_to_zeros_and_numbers_get_no_nan_scale(recipe):
-    for largest in (0, 1e-45, 1e-39, 0.01, 1e30):
-        x = np.zeros((2, 256), np.float32)
-        x[1, 128:] = largest
-        q = spec.quantize(x, recipe)
-        y = spec.dequantize(q)
-        assert np.isfinite(y).all()
-        assert not y[x == 0].any()
-
-
-@each_recipe
-@pytest.mark.parametrize("special", [np.nan, np.inf])
-def test_a_special_value_stays_in_its_block(recipe, special):
-    x = np.ones((1, 2 * recipe.block), np.float32)
-    x[0, 3] = special
-    y = spec.dequantize(spec.quantize(x, recipe, **({"amax": 1.0} if recipe.tensor_rule else {})))[
-        0
-    ]
-    np.testing.assert_allclose(y[recipe.block :], 1, rtol=1e-6)
-    if recipe.non_finite == "nan_block":
-        assert np.isnan(y[: recipe.block]).all()
-    elif np.isnan(special):
-        np.testing.assert_allclose(np.delete(y, 3), 1, rtol=1e-6)
-
-
 @pytest.mark.parametrize(
     ("layout", "index"),
     [

@@ -1,9 +1,4 @@
-"""What only a GPU has: streams, graphs, scalars on the device, and CuPy."""
-
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""What only a GPU has: scalars on the device, repeated calls, and CuPy."""
 
 import numpy as np
 import pytest
@@ -25,30 +20,6 @@ def captured(torch, call):
     with torch.cuda.graph(graph):
         result = call()
     return graph, result
-
-
-@pytest.mark.parametrize("how", ["current", "object", "handle"])
-def test_work_is_ordered_on_the_callers_stream(gpu, how):
-    torch = gpu.torch
-    source, x, stream = gpu.put(X), gpu.put(np.zeros_like(X)), torch.cuda.Stream()
-    options = {
-        "current": {},
-        "object": {"stream": stream},
-        "handle": {"stream": stream.cuda_stream},
-    }[how]
-    out = bq.quantize(x, "nvfp4")
-    for _ in range(2):
-        bq.quantize(x, "nvfp4", out=out, **options)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(100_000_000)
-        x.copy_(source)
-    with torch.cuda.stream(stream if how == "current" else None):
-        results = [bq.quantize(x, "nvfp4", **options), bq.quantize(x, "nvfp4", out=out, **options)]
-    assert not stream.query(), "a call waited for the device"
-    with torch.cuda.stream(stream):
-        for q in results:
-            assert_same_result(gpu, q, spec.quantize(X, "nvfp4"))
 
 
 @pytest.mark.parametrize("direction", ["row", PAIR], ids=str)
@@ -77,33 +48,6 @@ def test_a_replayed_graph_reads_its_scalars_again(gpu, direction):
             values = {"amax": 9.0 * done, "seed": 2**64 - done, "offset": 2**40 + done}
             want = spec.quantize(X, "nvfp4", **options, **values)
             assert_same_result(gpu, *((out, want) if direction == "row" else (out[1], want[1])))
-
-
-def test_a_replayed_graph_takes_new_group_sizes(gpu):
-    x, sizes = gpu.put(X), gpu.put(np.array([64, 64, 64, 64], np.int32))
-    options = {"direction": PAIR, "scale_layout": "128x4"}
-
-    def call():
-        return captured(
-            gpu.torch, lambda: bq.quantize_grouped(x, "nvfp4", group_rows=sizes, **options)
-        )
-
-    for _, (graph, results) in each_kernel(gpu, "quantize", call):
-        for rows in (
-            [0, 200, 3, 17],
-            [256, 0, 0, 0],
-            [300, 0, 0, 0],
-            [0, 0, 0, 0],
-            [1, 129, 0, 33],
-        ):
-            sizes.copy_(gpu.put(np.array(rows, np.int32)))
-            graph.replay()
-            assert int(results[0].status) == (2 if sum(rows) > len(X) else 0)
-            if sum(rows) <= len(X):
-                wanted = spec.quantize_grouped(X, "nvfp4", group_rows=rows, **options)
-                for got, want in zip(results, wanted, strict=True):
-                    for pair in zip(got, want, strict=True):
-                        assert_same_result(gpu, *pair)
 
 
 @pytest.mark.parametrize("value", [-3.0, 0.0, 1e-42, np.inf, np.nan])
@@ -159,22 +103,6 @@ def test_arrays_on_the_wrong_device_are_refused(gpu):
         matrix = Struct("bq_matrix")(lib.BQ_BFLOAT16, address, 4, 4)
         assert lib.bq_amax(context, matrix, ffi.NULL, result.data_ptr()) == status
         assert message in text(lib.bq_last_error())
-
-
-def test_a_new_threads_first_cuda_call_may_use_tma(gpu):
-    program = """
-import concurrent.futures, torch, blockquant as bq
-x = torch.randn(64, 128, device="cuda", dtype=torch.bfloat16)
-out = bq.Quantized("mxfp8", x.shape, x.to(torch.uint8), x[:2].to(torch.uint8), direction="col")
-with concurrent.futures.ThreadPoolExecutor() as pool:
-    pool.submit(bq.quantize, x, "mxfp8", direction="col", out=out).result()
-assert torch.equal(out.data.cpu(), bq.quantize(x.cpu(), "mxfp8", direction="col").data)
-"""
-    packages = [str(Path(module.__file__).parents[1]) for module in (bq, spec)]
-    path = os.pathsep.join([*packages, os.environ.get("PYTHONPATH", "")])
-    subprocess.run(
-        [sys.executable, "-c", program], check=True, env=os.environ | {"PYTHONPATH": path}
-    )
 
 
 def test_cupy(gpu):

@@ -24,7 +24,8 @@ def transpose(x: Any, axes: Any = None) -> NDArray[Any]:
     array = np.asarray(x)
     signatures.check_element_size(array.dtype)
     signatures.check_rank("x", array.shape)
-    return array.transpose(signatures.permutation(axes, array.ndim)).copy()
+    native = array.dtype.newbyteorder("=")
+    return array.transpose(signatures.permutation(axes, array.ndim)).astype(native, order="C")
 
 
 def transpose_fused(
