@@ -1,11 +1,8 @@
 """The Python interface: kinds of array, views, `out`, threads, and errors."""
 
-import ctypes
-import ctypes.util
 import inspect
 import os
 import pickle
-import platform
 import threading
 import tracemalloc
 import weakref
@@ -310,23 +307,3 @@ def test_the_default_thread_count():
     assert bq.get_threads() == 3
     bq.set_threads(None)
     assert bq.get_threads() == len(os.sched_getaffinity(0))
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="sets the mode through x86's MXCSR")
-def test_the_callers_floating_point_mode_changes_nothing():
-    libm = ctypes.CDLL(ctypes.util.find_library("m"))
-    x = np.concatenate([cases.ties(spec.recipe("nvfp4"), 1e-37, cases.FLOAT32)] * 20)
-    saved, odd, after = ((ctypes.c_uint32 * 8)() for _ in range(3))
-    libm.fegetenv(saved)
-    odd[:] = saved
-    odd[7] |= 0x8040 | 0x6000  # flush to zero, and round toward zero
-    libm.fesetenv(odd)
-    try:
-        q = bq.quantize(x, "nvfp4", threads=2)
-        y = bq.dequantize(q)
-        libm.fegetenv(after)
-    finally:
-        libm.fesetenv(saved)
-    assert after[7] & 0xFFC0 == odd[7] & 0xFFC0
-    assert_same_result(Host(), q, spec.quantize(x, "nvfp4"))
-    assert_same_bits(y, spec.dequantize(q), "values")

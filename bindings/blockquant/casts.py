@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from blockquant_spec import Grouped, Quantized, Recipe, arguments, checks
+from blockquant_spec.float_mode import in_default_float_mode
 from blockquant_spec.floats import float_type
 from blockquant_spec.geometry import DIRECTIONS, RUN, Geometry
 from blockquant_spec.hadamard import DEFAULT_SIGNS
@@ -116,6 +117,7 @@ def amax(
     return result
 
 
+@in_default_float_mode
 def dequantize(
     q: Quantized | Grouped,
     dtype: Any = None,
@@ -193,6 +195,7 @@ def convert_scales(
     return out
 
 
+@in_default_float_mode
 def targets(
     request: operands.Request, given: Any, place: Place, out: Any, zeroed: bool, keep: list[Any]
 ) -> tuple[list[Any], list[Any]]:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from blockquant_spec import signatures
+from blockquant_spec.float_mode import in_default_float_mode
 from blockquant_spec.signatures import Shape, Window
 from blockquant_spec.tracing import Program, is_number, to_float32, trace
 
@@ -33,6 +34,7 @@ class _Layout(NamedTuple):
     scalars: list[int]  # arguments
 
 
+@in_default_float_mode
 def expression(
     function: Callable[..., Any] | Program, inputs: Any, dtype: Any, stream: Any, keep: list[Any]
 ) -> Expression:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from blockquant_spec import Grouped, Recipe, arguments
+from blockquant_spec.float_mode import in_default_float_mode
 from blockquant_spec.geometry import Geometry
 from blockquant_spec.hadamard import DEFAULT_SIGNS
 from blockquant_spec.partition import Partition, partition
@@ -81,6 +82,7 @@ def quantize_grouped(
     return tuple(results) if request.is_pair else results[0]
 
 
+@in_default_float_mode
 def targets(
     request: operands.Request,
     given: Any,

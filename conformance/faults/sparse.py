@@ -41,7 +41,8 @@ def _patch_starts(size):
 
 
 class Sparse:
-    def __init__(self, device, shape):
+    def __init__(self, device, shape, every_kernel=True):
+        self.every_kernel = every_kernel
         self.device, self.shape, self.patches = device, shape, {}
         self.x = zeros(device, shape, cases.BFLOAT16)
         for index, corner in enumerate(itertools.product(*map(_patch_starts, shape))):
@@ -67,6 +68,8 @@ class Sparse:
         for _ in each_kernel(self.device, op, lambda: check(call())):
             if self.device.name == "cuda":
                 self.device.torch.cuda.empty_cache()
+            if not self.every_kernel:
+                break
 
     def expect_patches(self, y, function=np.asarray, transposed=False):
         for corner, patch in self.patches.items():

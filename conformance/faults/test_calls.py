@@ -7,6 +7,10 @@ import blockquant as bq
 from .calls import CALLS, ON_EVERY_BACKEND, X
 
 
+def parameters(function):
+    return inspect.signature(function).parameters
+
+
 def test_every_op_of_every_backend_has_a_call():
     on_gpus = {make(X).op for make in ON_EVERY_BACKEND.values()}
     assert {make(X).op for make in CALLS.values()} == {kernel.op for kernel in bq.kernels()}
@@ -15,5 +19,5 @@ def test_every_op_of_every_backend_has_a_call():
 
 def test_every_function_that_runs_a_kernel_has_a_call():
     functions = {name: f for name, f in vars(bq).items() if inspect.isfunction(f)}
-    threaded = {name for name, f in functions.items() if "threads" in f.__code__.co_varnames}
+    threaded = {name for name, f in functions.items() if "threads" in parameters(f)}
     assert {make(X).function for make in CALLS.values()} == threaded - {"set_threads"}

@@ -69,7 +69,8 @@ def test_billions_of_elements_on_a_gpu(gpu, alone, shape):
     ids=name_of,
 )
 def test_billions_of_elements_on_the_cpu(alone, shape, check):
-    check(sparse.Sparse(HOST, shape))
+    """The instruction sets share their outer loops, so after one shape the fastest will do."""
+    check(sparse.Sparse(HOST, shape, every_kernel=shape == PAST_2_31))
 
 
 @pytest.mark.parametrize("shape", [(65535 * 2 + 1, 32), (32, 65535 * 2 + 1), (70000, 1)], ids=str)

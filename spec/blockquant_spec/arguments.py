@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import checks
+from .float_mode import in_default_float_mode
 from .floats import LARGEST, LEAST_NORMAL
 from .geometry import DIRECTIONS, RUN, Geometry
 from .recipes import Recipe
@@ -100,10 +101,15 @@ def scale_number(given: GivenScale) -> float:
         is_scalar = math.prod(getattr(value, "shape", ())) == 1 and hasattr(value, "__float__")
         if not is_scalar or isinstance(value, bool | complex | np.complexfloating):
             raise TypeError(f"{argument} is {value!r}; expected a number or a one-element array")
-        value = float(value.item() if hasattr(value, "item") else value)
+        value = _only_element(value) if hasattr(value, "item") else float(value)
     if argument == "amax":
         if not value >= 0:
             raise ValueError(f"amax is {value}; expected zero or more")
     elif not _LEAST_FACTOR <= value <= _LARGEST_FACTOR:
         raise ValueError(f"{argument} is {value}; expected a positive, finite, normal float32")
     return abs(value)
+
+
+@in_default_float_mode
+def _only_element(array: Any) -> float:
+    return float(array.item())

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from . import arguments, checks, recipes, scales
 from . import hadamard as hadamard_transform
 from .arguments import GivenScale
+from .float_mode import in_default_float_mode
 from .floats import ONE, Bytes, Floats, float_type, round_to, with_canonical_nan
 from .geometry import DIRECTIONS, RUN, Geometry, check_hadamard_length
 from .grouped import Grouped
@@ -20,6 +21,7 @@ from .recipes import Recipe
 from .stochastic import RandomStream, random_stream
 
 
+@in_default_float_mode
 def quantize(
     x: Any,
     recipe: str | Recipe,
@@ -49,6 +51,7 @@ def quantize(
     return results if arguments.is_pair(direction) else results[0]
 
 
+@in_default_float_mode
 def amax(x: Any, *, hadamard: str | None = None, hadamard_signs: int = DEFAULT_SIGNS) -> Floats:
     """The largest magnitude in x, or in its Hadamard transform in a direction. NaN is skipped."""
     x = float_array(x)
@@ -59,6 +62,7 @@ def amax(x: Any, *, hadamard: str | None = None, hadamard_signs: int = DEFAULT_S
         return np.asarray(largest_magnitude(lines))
 
 
+@in_default_float_mode
 def dequantize(q: Quantized | Grouped, dtype: Any = "float32") -> NDArray[Any]:
     """The values that q stands for, in the shape and orientation of the quantized tensor."""
     result_type = float_type(dtype, "dtype")

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import elementary
+from .float_mode import in_default_float_mode
 from .floats import FLOAT_TYPES, Floats, round_to, with_canonical_nan
 from .fma import fma
 from .signatures import input_list, signature
@@ -46,6 +47,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+@in_default_float_mode
 def evaluate(
     function: Callable[..., Any] | Program, inputs: Any, *, dtype: Any = None
 ) -> NDArray[Any]:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from .float_mode import in_default_float_mode
 from .floats import EXPONENT_FIELD, Bytes, Floats
 
 
@@ -54,6 +55,7 @@ class ElementFormat:
     def decode(self, codes: Bytes) -> Floats:
         return self.values[codes]
 
+    @in_default_float_mode
     def encode(self, values: Floats, ties: str = "even", random: Bytes | None = None) -> Bytes:
         """Round to codes: to the nearest, or stochastically if `random` has a byte per value.
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from . import arguments, signatures
 from .casts import quantize
 from .evaluation import evaluate, evaluate_unrounded, rounded
+from .float_mode import in_default_float_mode
 from .floats import Floats, with_canonical_nan
 from .grouped_casts import quantize_grouped
 from .recipes import Recipe
@@ -34,6 +35,7 @@ def transpose_fused(
     return transpose(evaluate(function, inputs, dtype=dtype), axes)
 
 
+@in_default_float_mode
 def quantize_fused(
     function: Callable[..., Any] | Program,
     inputs: Any,

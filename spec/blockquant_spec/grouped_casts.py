@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from . import arguments, checks, recipes
 from .arguments import GivenScale
 from .casts import float_array, quantize_one
+from .float_mode import in_default_float_mode
 from .geometry import Geometry
 from .grouped import Grouped
 from .hadamard import DEFAULT_SIGNS
@@ -18,6 +19,7 @@ from .recipes import Recipe
 from .stochastic import MEMBER_LIMIT, random_stream
 
 
+@in_default_float_mode
 def quantize_grouped(
     x: Any,
     recipe: str | Recipe,

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from . import checks
 from .arguments import matrix_shape
+from .float_mode import in_default_float_mode
 from .floats import FLOAT_TYPES, Bytes, Floats, float_type, with_canonical_nan
 from .fma import fma
 from .int4_weights import (
@@ -35,6 +36,7 @@ class Activations(NamedTuple):
     sums: Floats  # [rows, groups]
 
 
+@in_default_float_mode
 def quantize_int4(weights: Any, *, group_size: int = 128, symmetric: bool = False) -> Int4Weights:
     """Quantize [outputs, inputs] weights to the nearest of 16 levels per group, and pack them.
 
@@ -79,6 +81,7 @@ def unpack_int4(weights: Int4Weights) -> tuple[Bytes, Floats, Floats]:
     return codes, unpack(weights.scales, per_group), unpack(weights.zeros, per_group)
 
 
+@in_default_float_mode
 def dequantize_int4(weights: Int4Weights) -> Floats:
     """The [N, K] float32 values, (code - zero) * scale."""
     codes, scales, zeros = unpack_int4(weights)
@@ -87,6 +90,7 @@ def dequantize_int4(weights: Int4Weights) -> Floats:
         return with_canonical_nan((codes - zeros[:, group]) * scales[:, group])
 
 
+@in_default_float_mode
 def matmul_int4(x: Any, weights: Int4Weights, *, recipe: str = "i16") -> Floats:
     """x[..., K] times the transpose of the [N, K] weights, as float32 [..., N]."""
     x = np.asarray(x)
@@ -158,6 +162,7 @@ def int4_product_shape(shape: Sequence[int], weights: Any, recipe: str) -> tuple
     return *shape[:-1], outputs
 
 
+@in_default_float_mode
 def int4_parts(
     codes: Any, scales: Any, zeros: Any, group_size: int | None
 ) -> tuple[NDArray[Any], Floats, Floats, int]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from . import checks, recipes
 from .arguments import matrix_shape
+from .float_mode import default_float_mode
 from .floats import FLOAT_TYPES, type_name
 from .geometry import RUN, Geometry
 from .packing import unpack_codes
@@ -125,7 +126,8 @@ class Quantized(Described):
                 f"{self.tensor_scale_kind!r}"
             )
         if isinstance(value, (int, float, np.integer, np.floating, FLOAT_TYPES["bfloat16"].type)):
-            return np.array(value, np.float32)
+            with default_float_mode():
+                return np.array(value, np.float32)
         if type_name(getattr(value, "dtype", None)) != "float32" or math.prod(value.shape) != 1:
             raise TypeError(f"tensor_scale is {value!r}; expected a number or one float32")
         return value

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from . import scales
 from .casts import scale_matrix
+from .float_mode import in_default_float_mode
 from .floats import LARGEST, LEAST_SUBNORMAL, ONE, float_type, with_canonical_nan
 from .formats import E4M3
 from .oracle.storage import to_numpy
@@ -36,6 +37,7 @@ class ScaledProduct(np.ndarray[Any, Any]):
 
     bound: Doubles
 
+    @in_default_float_mode
     def admits(self, result: Any) -> NDArray[np.bool_]:
         """Which elements of a GEMM's result are within the bound. NaN must meet NaN."""
         if not hasattr(self, "bound"):
@@ -63,6 +65,7 @@ class _Operand(NamedTuple):
     largest_code: float
 
 
+@in_default_float_mode
 @np.errstate(all="ignore")
 def scaled_matmul(qa: Quantized, qb: Quantized, dtype: Any = "float32") -> ScaledProduct:
     """The sum over each operand's block axis of their products, rounded once to `dtype`.

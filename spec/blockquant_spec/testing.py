@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .float_mode import in_default_float_mode
 from .oracle import Report, check, explain
 from .oracle.storage import to_numpy
 from .recipes import Recipe
@@ -37,6 +38,7 @@ def assert_conforms(
     return report
 
 
+@in_default_float_mode
 def assert_within_bound(result: Any, product: ScaledProduct) -> None:
     """Assert that a GEMM's result is within the bound of `scaled_matmul`'s product."""
     if not isinstance(product, ScaledProduct):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import checks
+from .float_mode import in_default_float_mode
 from .floats import Bytes, type_name
 
 MAX_TILE_SIZE = 32767
@@ -160,6 +161,7 @@ def tiling_to_unpack(
     return tiling
 
 
+@in_default_float_mode
 def padding_value(padding: Any, dtype: str) -> NDArray[Any]:
     """`padding` as one element. A float type rounds it; an integer type must hold it."""
     number = padding.item() if getattr(padding, "shape", None) == () else padding

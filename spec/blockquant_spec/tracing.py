@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from .float_mode import in_default_float_mode
+
 MAX_INSTRUCTIONS = 128
 
 
@@ -139,6 +141,7 @@ def apply(opcode: str, *operands: Any) -> Value:
     return Value(opcode, tuple(map(lift, operands)))
 
 
+@in_default_float_mode
 def trace(function: Callable[..., Any] | Program, arguments: int | None = None) -> Program:
     """Call the function once, on this many arguments; by default, those that it requires."""
     if isinstance(function, Program):

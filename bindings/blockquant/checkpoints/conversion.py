@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from blockquant_spec import Recipe, __version__, checks
+from blockquant_spec.float_mode import in_default_float_mode
 from blockquant_spec.floats import float_type
 
 from . import plans
@@ -41,6 +42,7 @@ class Conversion:
     written_bytes: int
 
 
+@in_default_float_mode
 def convert(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from blockquant_spec import E4M3
+from blockquant_spec.float_mode import in_default_float_mode
 from blockquant_spec.floats import LARGEST, LEAST_NORMAL, Bytes
 from blockquant_spec.scales import E4M3_NAN, E8M0_NAN
 
@@ -42,6 +43,7 @@ class Inspection:
     findings: list[Finding]
 
 
+@in_default_float_mode
 def inspect(source: str | os.PathLike[str]) -> Inspection:
     """Reads the headers and every scale, but no codes."""
     checkpoint = open_checkpoint(source)

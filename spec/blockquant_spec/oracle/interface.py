@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import arguments, recipes
+from ..float_mode import in_default_float_mode
 from ..formats import FORMATS
 from ..geometry import DIRECTIONS, Geometry
 from ..quantized import Quantized
@@ -86,6 +87,7 @@ def check(
     return explain_cases(answers, refusals, recipe, direction, scale_layout)
 
 
+@in_default_float_mode
 @np.errstate(all="ignore")
 def explain_cases(
     answers: Mapping[str, Answer],

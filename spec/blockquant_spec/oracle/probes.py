@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import casts, scales
+from ..float_mode import in_default_float_mode
 from ..floats import FLOAT_TYPES, ONE, float_type
 from ..formats import E4M3, ElementFormat
 from ..recipes import Recipe
@@ -29,6 +30,7 @@ _TENSOR_AMAXES = (5.25, 3.296875, 0.2275390625, 57.75)
 Array = NDArray[Any]
 
 
+@in_default_float_mode
 def probes(recipe: Recipe, dtypes: Sequence[Any], direction: str = "row") -> dict[str, Array]:
     """Named inputs, such as "ties_bfloat16". The same arguments always give the same inputs."""
     if isinstance(dtypes, str) or not isinstance(dtypes, Sequence) or not dtypes:
