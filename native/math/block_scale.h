@@ -132,11 +132,9 @@ BQ_INLINE bq_f32 bq_two_level_factor(const bq_recipe *recipe, bq_tensor_scale te
 // The code of a wanted scale, and the value of such a code.
 #define BQ_ROUND_SCALE(wanted) bq_nearest_magnitude(bq_format_of(BQ_E4M3), wanted)
 #define BQ_SCALE_VALUE(code) bq_decode(bq_format_of(BQ_E4M3), code)
-#endif
-
-// The value of a scale that was just chosen, which a backend may find sooner: it is never
-// negative or NaN.
-#ifndef BQ_CHOSEN_SCALE_VALUE
+// A scale that was just chosen is never negative or NaN.
+#define BQ_CHOSEN_SCALE_VALUE(code) f32_from_bits(bq_magnitude_bits(bq_format_of(BQ_E4M3), code))
+#else
 #define BQ_CHOSEN_SCALE_VALUE BQ_SCALE_VALUE
 #endif
 

@@ -104,13 +104,19 @@ BQ_INLINE bq_f32 bq_break_ties(int32_t ties, bq_f32 value) {
   return f32_select((a >= 0x1p-64f) & (a <= BQ_LARGEST), f32_from_bits(moved), value);
 }
 
-// Last, on the code.
+// Last, on the code: whether a negative zero loses its sign.
 BQ_INLINE bool bq_clears_negative_zero(const bq_recipe *recipe, bq_format format) {
   return recipe->zero_sign == BQ_ZERO_SIGN_NEVER && !format.twos_complement;
 }
 
-BQ_INLINE bq_u32 bq_without_negative_zero(bq_format format, bq_u32 code) {
-  return u32_select(code == bq_sign_code(format), u32_splat(0), code);
+// The float32 bits of a finite magnitude code.
+BQ_INLINE bq_u32 bq_magnitude_bits(bq_format format, bq_u32 magnitude) {
+  const bq_f32 as_normal = f32_from_bits((magnitude << (23 - format.mantissa_bits)) +
+                                         bq_power_of_two_bits(format.min_exponent - 1));
+  // This line lies below the other for subnormal codes only, and there it is their value.
+  const bq_f32 as_subnormal =
+      f32_exact_fma(as_normal, f32_splat(2.0f), -bq_power_of_two(format.min_exponent));
+  return u32_min(f32_bits(as_normal), f32_bits(as_subnormal));
 }
 
 // `code` has no bits above the format's.
@@ -119,12 +125,7 @@ BQ_INLINE bq_f32 bq_decode(bq_format format, bq_u32 code) {
     return f32_exact_fma(f32_from_u32(code ^ 0x80u), f32_splat(0x1p-6f), f32_splat(-2.0f));
   }
   const bq_u32 magnitude = code & (bq_sign_code(format) - 1);
-  const bq_f32 as_normal = f32_from_bits((magnitude << (23 - format.mantissa_bits)) +
-                                         bq_power_of_two_bits(format.min_exponent - 1));
-  // This line lies below the other for subnormal codes only, and there it is their value.
-  const bq_f32 as_subnormal =
-      f32_exact_fma(as_normal, f32_splat(2.0f), -bq_power_of_two(format.min_exponent));
-  bq_u32 bits = u32_min(f32_bits(as_normal), f32_bits(as_subnormal));
+  bq_u32 bits = bq_magnitude_bits(format, magnitude);
   if (format.has_infinity) {
     bits = u32_select(magnitude == format.max_code + 1, u32_splat(BQ_EXPONENT_FIELD), bits);
   }

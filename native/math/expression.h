@@ -132,7 +132,3 @@ BQ_INLINE bq_f32 bq_operate(uint32_t opcode, bq_f32 a, bq_f32 b, bq_f32 c) {
     default: return bq_sigmoid(a);
   }
 }
-
-BQ_INLINE bq_f32 bq_with_canonical_nan(bq_f32 value) {
-  return f32_select(bq_is_nan(value), bq_nan(), value);
-}

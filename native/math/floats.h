@@ -22,10 +22,16 @@ BQ_INLINE bq_f32 bq_nan(void) { return f32_from_bits(u32_splat(BQ_NAN_BITS)); }
 
 BQ_INLINE bq_mask bq_is_nan(bq_f32 value) { return value != value; }
 
+BQ_INLINE bq_f32 bq_with_canonical_nan(bq_f32 value) {
+  return f32_select(bq_is_nan(value), bq_nan(), value);
+}
+
+// The high half is the nearest bfloat16, ties to even, unless `bits` are a NaN's.
+BQ_INLINE bq_u32 bq_carry_into_bf16(bq_u32 bits) { return bits + (0x7FFFu + (bits >> 16 & 1u)); }
+
 // For a value that is not NaN.
 BQ_INLINE bq_f32 bq_round_number_to_bf16(bq_f32 value) {
-  const bq_u32 bits = f32_bits(value);
-  return f32_from_bits((bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u);
+  return f32_from_bits(bq_carry_into_bf16(f32_bits(value)) & 0xFFFF0000u);
 }
 
 // The nearest value of `dtype`, ties to even, as a float32.

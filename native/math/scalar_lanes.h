@@ -82,6 +82,13 @@ BQ_INLINE bq_f32 f32_exact_fma(bq_f32 a, bq_f32 b, bq_f32 c) { return a * b + c;
 // a * b + c, rounded once.
 BQ_INLINE bq_f32 f32_fma(bq_f32 a, bq_f32 b, bq_f32 c) { return fmaf(a, b, c); }
 
+// The value of the float16 in the low half. It has no branch, so that loops over it vectorize.
+BQ_INLINE bq_f32 f32_from_f16(bq_u32 bits) {
+  const bq_u32 sign = (bits & 0x8000u) << 16, rest = (bits & 0x7FFFu) << 13;
+  const bq_u32 special = (bits & 0x7C00u) == 0x7C00u ? 0x7F800000u : 0;
+  return f32_from_bits(sign | special | f32_bits(f32_from_bits(rest) * 0x1p112f));
+}
+
 // The nearest float16, ties to even, as a float32.
 BQ_INLINE bq_f32 f32_round_to_f16(bq_f32 value) {
   const float magnitude = fabsf(value);

@@ -3,10 +3,10 @@
 #pragma once
 
 #include "../../job.h"
+#include "../caches.h"
 #include "../isas/table.h"
 
 enum {
-  BQ_CACHE_LINE = 64,
   // A tile's width is a multiple of this and of the block, so vectors never straddle its edge.
   BQ_TILE_GRANULE = 64,
   BQ_TILE_ELEMENTS = 8192,   // at most, but for a single square of 128

@@ -37,15 +37,6 @@ BQ_INLINE bq_u32 max_of_eights(bool halves, const bq_u32 values[8]) {
   return largest;
 }
 
-// The value of the float16 in each lane's low half.
-BQ_INLINE bq_f32 f32_from_f16(bq_u32 bits) {
-  const bq_u32 magnitude = bits & 0x7FFFu;
-  const bq_u32 wide = magnitude < 0x400u
-                          ? f32_bits((float)magnitude * 0x1p-24f)
-                          : (magnitude << 13) + (magnitude < 0x7C00u ? 112u : 224u) * 0x800000u;
-  return f32_from_bits(wide | (bits & 0x8000u) << 16);
-}
-
 BQ_INLINE bq_f32 f32_load_halves(int32_t dtype, const void *from) {
   uint16_t bits;
   memcpy(&bits, from, sizeof bits);

@@ -5,12 +5,6 @@
 //
 #include "../../math/floats.h"
 
-BQ_INLINE float widen_float16(uint16_t bits) {
-  const uint32_t sign = (uint32_t)(bits & 0x8000) << 16, rest = (uint32_t)(bits & 0x7FFF) << 13;
-  const uint32_t special = (bits & 0x7C00) == 0x7C00 ? BQ_EXPONENT_FIELD : 0;
-  return f32_from_bits(sign | special | f32_bits(f32_from_bits(rest) * 0x1p112f));
-}
-
 // Fills `size` values, with zeros past the end of the row, and returns their largest magnitude.
 // If one is NaN or Inf, all become zero and the result is NaN.
 BQ_INLINE float load_group(const bq_matrix *x, int64_t row, int64_t group, int size,
@@ -29,7 +23,7 @@ BQ_INLINE float load_group(const bq_matrix *x, int64_t row, int64_t group, int s
   } else {
     for (int i = 0; i < count; i++) {
       memcpy(&bits, from + 2 * i, 2);
-      values[i] = widen_float16(bits);
+      values[i] = f32_from_f16(bits);
     }
   }
   for (int i = count; i < size; i++) values[i] = 0;

@@ -1,13 +1,8 @@
-// The functions of matmul_int4. Include a vocabulary first.
+// The products of matmul_int4. Include a vocabulary first.
 #pragma once
 
-#include "groups.h"
-#include "int4.h"
+#include "int4_activations.h"
 #include "register_tile.h"
-
-#ifndef STAGED_ROWS
-#define STAGED_ROWS (MOST_SUMS / 2)
-#endif
 
 enum {
   PANEL_VECTORS = BQ_PANEL_ROWS / LANES,
@@ -15,54 +10,8 @@ enum {
   STAGED_VECTORS = 2,
   STAGED_STEP = STAGED_VECTORS * NIBBLE_OPERANDS * VECTOR_BYTES,
   MOST_STEPS = BQ_LARGEST_GROUP / BQ_STEP_CODES,
-  ROW_STEP = BQ_STEP_CODES * 2,  // the bytes of one row of x in one step
   PREFETCH_GROUPS = 2,
 };
-
-// How many of a block's remaining rows the next register tile takes. The last two share evenly,
-// since a tile of one or two rows has too few sums to hide latency.
-BQ_INLINE int tile_rows(int64_t remaining) {
-  if (remaining <= STAGED_ROWS) return (int)remaining;
-  return remaining < 2 * STAGED_ROWS - 2 ? (int)(remaining + 1) / 2 : STAGED_ROWS;
-}
-
-BQ_INLINE uint8_t *codes_of_rows(const bq_int4_job *job, const bq_activations *block, int64_t group,
-                                 int64_t first_row) {
-  return block->codes + (group * block->rows + first_row) * job->weights.group_size * 2;
-}
-
-static void quantize_row(const bq_int4_job *job, const bq_activations *block, int64_t row) {
-  const int size = job->weights.group_size;
-  int64_t first = 0;
-  while (first + tile_rows(block->rows - first) <= row) first += tile_rows(block->rows - first);
-  const int step_bytes = tile_rows(block->rows - first) * ROW_STEP;
-  for (int64_t group = 0; group < job->groups; group++) {
-    _Alignas(CACHE_LINE) float values[BQ_LARGEST_GROUP];
-    _Alignas(CACHE_LINE) int16_t codes[BQ_LARGEST_GROUP];
-    const float scale = load_group(&job->x, block->first_row + row, group, size, values) / 32767.0f;
-    const float divisor = divisor_for(scale);
-    float group_sum = 0;
-    if (job->recipe == BQ_I16_IREE) {
-      for (int i = 0; i < size; i++)
-        codes[i] = (int16_t)clamp((int32_t)(values[i] / divisor), INT16_MIN, INT16_MAX);
-      for (int i = 0; i < size; i++) group_sum += values[i];
-    } else {
-      int32_t code_sum = 0;
-      for (int i = 0; i < size; i++) {
-        const int32_t code =
-            clamp((int32_t)nearest_integer(values[i] / divisor), INT16_MIN, INT16_MAX);
-        codes[i] = (int16_t)code;
-        code_sum += code;
-      }
-      group_sum = (float)code_sum * scale;
-    }
-    uint8_t *to = codes_of_rows(job, block, group, first) + (row - first) * ROW_STEP;
-    for (int i = 0; i < size; i += BQ_STEP_CODES, to += step_bytes) arrange_step(to, codes + i);
-    const int64_t slot = group * block->rows + row;
-    block->factors[2 * slot] = scale;
-    block->factors[2 * slot + 1] = group_sum;
-  }
-}
 
 BQ_INLINE int64_t steps_in_group(const bq_int4_job *job, int64_t group) {
   const int64_t whole = job->weights.group_size / BQ_STEP_CODES;
@@ -80,7 +29,7 @@ BQ_INLINE int64_t parameters_of(const bq_int4_job *job, int64_t panel, int64_t g
 }
 
 BQ_INLINE void prefetch_parameters(const bq_int4_job *job, int64_t panel, int64_t group) {
-  BQ_UNROLL for (int line = 0; line < PARAMETER_BYTES; line += CACHE_LINE) {
+  BQ_UNROLL for (int line = 0; line < PARAMETER_BYTES; line += BQ_CACHE_LINE) {
     prefetch(job->weights.scales, parameters_of(job, panel, group + PREFETCH_GROUPS) + line);
     prefetch(job->weights.zeros, parameters_of(job, panel, group + PREFETCH_GROUPS) + line);
   }
@@ -130,7 +79,7 @@ BQ_INLINE void multiply_streams(int rows, const bq_int4_job *job, const bq_activ
   register_tile tile, *t = &tile;
   t->lhs_pitch = ROW_STEP, t->lhs_step = rows * ROW_STEP, t->rhs_step = BQ_STEP_BYTES;
   const int64_t stride = BQ_STEP_BYTES / streams;
-  const int64_t other_line = streams == 1 ? CACHE_LINE : job->steps * BQ_STEP_BYTES;
+  const int64_t other_line = streams == 1 ? BQ_CACHE_LINE : job->steps * BQ_STEP_BYTES;
 
   for (int64_t group = 0; group < job->groups; group++) {
     const int64_t steps = steps_in_group(job, group);
@@ -161,7 +110,7 @@ BQ_INLINE void multiply_streams(int rows, const bq_int4_job *job, const bq_activ
 
 // STAGED_VECTORS vectors of columns of one group, expanded.
 typedef struct slice {
-  _Alignas(CACHE_LINE) uint8_t operands[MOST_STEPS * STAGED_STEP];
+  _Alignas(BQ_CACHE_LINE) uint8_t operands[MOST_STEPS * STAGED_STEP];
   int64_t group;
   int64_t steps;
   int64_t parameters;
@@ -190,7 +139,7 @@ BQ_INLINE void multiply_slice(int rows, const bq_int4_job *job, const slice *s,
   EACH_VECTOR(form, v) t->rhs[v] = s->operands + v * NIBBLE_OPERANDS * VECTOR_BYTES;
   clear_sums(form, t);
   for (int64_t step = 0; step < s->steps; step++) {
-    BQ_UNROLL for (int line = 0; line < STAGED_VECTORS * VECTOR_BYTES; line += CACHE_LINE) {
+    BQ_UNROLL for (int line = 0; line < STAGED_VECTORS * VECTOR_BYTES; line += BQ_CACHE_LINE) {
       prefetch(s->codes, STREAM_PREFETCH_BYTES + step * BQ_STEP_BYTES + line);
     }
     add_step(form, t, step);

@@ -79,8 +79,7 @@ static void dequantize_panel(void *shared, int64_t panel) {
       memcpy(&scale, (const uint8_t *)w->scales + parameter_at(job, panel, group, row), 4);
       memcpy(&zero, (const uint8_t *)w->zeros + parameter_at(job, panel, group, row), 4);
       for (int code = 0; code < 16; code++) {
-        const float level = ((float)code - zero) * scale;
-        levels[code] = bq_is_nan(level) ? bq_nan() : level;
+        levels[code] = bq_with_canonical_nan(((float)code - zero) * scale);
       }
       const int64_t first = group * w->group_size;
       const uint32_t count = (uint32_t)bq_min(w->group_size, w->cols - first);

@@ -1,12 +1,13 @@
+// The outer loops of mmt4d over tuned tiles, and the choice of a tile.
 #include "mmt4d.h"
 
 #include <string.h>
 
+#include "../caches.h"
 #include "../features.h"
-#include "work.h"
 
 // A task prepares a block of lhs rows, a chunk of K at a time, and runs it across its columns.
-enum { BLOCK_ROWS = 64, PREPARED_BYTES = 1 << 16, CACHE_LINE = 64, TASKS_PER_THREAD = 4 };
+enum { BLOCK_ROWS = 64, PREPARED_BYTES = 1 << 16, TASKS_PER_THREAD = 4 };
 
 typedef struct plan {
   const bq_mmt4d_job *job;
@@ -15,13 +16,6 @@ typedef struct plan {
   int64_t column_blocks;
   int64_t block_vectors;
 } plan;
-
-static int32_t threads_for(const bq_context *context, const bq_mmt4d_shape *s) {
-  const double outputs = (double)s->batch * s->m1 * s->m0 * s->n1 * s->n0;
-  return bq_threads_for(context->threads, outputs * s->k1 * s->k0, BQ_PRODUCTS_PER_THREAD);
-}
-
-static bool is_empty(const bq_mmt4d_shape *s) { return !s->batch || !s->m1 || !s->n1; }
 
 static void aim_at_columns(const plan *p, int64_t batch, int64_t first_step, int64_t vector,
                            int64_t end, bq_tile_call *call) {
@@ -48,12 +42,12 @@ static void run_block(void *shared, int64_t index) {
   const int64_t lhs_step = s->k0 * bq_lhs_bits(s->types) / 8;
 
   // The extra line in the pitch keeps the rows out of each other's cache sets.
-  _Alignas(CACHE_LINE) uint8_t prepared[PREPARED_BYTES + BLOCK_ROWS * CACHE_LINE];
+  _Alignas(BQ_CACHE_LINE) uint8_t prepared[PREPARED_BYTES + BLOCK_ROWS * BQ_CACHE_LINE];
   uint32_t row_sums[BLOCK_ROWS];
   int64_t out_rows[BLOCK_ROWS];
-  const int64_t row_bytes = PREPARED_BYTES / rows / CACHE_LINE * CACHE_LINE;
+  const int64_t row_bytes = PREPARED_BYTES / rows / BQ_CACHE_LINE * BQ_CACHE_LINE;
   const int64_t chunk = row_bytes / (2 * s->k0);
-  bq_tile_call call = {.lhs_pitch = row_bytes + CACHE_LINE,
+  bq_tile_call call = {.lhs_pitch = row_bytes + BQ_CACHE_LINE,
                        .rhs_step = s->n0 * s->k0 * bq_rhs_bits(s->types) / 8,
                        .out_pitch = s->n0 * 4};
 
@@ -84,8 +78,8 @@ static void run_block(void *shared, int64_t index) {
 bq_status bq_run_mmt4d_tiles(const bq_kernel *row, const bq_context *context, const void *job) {
   plan p = {.job = job, .kernel = row->detail};
   const bq_mmt4d_shape *s = &p.job->shape;
-  if (is_empty(s) || !s->k1) return bq_run_mmt4d_portable(row, context, job);
-  const int32_t threads = threads_for(context, s);
+  if (bq_mmt4d_is_empty(s) || !s->k1) return bq_run_mmt4d_portable(row, context, job);
+  const int32_t threads = bq_mmt4d_threads(context, s);
   const int64_t vectors = s->n1 * s->n0 / p.kernel->lanes;
   p.row_blocks = bq_ceil_div(s->m1 * s->m0, BLOCK_ROWS);
   // Each block of columns prepares lhs again, so there are no more than the threads need.
@@ -94,58 +88,6 @@ bq_status bq_run_mmt4d_tiles(const bq_kernel *row, const bq_context *context, co
   p.block_vectors = bq_round_up(bq_ceil_div(vectors, wanted), p.kernel->vectors);
   p.column_blocks = bq_ceil_div(vectors, p.block_vectors);
   bq_parallel_for(threads, s->batch * p.row_blocks * p.column_blocks, run_block, &p);
-  return BQ_OK;
-}
-
-BQ_INLINE int32_t element_at(const uint8_t *array, int64_t index, int bits, bool is_signed) {
-  if (bits == 8) return (int8_t)array[index];
-  if (bits == 16) {
-    int16_t value;
-    memcpy(&value, array + 2 * index, sizeof value);
-    return value;
-  }
-  const int32_t code = array[index >> 1] >> 4 * (index & 1) & 15;
-  return is_signed ? (code ^ 8) - 8 : code;
-}
-
-BQ_INLINE void any_tile(int32_t types, const bq_mmt4d_job *job, int64_t index) {
-  const bq_mmt4d_shape s = job->shape;
-  const int64_t lhs_tile = index / s.n1, rhs_tile = lhs_tile / s.m1 * s.n1 + index % s.n1;
-  for (int64_t a = 0; a < s.m0; a++) {
-    for (int64_t b = 0; b < s.n0; b++) {
-      const int64_t at = ((index * s.m0 + a) * s.n0 + b) * 4;
-      uint32_t total = 0;
-      if (job->acc) memcpy(&total, job->acc + at, sizeof total);
-      for (int64_t k = 0; k < s.k1; k++) {
-        const int64_t left = ((lhs_tile * s.k1 + k) * s.m0 + a) * s.k0;
-        const int64_t right = ((rhs_tile * s.k1 + k) * s.n0 + b) * s.k0;
-        for (int64_t c = 0; c < s.k0; c++) {
-          total +=
-              (uint32_t)(element_at(job->lhs, left + c, bq_lhs_bits(types), true) *
-                         element_at(job->rhs, right + c, bq_rhs_bits(types), types != BQ_S16U4));
-        }
-      }
-      memcpy(job->out + at, &total, sizeof total);
-    }
-  }
-}
-
-static void run_any_tile(void *shared, int64_t index) {
-  const bq_mmt4d_job *job = shared;
-  switch (job->shape.types) {
-    case BQ_S16U4: any_tile(BQ_S16U4, job, index); break;
-    case BQ_S16S4: any_tile(BQ_S16S4, job, index); break;
-    case BQ_S16S16: any_tile(BQ_S16S16, job, index); break;
-    case BQ_S8S8: any_tile(BQ_S8S8, job, index); break;
-    default: any_tile(BQ_S8S4, job, index);
-  }
-}
-
-bq_status bq_run_mmt4d_portable(const bq_kernel *row, const bq_context *context, const void *job) {
-  (void)row;
-  const bq_mmt4d_shape *s = &((const bq_mmt4d_job *)job)->shape;
-  if (is_empty(s)) return BQ_OK;
-  bq_parallel_for(threads_for(context, s), s->batch * s->m1 * s->n1, run_any_tile, (void *)job);
   return BQ_OK;
 }
 

@@ -4,6 +4,7 @@
 #include "../../kernels.h"
 #include "../../matmul_jobs.h"
 #include "tiles.h"
+#include "work.h"
 
 typedef struct bq_tile_sizes {
   int32_t m0, n0, k0;
@@ -40,6 +41,13 @@ typedef struct bq_tile_kernel {
 #define BQ_DECLARE_TILES(isa, base, lanes, products, tiles, ...) \
   BQ_TILES(BQ_DECLARE_TILE, isa, tiles)
 BQ_ISAS(BQ_DECLARE_TILES)
+
+BQ_INLINE int32_t bq_mmt4d_threads(const bq_context *context, const bq_mmt4d_shape *s) {
+  const double outputs = (double)s->batch * s->m1 * s->m0 * s->n1 * s->n0;
+  return bq_threads_for(context->threads, outputs * s->k1 * s->k0, BQ_PRODUCTS_PER_THREAD);
+}
+
+BQ_INLINE bool bq_mmt4d_is_empty(const bq_mmt4d_shape *s) { return !s->batch || !s->m1 || !s->n1; }
 
 bool bq_tile_fits(const bq_tile_kernel *kernel, const bq_mmt4d_job *job);
 bq_tile_sizes bq_best_tile(int32_t types, int64_t rows);

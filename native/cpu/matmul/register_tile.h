@@ -3,8 +3,9 @@
 #pragma once
 
 #include "../../matmul_jobs.h"
+#include "../caches.h"
 
-enum { MOST_ROWS = 8, MOST_VECTORS = 4, CACHE_LINE = 64 };
+enum { MOST_ROWS = 8, MOST_VECTORS = 4 };
 
 // What one step multiplies. lhs is given as words of four bytes.
 typedef enum scheme {

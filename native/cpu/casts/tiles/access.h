@@ -34,7 +34,7 @@ BQ_INLINE bq_f32 load_values(int32_t dtype, const uint8_t *row, int64_t col) {
 BQ_INLINE void store_values(int32_t dtype, bool canonical, uint8_t *row, int64_t col,
                             bq_f32 values) {
   bq_u32 bits = f32_bits(values);
-  if (dtype == BQ_BFLOAT16) bits += 0x7FFFu + (bits >> 16 & 1u);  // and the store truncates
+  if (dtype == BQ_BFLOAT16) bits = bq_carry_into_bf16(bits);  // and the store truncates
   if (canonical) bits = u32_select(bq_is_nan(values), u32_splat(BQ_NAN_BITS), bits);
   if (dtype == BQ_FLOAT32) {
     u32_store(row + 4 * col, bits);

@@ -1,18 +1,9 @@
 // The scales of many blocks at once, one to a lane.
 #pragma once
 
+#include "../../../math/block_scale.h"
 #include "../../../recipes.h"
 #include "access.h"
-
-// bq_decode for a positive E4M3 number. A subnormal's value is on the line that is lower there.
-BQ_INLINE bq_f32 chosen_scale_value(bq_u32 code) {
-  const bq_f32 as_normal = f32_from_bits((code << 20) + bq_power_of_two_bits(-7));
-  const bq_f32 as_subnormal = f32_exact_fma(as_normal, f32_splat(2.0f), f32_splat(-0x1p-6f));
-  return f32_from_bits(u32_min(f32_bits(as_normal), f32_bits(as_subnormal)));
-}
-
-#define BQ_CHOSEN_SCALE_VALUE chosen_scale_value
-#include "../../../math/block_scale.h"
 
 BQ_INLINE void choose_scales_of(const bq_recipe *recipe, int32_t dtype, bq_tensor_scale tensor,
                                 const uint32_t *maxima, int32_t count, uint8_t *stored,
