@@ -16,6 +16,9 @@ DISTINCT_RECIPES = list(
     {dataclasses.replace(r, name=""): r for r in reversed(spec.RECIPES.values())}.values()
 )[::-1]
 
+# MXFP4's recipe with each element format, whether or not a named recipe uses it.
+FORMAT_RECIPES = [spec.recipe("mxfp4").replace(element=each) for each in spec.FORMATS.values()]
+
 # A tensor amax whose factors are far from powers of two.
 AWKWARD_AMAX = 26.124828
 

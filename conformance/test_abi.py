@@ -153,7 +153,7 @@ def test_the_unspoiled_call_works():
         ("q.size=4000000000", "q->size is"),
         ("context.backend=7", "backend is 7"),
         ("context.threads=-1", "threads is -1"),
-        ("recipe.element=6", "element is 6"),
+        (f"recipe.element={len(spec.FORMATS)}", f"element is {len(spec.FORMATS)}"),
         ("recipe.block=48", "block is 48"),
         ("recipe.ties=-1", "ties is -1"),
         ("recipe.tensor_rule=0", "tensor_rule and apply"),

@@ -16,7 +16,7 @@ from blockquant_spec.packing import pack_codes
 from devices import Guarded, assert_same_bits
 from harness import check_dequantize, each_kernel, on_device, poisoned, with_arrays
 
-DECODERS = ["mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "mxint8", "fp8_1x128"]
+DECODERS = [*cases.FORMAT_RECIPES, "fp8_1x128"]
 TWO_LEVEL_DECODERS = ["nvfp4", "nvfp4:nvfuser", "nvfp4:torchao"]
 
 
@@ -41,7 +41,7 @@ def foreign_bytes(draw):
     return spec.Quantized(recipe, shape, data, scales, tensor_scale, direction, layout, signs)
 
 
-@pytest.mark.parametrize("name", DECODERS + TWO_LEVEL_DECODERS)
+@pytest.mark.parametrize("name", DECODERS + TWO_LEVEL_DECODERS, ids=str)
 @pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
 @pytest.mark.parametrize("direction", ["row", "transpose"])
 def test_every_code_under_every_scale(device, name, dtype, direction):

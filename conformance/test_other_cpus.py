@@ -93,7 +93,7 @@ def test_aarch64_prefers_neon_and_can_run_every_row(arm):
 
 @pytest.mark.parametrize("dtype", [cases.BFLOAT16, cases.FLOAT16], ids=str)
 def test_neon_on_all_16_bit_patterns(arm, dtype):
-    others = ["mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxint8", "mxfp4:compressed-tensors"]
+    others = [*cases.FORMAT_RECIPES, "mxfp4:compressed-tensors"]
     for recipe in [*strategies.DEFAULT_RECIPES, *map(spec.recipe, others)]:
         (options,) = test_quantize.amax_options(recipe)
         x = cases.all_patterns(dtype)

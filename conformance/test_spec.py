@@ -21,13 +21,7 @@ from blockquant_spec.layouts import SCALE_LAYOUTS
 from blockquant_spec.packing import pack_codes, unpack_codes
 from devices import assert_same_bits
 
-ML_DTYPES = {
-    spec.E4M3: ml_dtypes.float8_e4m3fn,
-    spec.E5M2: ml_dtypes.float8_e5m2,
-    spec.E2M3: ml_dtypes.float6_e2m3fn,
-    spec.E3M2: ml_dtypes.float6_e3m2fn,
-    spec.E2M1: ml_dtypes.float4_e2m1fn,
-}
+FLOAT_FORMATS = [each for each in spec.FORMATS.values() if not each.twos_complement]
 GFLOAT_BLOCKS = {
     "mxfp8:ocp": gfloat_formats.format_info_mxfp8_e4m3,
     "mxfp8_e5m2:ocp": gfloat_formats.format_info_mxfp8_e5m2,
@@ -54,9 +48,11 @@ def test_it_needs_only_numpy_and_ml_dtypes():
     assert set(output.split()) - {"numpy"} == {"blockquant_spec"}
 
 
-@pytest.mark.parametrize("element", ML_DTYPES, ids=repr)
+@pytest.mark.parametrize("element", FLOAT_FORMATS, ids=repr)
 def test_codes_and_rounding_agree_with_ml_dtypes(element):
-    theirs = ML_DTYPES[element]
+    name = f"float{element.bits}_{element.name}{'' if element.has_infinity else 'fn'}"
+    if not (theirs := getattr(ml_dtypes, name, None)):
+        pytest.skip(f"ml_dtypes has no {name}")
     codes = np.arange(1 << element.bits, dtype=np.uint8)
     np.testing.assert_array_equal(element.decode(codes), codes.view(theirs).astype(np.float32))
     patterns = [cases.all_patterns(dtype).astype(np.float32) for dtype in cases.DTYPES[1:]]

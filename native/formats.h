@@ -20,23 +20,25 @@ typedef struct bq_format {
   bool twos_complement;
 } bq_format;
 
+// recipe_checks.c asserts what the kernels assume of a row.
 // clang-format off
-//          element  bits mantissa exponents  max         max code  NaN    Inf    two's complement
+//          element  bits mantissa min exponent max        max code NaN    Inf    two's complement
 #define BQ_FORMATS(ROW) \
-        ROW(BQ_E4M3, 8,   3,       -6,  8,    448.0f,     0x7E,     true,  false, false) \
-        ROW(BQ_E5M2, 8,   2,       -14, 15,   57344.0f,   0x7B,     true,  true,  false) \
-        ROW(BQ_E2M3, 6,   3,       0,   2,    7.5f,       0x1F,     false, false, false) \
-        ROW(BQ_E3M2, 6,   2,       -2,  4,    28.0f,      0x1F,     false, false, false) \
-        ROW(BQ_E2M1, 4,   1,       0,   2,    6.0f,       0x07,     false, false, false) \
-        ROW(BQ_INT8, 8,   6,       0,   0,    1.984375f,  0x7F,     false, false, true)
+        ROW(BQ_E4M3, 8,   3,       -6,          448.0f,    0x7E,    true,  false, false) \
+        ROW(BQ_E5M2, 8,   2,       -14,         57344.0f,  0x7B,    true,  true,  false) \
+        ROW(BQ_E2M3, 6,   3,       0,           7.5f,      0x1F,    false, false, false) \
+        ROW(BQ_E3M2, 6,   2,       -2,          28.0f,     0x1F,    false, false, false) \
+        ROW(BQ_E2M1, 4,   1,       0,           6.0f,      0x07,    false, false, false) \
+        ROW(BQ_INT8, 8,   6,       0,           1.984375f, 0x7F,    false, false, true)
 // clang-format on
 
 // An unknown element has zero bits.
 BQ_INLINE bq_format bq_format_of(int32_t element) {
-#define BQ_FORMAT_CASE(name, bits, mantissa, low, high, max, ...)                       \
-  if (element == name) {                                                                \
-    const bq_format format = {bits, mantissa, low, high, max, 1.0f / max, __VA_ARGS__}; \
-    return format;                                                                      \
+#define BQ_FORMAT_CASE(name, bits, mantissa, low, max, max_code, ...)                             \
+  if (element == name) {                                                                          \
+    const int32_t high = low + (max_code >> mantissa) - 1;                                        \
+    const bq_format format = {bits, mantissa, low, high, max, 1.0f / max, max_code, __VA_ARGS__}; \
+    return format;                                                                                \
   }
   BQ_FORMATS(BQ_FORMAT_CASE)
 #undef BQ_FORMAT_CASE

@@ -1,11 +1,9 @@
+// The named recipes. The spec's recipes.py has the same rows.
 #include "recipes.h"
 
 #include <string.h>
 
-#include "formats.h"
 #include "status.h"
-
-#define FIRST_SIZE BQ_SIZE_THROUGH(bq_recipe, non_finite)
 
 // clang-format off
 #define RECIPE(element_, block_, ...) \
@@ -86,37 +84,9 @@ bq_status bq_recipe_named(const char *name, bq_recipe *recipe) {
   BQ_REQUIRE(name, "name is null");
   for (int i = 0; i < BQ_COUNT(named); i++) {
     if (strcmp(name, named[i].name) == 0) {
-      return bq_write_struct("recipe", recipe, &named[i].recipe, sizeof *recipe, FIRST_SIZE);
+      return bq_write_struct("recipe", recipe, &named[i].recipe, sizeof *recipe,
+                             BQ_FIRST_RECIPE_SIZE);
     }
   }
   return bq_fail(BQ_INVALID_ARGUMENT, "no recipe is named \"%.100s\"; see bq_recipe_name_at", name);
-}
-
-bq_status bq_read_recipe(const bq_recipe *given, bq_recipe *recipe) {
-  BQ_TRY(bq_read_struct("recipe", given, recipe, sizeof *recipe, FIRST_SIZE));
-  recipe->size = sizeof *recipe;
-  BQ_REQUIRE(bq_format_of(recipe->element).bits, "recipe->element is %d; expected a bq_element",
-             recipe->element);
-  BQ_REQUIRE(recipe->block == 1 << bq_block_shift(recipe),
-             "recipe->block is %d; expected 16, 32, 64 or 128", recipe->block);
-#define REQUIRE_UP_TO(field, last) \
-  BQ_TRY(bq_require_range("recipe->" #field, recipe->field, 0, last))
-  REQUIRE_UP_TO(scale_rule, BQ_SCALE_FREE);
-  REQUIRE_UP_TO(square, 1);
-  REQUIRE_UP_TO(tensor_rule, BQ_TENSOR_DECODE);
-  REQUIRE_UP_TO(apply, BQ_APPLY_DIVIDE_BY_RATIO);
-  REQUIRE_UP_TO(min_scale, BQ_MIN_SCALE_NORMAL);
-  REQUIRE_UP_TO(zero_scale, BQ_ZERO_SCALE_EIGHTH);
-  REQUIRE_UP_TO(ties, BQ_TIES_TOWARD_ZERO);
-  REQUIRE_UP_TO(zero_sign, BQ_ZERO_SIGN_NEVER);
-  REQUIRE_UP_TO(work_dtype, BQ_WORK_INPUT);
-  REQUIRE_UP_TO(non_finite, BQ_NON_FINITE_SATURATE);
-  const bool two_level =
-      recipe->scale_rule >= BQ_SCALE_A_TIMES_GR && recipe->scale_rule <= BQ_SCALE_A_OVER_MAX_D;
-  BQ_REQUIRE(two_level == (recipe->tensor_rule != BQ_TENSOR_NONE) &&
-                 two_level == (recipe->apply != BQ_APPLY_MULTIPLIER),
-             "recipe->tensor_rule and apply must be nonzero exactly when the scales are E4M3");
-  BQ_REQUIRE(two_level || (!recipe->min_scale && !recipe->zero_scale),
-             "recipe->min_scale and zero_scale are for E4M3 scales");
-  return BQ_OK;
 }

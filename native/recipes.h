@@ -16,5 +16,7 @@
     BQ_TENSOR_NONE, BQ_APPLY_MULTIPLIER, 0, 0, 0, 0, 0, BQ_NON_FINITE_SATURATE}
 // clang-format on
 
+#define BQ_FIRST_RECIPE_SIZE BQ_SIZE_THROUGH(bq_recipe, non_finite)
+
 // Copies and checks the caller's recipe. Copies of equal recipes compare equal by memcmp.
 BQ_EXTERN bq_status bq_read_recipe(const bq_recipe *given, bq_recipe *recipe);

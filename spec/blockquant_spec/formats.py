@@ -94,6 +94,7 @@ def _round_to_integer(steps: Floats, ties: str, random: Bytes | None) -> Floats:
     return whole + (fraction >= 0.5 if ties == "away" else fraction > 0.5)
 
 
+# In the order of the C enum bq_element.
 E4M3 = ElementFormat("e4m3", 8, 3, -6, 448.0, has_nan=True)
 E5M2 = ElementFormat("e5m2", 8, 2, -14, 57344.0, has_nan=True, has_infinity=True)
 E2M3 = ElementFormat("e2m3", 6, 3, 0, 7.5)
@@ -101,4 +102,4 @@ E3M2 = ElementFormat("e3m2", 6, 2, -2, 28.0)
 E2M1 = ElementFormat("e2m1", 4, 1, 0, 6.0)
 INT8 = ElementFormat("int8", 8, 6, 0, 127 / 64, twos_complement=True)
 
-FORMATS = {element.name: element for element in (E4M3, E5M2, E2M3, E3M2, E2M1, INT8)}
+FORMATS = {each.name: each for each in globals().values() if isinstance(each, ElementFormat)}

@@ -15,10 +15,7 @@ from blockquant_spec.oracle.probes import DTYPES, probes
 from .cases import Case, any_bits, case, normal
 
 # Those that get every direction, layout and option. All recipes get the row direction.
-_MAIN_RECIPES = (
-    *("nvfp4", "nvfp4_2d", "nvfp4:fast", "mxfp8", "mxfp8_e5m2", "mxfp8_2d", "mxfp4"),
-    *("mxfp6_e2m3", "mxfp6_e3m2", "mxint8", "fp8_1x128", "fp8_128x128"),
-)
+_MAIN_RECIPES = (*(name for name in spec.RECIPES if ":" not in name), "nvfp4:fast")
 _PAIRS = (("row", "col"), ("row", "transpose"))
 _SHAPES = ((256, 384), (131, 203))  # whole tiles, and tails with odd pitches
 _LARGE = (2048, 4096)  # enough tiles that a persistent kernel's thread blocks each take several

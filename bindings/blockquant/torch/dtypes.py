@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockquant_spec import Grouped, Quantized, Recipe, arguments, recipes
+from blockquant_spec import FORMATS, Grouped, Quantized, Recipe, arguments, recipes
 from blockquant_spec.geometry import Geometry
 
 from .casts import checked_tensor
 
-_DTYPES = {
+# A format that torch has no type for stays packed bytes.
+_DTYPES = dict.fromkeys(FORMATS, torch.uint8) | {
     "e4m3": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
     "e2m1": torch.float4_e2m1fn_x2,
-    "e2m3": torch.uint8,  # torch has no six-bit type
-    "e3m2": torch.uint8,
     "int8": torch.int8,
     "e8m0": torch.float8_e8m0fnu,
     "float32": torch.float32,

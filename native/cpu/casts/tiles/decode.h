@@ -4,10 +4,19 @@
 #include "../../../math/elements.h"
 #include "access.h"
 
-// bq_decode for a chunk. Each float format is float16 with fewer bits and another exponent bias,
-// so vectors decode two codes to a lane and leave the subnormals to the conversion instruction.
+// Whether the format is float16 with fewer bits and another exponent bias: it has all of float16's
+// exponent field and its Inf, or else part of it and at most E4M3's NaN.
+BQ_INLINE bool is_part_of_float16(bq_format format) {
+  const int32_t exponent_bits = format.bits - 1 - format.mantissa_bits;
+  if (format.has_infinity) return exponent_bits == 5 && format.max_code == 0x7B;
+  if (format.has_nan) return exponent_bits == 4 && format.max_code == 0x7E;
+  return exponent_bits < 5 && !format.twos_complement;
+}
+
+// bq_decode for a chunk. Where they can, vectors decode two codes to a lane and leave the
+// subnormals to the conversion instruction.
 BQ_INLINE void decode_chunk(bq_format format, const uint8_t *codes, bq_f32 values[4]) {
-  if (BQ_LANES == 1 || format.twos_complement) {
+  if (BQ_LANES == 1 || !is_part_of_float16(format)) {
     EACH(i, 4) values[i] = bq_decode(format, u32_load_bytes(codes + i * BQ_LANES));
     return;
   }
