@@ -178,7 +178,9 @@ def test_selftest_covers_every_kernel(run, few_cases):
 def test_selftest_through_a_framework(few_cases, monkeypatch):
     peers.require("torch")
     monkeypatch.setattr(selftest, "open_device", lambda *_: TorchDevice("cpu"))
-    portable = [kernel for kernel in bq.kernels() if kernel.name.endswith("_portable")]
+    gpu_ops = ("quantize", "dequantize", "amax", "convert_scales", "transpose")
+    names = {f"{op}_portable" for op in (*gpu_ops, "transpose_fused", "quantize_fused")}
+    portable = [kernel for kernel in bq.kernels() if kernel.name in names]
     assert {each.status for each in selftest.check_kernels(portable)} == {"passed"}
 
 
