@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from blockquant_spec import checks
 from blockquant_spec.floats import type_name
 
 from . import dlpack
@@ -242,6 +243,7 @@ def adopt(argument: str, array: Any) -> tuple[Any, type[Place]]:
     """An array of a kind that we know, and that kind. Other DLPack tensors are wrapped."""
     kind = _KINDS.get(type(array)) or _kind_of(array)
     if kind is not None:
+        checks.element_count(argument, array.shape)
         return kind.plain(array), kind
     if not hasattr(array, "__dlpack__"):
         raise TypeError(

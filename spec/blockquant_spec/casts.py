@@ -102,6 +102,7 @@ def scale_matrix(q: Quantized) -> NDArray[Any]:
 
 def float_array(x: Any) -> NDArray[Any]:
     array = np.asarray(x)
+    checks.element_count("x", array.shape)
     return array.astype(float_type(array.dtype, "x's dtype"), copy=False)
 
 

@@ -1,9 +1,12 @@
 """Argument checks whose errors name the argument, its value and what is accepted."""
 
 import difflib
+import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
+
+MAX_ELEMENTS = 1 << 42
 
 
 def choice(argument: str, value: Any, accepted: Collection[Any]) -> None:
@@ -31,3 +34,9 @@ def integer(argument: str, value: Any, limit: int, least: int = 0) -> int:
     if not least <= number < limit:
         raise ValueError(f"{argument} is {number}; expected {least} to {limit - 1}")
     return number
+
+
+def element_count(argument: str, shape: Sequence[int]) -> None:
+    """A view or a result can have any shape in no memory. An empty one is held to the limit too."""
+    if (math.prod(shape) or max(shape)) > MAX_ELEMENTS:
+        raise ValueError(f"{argument} has shape {tuple(shape)}; the limit is 2^42 elements")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import arguments, signatures
+from . import arguments, checks, signatures
 from .casts import quantize
 from .evaluation import evaluate, evaluate_unrounded, rounded
 from .float_mode import in_default_float_mode
@@ -25,6 +25,7 @@ def transpose(x: Any, axes: Any = None) -> NDArray[Any]:
     array = np.asarray(x)
     signatures.check_element_size(array.dtype)
     signatures.check_rank("x", array.shape)
+    checks.element_count("x", array.shape)
     native = array.dtype.newbyteorder("=")
     return array.transpose(signatures.permutation(axes, array.ndim)).astype(native, order="C")
 

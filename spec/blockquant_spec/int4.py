@@ -159,6 +159,8 @@ def int4_product_shape(shape: Sequence[int], weights: Any, recipe: str) -> tuple
             f"x has shape {tuple(shape)}; weights of shape {weights.shape} take a last axis of "
             f"{inputs}"
         )
+    checks.element_count("x", shape)
+    checks.element_count("the result", (*shape[:-1], outputs))
     return *shape[:-1], outputs
 
 

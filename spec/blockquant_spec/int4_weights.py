@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import checks
+from .checks import MAX_ELEMENTS
 from .floats import Bytes, Floats
-from .tiling import MAX_ELEMENTS
 
 GROUP_SIZES = (32, 64, 128, 256)
 CODE_TILE = (32, 8)
@@ -124,6 +124,7 @@ def weights_shape(argument: str, shape: Sequence[int]) -> tuple[int, int]:
     if len(shape) != 2:
         raise ValueError(f"{argument} is {tuple(shape)}; expected two axes, [outputs, inputs]")
     rows, cols = (checks.integer(f"a size in {argument}", n, MAX_ELEMENTS + 1) for n in shape)
+    checks.element_count("the matrix of weights", (rows, cols))
     return rows, cols
 
 

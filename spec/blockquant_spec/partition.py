@@ -91,6 +91,8 @@ class Partition(NamedTuple):
 
     def _sizes(self, argument: str, fixed: int | None, given: Any, cumulative: bool) -> list[int]:
         if fixed is not None:
+            if fixed >= SIZE_LIMIT:
+                raise ValueError(f"x gives each member the size {fixed}; expected 0 to 2^31 - 1")
             return [fixed] * self.members
         sizes = [int(size) for size in (given.tolist() if hasattr(given, "tolist") else given)]
         if cumulative:

@@ -69,6 +69,7 @@ class Quantized(Described):
         if hadamard_signs is not None:
             hadamard_signs = checks.integer("hadamard_signs", hadamard_signs, 1 << RUN)
         self.shape = tuple(checks.integer("shape", size, 1 << 63) for size in shape)
+        checks.element_count("the tensor", self.shape)
         rows, cols = matrix_shape(self.shape)
         geometry = Geometry(
             recipes.recipe(recipe), rows, cols, direction, scale_layout, hadamard_signs

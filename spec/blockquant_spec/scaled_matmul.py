@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from . import scales
+from . import checks, scales
 from .casts import scale_matrix
 from .float_mode import in_default_float_mode
 from .floats import LARGEST, LEAST_SUBNORMAL, ONE, float_type, with_canonical_nan
@@ -74,6 +74,8 @@ def scaled_matmul(qa: Quantized, qb: Quantized, dtype: Any = "float32") -> Scale
     and adds in float32, to nearest and in any order, and then rounds to `dtype`.
     """
     result_type = float_type(dtype, "dtype")
+    if isinstance(qa, Quantized) and isinstance(qb, Quantized):
+        checks.element_count("the product", (qa.geometry.lines, qb.geometry.lines))
     a, b = _operand("qa", qa), _operand("qb", qb)
     if a.values.shape[1] != b.values.shape[1]:
         raise ValueError(

@@ -1,5 +1,6 @@
 """The meaning of a fused call's arguments, shared with every implementation of its interface."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -54,12 +55,9 @@ def signature(
     windows = tuple(_window(leaf, shapes) for leaf in program.leaves)
     arrays = {window for window in windows if window.shape}
     check_counts(len(arrays), len(set(windows) - arrays))
-    read = [window.shape for window in windows]
-    try:
-        shape = np.broadcast_shapes(*read)
-    except ValueError:
-        raise ValueError(f"the inputs have shapes {read}, which do not broadcast") from None
+    shape = _broadcast([window.shape for window in windows])
     check_rank("the result", shape)
+    checks.element_count("the result", shape)
     return Signature(shape, float_type(dtype, "dtype").name, windows)
 
 
@@ -110,6 +108,17 @@ def groups_of(
             "None or an integer"
         )
     return parts
+
+
+def _broadcast(shapes: list[Shape]) -> Shape:
+    """numpy's own cannot tell shapes that clash from a result that is too large."""
+    result = []
+    for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        others = set(sizes) - {1}
+        if len(others) > 1:
+            raise ValueError(f"the inputs have shapes {shapes}, which do not broadcast")
+        result.append(others.pop() if others else 1)
+    return tuple(result[::-1])
 
 
 def _window(leaf: Leaf, shapes: Sequence[Shape]) -> Window:

@@ -1,6 +1,5 @@
 """The integer product of two tiled matrices, as in MLIR's linalg.mmt4d and batch_mmt4d."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +7,7 @@ from numpy.typing import NDArray
 
 from . import checks
 from .floats import type_name
-from .tiling import MAX_ELEMENTS, MAX_TILE_SIZE, NIBBLE_TYPES, split_nibbles
+from .tiling import MAX_TILE_SIZE, NIBBLE_TYPES, split_nibbles
 
 # The element types of lhs and rhs. The C header's bq_mmt4d_types has the same order.
 MMT4D_TYPES = {
@@ -81,8 +80,8 @@ def product_of(types: str, lhs: Any, rhs: Any, acc: Any) -> Product:
     if not all(1 <= size <= MAX_TILE_SIZE for size in (m0, n0, k0)):
         raise ValueError(f"the tile is {(m0, n0, k0)}; expected sizes from 1 to {MAX_TILE_SIZE}")
     product = Product(left[:-4], m1, n1, k1, m0, n0, k0)
-    if math.prod(product.out_shape) > MAX_ELEMENTS:
-        raise ValueError(f"the result's shape is {product.out_shape}; the limit is 2^42 elements")
+    for name, shape in (("lhs", left), ("rhs", right), ("the result", product.out_shape)):
+        checks.element_count(name, shape)
     if acc is not None:
         if type_name(acc.dtype) != "int32":
             raise TypeError(f"acc is {type_name(acc.dtype)}; expected int32")

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import checks
+from .checks import MAX_ELEMENTS
 from .float_mode import in_default_float_mode
 from .floats import Bytes, type_name
 
 MAX_TILE_SIZE = 32767
-MAX_ELEMENTS = 1 << 42
 
 NIBBLE_TYPES = ("uint4", "int4")
 _INTEGER_TYPES = (*NIBBLE_TYPES, *(f"{u}int{bits}" for bits in (8, 16, 32, 64) for u in ("", "u")))

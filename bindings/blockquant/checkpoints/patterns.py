@@ -4,6 +4,8 @@ import fnmatch
 import re
 from collections.abc import Collection, Sequence
 
+MAX_LENGTH = 4096
+
 
 class Patterns:
     """A glob matches whole dotted parts anywhere in a name. "re:" starts a regex search."""
@@ -33,6 +35,8 @@ class Patterns:
 def _compiled(patterns: Sequence[str]) -> dict[str, re.Pattern[str]]:
     regexes = {}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if len(pattern) > MAX_LENGTH:
+            raise ValueError(f"a pattern has {len(pattern)} characters; the limit is {MAX_LENGTH}")
         if pattern.startswith("re:"):
             source = pattern.removeprefix("re:")
         else:
@@ -40,7 +44,7 @@ def _compiled(patterns: Sequence[str]) -> dict[str, re.Pattern[str]]:
             source = "|".join(rf"\A{fnmatch.translate(form)}" for form in forms)
         try:
             regexes[pattern] = re.compile(source)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"the pattern {pattern!r} is not a valid regex: {error}") from None
     return regexes
 

@@ -12,6 +12,7 @@ from .tensor_files import PICKLE_REFUSAL, CheckpointError, StoredTensor, read_he
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+MAX_JSON_BYTES = 100_000_000
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _OTHER_FORMATS = (".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite", ".mlmodel")
@@ -98,6 +99,8 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Given bytes, json detects a byte order mark and UTF-16."""
+    if (size := path.stat().st_size) > MAX_JSON_BYTES:
+        raise CheckpointError(f"{path} has {size} bytes; the limit is {MAX_JSON_BYTES}")
     try:
         value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -158,7 +161,8 @@ def _unindexed_shards(folder: Path) -> list[Path]:
     if match := _NUMBERED_SHARD.fullmatch(shards[-1].name):
         stem, number, tail, count = match.groups()
         first = 0 if (folder / f"{stem}{0:0{len(number)}}{tail}").exists() else 1
-        numbers = range(first, int(count) + first)
+        # One more than there are files is enough to find the first that is missing.
+        numbers = range(first, min(int(count), len(shards) + 1) + first)
         return sorted({*shards, *(folder / f"{stem}{n:0{len(number)}}{tail}" for n in numbers)})
     return shards
 

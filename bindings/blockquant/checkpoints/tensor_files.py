@@ -21,9 +21,9 @@ FLOAT_DTYPES: Mapping[str, np.dtype[Any]] = {
 }
 PICKLE_REFUSAL = "is a pickle, which can run code when it is loaded; save it as safetensors first"
 BAND_BYTES = 8 << 20  # how much of a tensor is in memory at once
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 _LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 class CheckpointError(ValueError):
@@ -76,7 +76,7 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
         start = file.read(64)
         length = int.from_bytes(start[:_LENGTH_BYTES], "little")
         file.seek(_LENGTH_BYTES)
-        text = file.read(length) if length <= _MAX_HEADER_BYTES else b""
+        text = file.read(length) if length <= MAX_HEADER_BYTES else b""
     try:
         with safe_open(path, "numpy"):
             pass
@@ -100,6 +100,9 @@ def _diagnosis(start: bytes, header: bytes, size: int) -> str | None:
     if size <= _LENGTH_BYTES:
         return f"is truncated: it has {size} bytes"
     if not header.startswith(b"{"):
+        length = expected - _LENGTH_BYTES
+        if length > MAX_HEADER_BYTES and start[_LENGTH_BYTES:].startswith(b"{"):
+            return f"has a header of {length} bytes; the limit is {MAX_HEADER_BYTES}"
         if start.startswith(b"version https://git-lfs"):
             return "is a Git LFS pointer, not the weights; run `git lfs pull`"
         is_pickle = start.startswith((b"PK\3\4", b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import blockquant as bq
-from blockquant_spec import Grouped, Quantized, arguments
+from blockquant_spec import Grouped, Quantized, arguments, checks
 from blockquant_spec.geometry import Geometry
 from blockquant_spec.partition import Partition, partition
 
@@ -75,6 +75,7 @@ def _group_arguments(
 
 
 def _quantize_grouped(x: Tensor, *flat: Any) -> list[Tensor]:
+    checks.element_count("x", x.shape)
     out = _zeroed_group(x, *flat)
     _quantize_grouped_into(out, x, *flat)
     return out

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import checks
 from ..floats import FLOAT_TYPES, Bytes, type_name
 from ..formats import ElementFormat
 from ..geometry import Geometry
@@ -53,6 +54,7 @@ def to_numpy(argument: str, array: Any) -> tuple[NDArray[Any], str]:
     """A numpy, torch, CuPy or JAX array on the host, and the name of its own dtype."""
     if not hasattr(array, "dtype"):
         raise TypeError(f"{argument} is a {type(array).__name__}; expected an array")
+    checks.element_count(argument, array.shape)
     name = type_name(array.dtype)
     if hasattr(array, "detach"):
         import torch
