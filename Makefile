@@ -1,6 +1,8 @@
 # make          build build/libblockquant.so, with the CUDA kernels if nvcc is found
 # make demo     run `blockquant report` on built-in data
 # make test     run the conformance suite
+# make sanitize run the CPU's tests under ASan and UBSan, between guard pages
+# make fuzz     fuzz the C ABI
 # make bench    run the benchmarks
 # make lint     check format, lint and types
 # make format   format the Python and the C
@@ -16,7 +18,7 @@ PYTHON ?= python3
 CFLAGS ?= -O3
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))
 
-ifeq ($(filter -j%,$(MAKEFLAGS))$(filter clean,$(MAKECMDGOALS)),)
+ifeq ($(MAKELEVEL)$(filter -j%,$(MAKEFLAGS))$(filter clean,$(MAKECMDGOALS)),0)
 MAKEFLAGS += -j$(shell getconf _NPROCESSORS_ONLN)
 endif
 
@@ -48,6 +50,10 @@ OBJECTS := $(ISA_PARTS:%=$(BUILD)/isas/%.o) $(SOURCES:%=$(BUILD)/%.o) $(BUILD)/e
 # These follow CFLAGS because the bytes depend on them: no fused or reordered float operations.
 REQUIRED_CFLAGS := -std=c11 -fno-fast-math -ffp-contract=off -fno-math-errno -fPIC \
 	-fvisibility=hidden -pthread $(if $(NVCC),-DBQ_WITH_CUDA)
+# No later flag wholly undoes -Ofast. Linking with fast math would add code that flushes subnormals
+# in any process that loads the library.
+override CFLAGS := $(CFLAGS:-Ofast=-O3)
+REQUIRED_LDFLAGS := $(if $(filter -Ofast,$(CC) $(LDFLAGS)),-O3) -fno-fast-math -fno-unsafe-math-optimizations
 LIBRARIES := -pthread -lm -ldl
 
 $(BUILD)/%.c.o: %.c $(BUILD)/c.flags
@@ -115,7 +121,8 @@ SONAME := libblockquant.so.$(basename $(VERSION))
 
 # Its worker threads outlive a dlclose, so it is never unloaded.
 $(LIBRARY): $(OBJECTS) native/exports.map
-	$(CC) $(LDFLAGS) -shared -Wl,-soname,$(SONAME),--version-script=native/exports.map,-z,nodelete \
+	$(CC) $(LDFLAGS) $(REQUIRED_LDFLAGS) -shared \
+		-Wl,-soname,$(SONAME),--version-script=native/exports.map,-z,nodelete \
 		$(OBJECTS) $(LIBRARIES) -o $@.new
 	@mv $@.new $@
 	@ln -sf $(@F) $(@D)/$(SONAME)

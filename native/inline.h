@@ -11,6 +11,11 @@
 #else
 #define BQ_UNROLL
 #endif
+#elif defined(BQ_SMALL_CODE) || !defined(__OPTIMIZE__)
+// Forced inlining gives an unoptimized build huge stack frames, and makes an instrumented one
+// take minutes to compile.
+#define BQ_INLINE static inline __attribute__((unused))
+#define BQ_UNROLL
 #else
 #define BQ_INLINE static inline __attribute__((always_inline, unused))
 #define BQ_UNROLL _Pragma("GCC unroll 32")

@@ -40,7 +40,7 @@ typedef struct register_tile {
 } register_tile;
 
 // Given a count, clang unrolls by it before inlining shows that the whole loop is shorter.
-#ifdef __clang__
+#if defined(__clang__) && !defined(BQ_SMALL_CODE)
 #define UNROLL_FULLY _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL_FULLY BQ_UNROLL
