@@ -1,5 +1,6 @@
 """The C contract, called as a C program would call it."""
 
+import itertools
 import math
 import re
 import shutil
@@ -18,6 +19,7 @@ from blockquant.library import HEADER_PATH, LIBRARY_PATH, Struct, ffi, lib, text
 from blockquant.operands import Side, recipe_struct
 from blockquant_spec.geometry import DIRECTIONS, Geometry
 from blockquant_spec.partition import Partition
+from blockquant_spec.recipes import CHOICES
 from devices import Guarded, Host, assert_same_bits
 
 PINNED = Path(__file__).with_name("abi.txt")
@@ -71,6 +73,40 @@ def test_the_named_recipes_are_the_specs():
         assert ffi.buffer(recipe)[:] == ffi.buffer(recipe_struct(spec.recipe(name)))[:], name
     assert lib.bq_recipe_named(b"%s%n", recipe) == lib.BQ_INVALID_ARGUMENT
     assert '"%s%n"' in text(lib.bq_last_error())
+
+
+def c_takes(recipe):
+    q, sizes = Struct("bq_quantized")(), np.zeros(2, np.int64)
+    status = lib.bq_quantized_size(recipe, 1, 1, q, sizes.ctypes.data, sizes.ctypes.data + 8)
+    return status == lib.BQ_OK
+
+
+@pytest.mark.parametrize("field", CHOICES)
+def test_c_takes_no_value_of_a_recipes_field_that_the_spec_lacks(field):
+    taken = set()
+    for name, value in itertools.product(("nvfp4", "mxfp8"), range(-2, 300)):
+        recipe = Struct("bq_recipe")()
+        lib.bq_recipe_named(name.encode(), recipe)
+        setattr(recipe, field, value)
+        taken |= {value} if c_takes(recipe) else set()
+    assert taken == set(CHOICES[field] if field == "block" else range(len(CHOICES[field])))
+
+
+@given(st.fixed_dictionaries({field: st.sampled_from(each) for field, each in CHOICES.items()}))
+def test_c_and_the_spec_take_the_same_combinations_of_fields(fields):
+    """Few that are drawn are valid, so each is also tried with its E4M3 fields cleared in turn."""
+    unused = {
+        field: CHOICES[field][0] for field in ("tensor_rule", "apply", "min_scale", "zero_scale")
+    }
+    for cleared in itertools.product((False, True), repeat=len(unused)):
+        tried = fields | dict(itertools.compress(unused.items(), cleared))
+        numbers = [tried[f] if f == "block" else CHOICES[f].index(tried[f]) for f in CHOICES]
+        try:
+            spec.Recipe("composed", **tried)
+        except ValueError:
+            assert not c_takes(Struct("bq_recipe")(*numbers)), tried
+        else:
+            assert c_takes(Struct("bq_recipe")(*numbers)), tried
 
 
 @given(

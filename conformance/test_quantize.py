@@ -81,6 +81,13 @@ def test_special_values(device, recipe, dtype):
     check_along_both_axes(device, x, recipe, rounding="stochastic")
 
 
+@given(strategies.composed_recipes(), strategies.dtypes)
+def test_unnamed_recipes_on_special_values_and_ties(device, recipe, dtype):
+    (options,) = amax_options(recipe)
+    check_along_both_axes(device, cases.special_values(recipe.block, dtype), recipe, **options)
+    check_quantize(device, cases.ties(recipe, options.get("amax"), dtype), recipe, **options)
+
+
 @pytest.mark.parametrize("element", spec.FORMATS.values(), ids=repr)
 @each_dtype
 def test_stochastic_rounding_of_all_patterns(device, element, dtype):
