@@ -1,0 +1,27 @@
+// Each target draws one call, and checks its result.
+#pragma once
+
+#include "operands.h"
+
+// casts.c
+void fuzz_quantize(void);
+void fuzz_dequantize(void);
+void fuzz_amax(void);
+void fuzz_convert_scales(void);
+
+// fusion.c
+void fuzz_transpose(void);
+void fuzz_transpose_fused(void);
+void fuzz_quantize_fused(void);
+
+// matmul.c
+void fuzz_pack(void);
+void fuzz_unpack(void);
+void fuzz_mmt4d(void);
+void fuzz_quantize_int4(void);
+void fuzz_dequantize_int4(void);
+void fuzz_matmul_int4(void);
+
+// Each member and side of the call's outputs must be what the plainest call makes of that part of
+// `x` alone, and the rest of their buffers untouched.
+void check_quantized(const cast *call, const bq_matrix *x);
