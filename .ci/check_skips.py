@@ -9,7 +9,12 @@ ALLOWED = re.compile(r"GPU|CUDA|nvcc|this CPU|AVX|VNNI|--exhaustive", re.IGNOREC
 NEVER_ALLOWED = re.compile(r"qemu|aarch64-linux|NVRTC|could not import '(?!cupy)", re.IGNORECASE)
 
 # Each of these must be part of the name of a test that passed.
-REQUIRED = ("test_other_cpus.*(neon|aarch64)", "test_install", "test_checkpoint_loading")
+REQUIRED = (
+    "test_other_cpus.*(neon|aarch64)",
+    "test_install",
+    "test_checkpoint_loading",
+    "test_compilers.*clang",
+)
 
 
 def main(report: str) -> None:

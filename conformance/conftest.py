@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import devices
+import fences
 
 # Seeded, so that a failure repeats. EXAMPLES=2000 searches longer.
 settings.register_profile(
@@ -27,6 +28,7 @@ OPT_IN = {
 def pytest_addoption(parser):
     for mark, tests in OPT_IN.items():
         parser.addoption(f"--{mark}", action="store_true", help=f"also run {tests}")
+    parser.addoption("--fence", choices=fences.SIDES, help="put a guard page there on CPU buffers")
 
 
 def pytest_configure(config):
@@ -47,6 +49,19 @@ def pytest_collection_modifyitems(config, items):
 def kernel_cache(tmp_path_factory):
     """Keeps the tests' kernels out of the user's own cache."""
     os.environ.setdefault("BLOCKQUANT_CACHE", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fence(request):
+    """With --fence, the tests' buffers have a guard page, and so do those of the bindings."""
+    with pytest.MonkeyPatch.context() as patch:
+        if side := request.config.getoption("--fence"):
+            patch.setattr(devices.Host, "fence", side)
+            patch.setattr(
+                "blockquant.places.NumpyPlace.empty",
+                lambda _, shape, dtype, zeroed=False: fences.array(shape, dtype, side, zeroed),
+            )
+        yield side
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -4,12 +4,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import fences
+
 GUARD = 256
 POISON = 0xA5
 
 
 class Device:
     name = ""
+    fence = None  # the side on which every array touches a guard page: "start" or "end"
 
     def kernels(self, op):
         """The rows of this backend's table that this machine can run."""
@@ -24,7 +27,7 @@ class Host(Device):
     name = "cpu"
 
     def put(self, array):
-        return np.array(array)
+        return fences.copy(array, self.fence) if self.fence else np.array(array)
 
     def get(self, array):
         return np.asarray(array)
@@ -79,6 +82,7 @@ class Guarded:
     """An array on a device, inside a buffer whose other bytes must not change.
 
     Without `values` it starts as poison. `offset` misaligns it, and `gap` elements follow each row.
+    On a device with a fence, a guard page takes the place of the bytes on that side.
     """
 
     def __init__(self, device, shape, dtype, values=None, offset=0, gap=0, poison=POISON):
@@ -88,13 +92,14 @@ class Guarded:
             strides.insert(0, size)
             size *= max(count, 1) + (gap if axis == 0 else 0)
         self._device = device
-        self._placement = (
-            GUARD + device.usable_offset(offset, dtype.itemsize),
-            dtype,
-            shape,
-            strides,
-        )
-        self._initial = np.full((self._placement[0] + size + GUARD) // 16 * 16, poison, np.uint8)
+        start = GUARD + device.usable_offset(offset, dtype.itemsize)
+        start = 0 if device.fence == "start" else start
+        end = (start + size + GUARD) // 16 * 16
+        if device.fence == "end":
+            last = sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True))
+            end = start + (0 if 0 in shape else last + dtype.itemsize)
+        self._placement = start, dtype, shape, strides
+        self._initial = np.full(end, poison, np.uint8)
         if values is not None:
             self._inside(self._initial)[...] = values
         self._buffer = device.put(self._initial)

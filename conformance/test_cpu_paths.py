@@ -1,17 +1,16 @@
 """What only the CPU kernels have: streaming stores, regions for threads, and a stack budget."""
 
-import mmap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import cffi
 import numpy as np
 import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
 import cases
+import fences
 import fusion_cases
 from devices import Host, assert_same_bits
 from harness import assert_same_result, check_dequantize, check_quantize, each_kernel
@@ -19,20 +18,8 @@ from harness import assert_same_result, check_dequantize, check_quantize, each_k
 HOST = Host()
 
 
-def against_a_fence(array):
-    """A copy that ends where an inaccessible page begins. It starts as aligned as its size."""
-    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
-    ffi = cffi.FFI()
-    ffi.cdef("int mprotect(uintptr_t, size_t, int);")
-    assert ffi.dlopen(None).mprotect(memory.ctypes.data + pages, mmap.PAGESIZE, 0) == 0
-    copy = memory[pages - array.nbytes : pages].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
 def fenced(q):
-    arrays = against_a_fence(q.data), against_a_fence(q.scales), q.tensor_scale
+    arrays = fences.copy(q.data), fences.copy(q.scales), q.tensor_scale
     return spec.Quantized.of(q.geometry, q.shape, *arrays)
 
 
@@ -56,7 +43,7 @@ def test_large_aligned_transposes_are_streamed_from_several_regions(recipe, shap
 @pytest.mark.parametrize("direction", ["row", "col", "transpose"])
 def test_nothing_is_read_past_the_end_of_a_buffer(recipe, direction):
     for shape in [(1, 1), (33, 65), (64, 64), (130, 192), (128, 128)]:
-        x = against_a_fence(cases.random_values(shape, cases.BFLOAT16, 0))
+        x = fences.copy(cases.random_values(shape, cases.BFLOAT16, 0))
         want = fenced(spec.quantize(x, recipe, direction=direction))
         for _, got in each_kernel(
             HOST, "quantize", lambda x=x: bq.quantize(x, recipe, direction=direction)
@@ -92,19 +79,19 @@ def test_the_deepest_calls_fit_a_stack_of_128_kib():
 def test_fused_calls_and_transposes_stop_at_the_ends_of_their_buffers(shape):
     for dtype in (cases.FLOAT32, cases.BFLOAT16):
         x = cases.random_values(shape, dtype, 0)
-        inputs = against_a_fence(x), against_a_fence(x.T).T, against_a_fence(x[0])
+        inputs = fences.copy(x), fences.copy(x.T).T, fences.copy(x[0])
         for op, arguments in [
             ("transpose", (inputs[0],)),
             ("transpose_fused", (bq.ops.fma, inputs)),
             ("transpose_fused", (bq.ops.fma, inputs, (0, 1))),
         ]:
             want = getattr(spec, op)(*arguments)
-            call = partial(getattr(bq, op), *arguments, out=against_a_fence(np.zeros_like(want)))
+            call = partial(getattr(bq, op), *arguments, out=fences.copy(np.zeros_like(want)))
             for kernel, got in each_kernel(HOST, op, call):
                 assert_same_bits(got, want, kernel.name)
         want = spec.quantize_fused(bq.ops.fma, inputs, "mxfp8", unquantized=True)
         out = fenced(want)
-        out.unquantized = against_a_fence(np.zeros_like(x))
+        out.unquantized = fences.copy(np.zeros_like(x))
         call = partial(bq.quantize_fused, bq.ops.fma, inputs, "mxfp8", unquantized=True, out=out)
         for kernel, got in each_kernel(HOST, "quantize_fused", call):
             assert_same_bits(got.unquantized, want.unquantized, kernel.name)
