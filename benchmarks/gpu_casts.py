@@ -101,8 +101,11 @@ class Bench:
         jobs: list[tuple[str, dict[str, Any]]] = [
             (name, {}) for name in ("mxfp8", "mxfp4", "nvfp4", "mxfp6_e2m3", "mxint8")
         ]
-        jobs += [("nvfp4", {"scale_layout": "128x4"}), ("nvfp4", {"direction": "transpose"})]
-        for recipe, options in [*jobs, ("mxfp8", {"direction": "col"})]:
+        jobs.append(("nvfp4", {"scale_layout": "128x4"}))
+        for name, direction in [("nvfp4", "transpose"), ("mxfp8", "col"), ("mxfp8", "transpose")]:
+            for layout in ("linear", "128x4"):
+                jobs.append((name, {"direction": direction, "scale_layout": layout}))
+        for recipe, options in jobs:
             options = with_amax(recipe, **options)
             q = bq.quantize(x, recipe, **options)
             want = spec.dequantize(check_last_band(x, q, **options), "bfloat16")

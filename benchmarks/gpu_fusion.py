@@ -51,6 +51,7 @@ def gelu_backward(x: Any, gradient: Any) -> Any:
 
 # The function, its inputs' shapes, the recipe and the options.
 SQUARE, SWIZZLED = (ROWS, COLS), {"scale_layout": "128x4"}
+PAIR = SWIZZLED | {"direction": ("row", "col")}
 FUSED: dict[str, tuple[Any, ...]] = {
     "relu(x + b), nvfp4, given amax": (
         bias_relu,
@@ -60,11 +61,12 @@ FUSED: dict[str, tuple[Any, ...]] = {
     ),
     "relu(x + b), nvfp4, amax pass": (bias_relu, [SQUARE, (COLS,)], "nvfp4", SWIZZLED),
     "swiglu, mxfp8": (ops.swiglu, [(ROWS, 2 * COLS)], "mxfp8", SWIZZLED),
+    "relu(x + b), mxfp8 pair": (bias_relu, [SQUARE, (COLS,)], "mxfp8", PAIR),
     "gelu backward, dbias, mxfp8 pair": (
         gelu_backward,
         [SQUARE, SQUARE],
         "mxfp8",
-        SWIZZLED | {"direction": ("row", "col"), "dbias": True},
+        PAIR | {"dbias": True},
     ),
 }
 

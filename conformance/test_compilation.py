@@ -92,6 +92,7 @@ def test_transposes_compile(cache, card, function, inputs, plan):
     [
         (Card.H100, "nvfp4", {"unquantized": True}, 2),
         (Card.H100, "mxfp8", {"direction": ("row", "col"), "dbias": True}, 1),
+        (Card.H100, "nvfp4", {"dbias": True, "plan": Plan(tma_load=True)}, 2),
         (Card.A100, "nvfp4:torchao", {"group_rows": [16, 112], "hadamard": "row"}, 2),
         (Card.B200, "mxfp6_e2m3", {"rounding": "stochastic", "dtype": "float32"}, 1),
     ],

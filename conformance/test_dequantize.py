@@ -67,6 +67,16 @@ def test_dequantize_any_bytes(device, dtype, q, q_offset, out_offset, gap, threa
     )
 
 
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp6_e3m2", "nvfp4", "fp8_1x128", "fp8_128x128"])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_dequantize_aligned_matrices_in_every_layout(device, name, direction):
+    x = cases.random_values((264, 136), cases.BFLOAT16, 0)
+    for layout in strategies.scale_layouts(spec.recipe(name)):
+        q = spec.quantize(x, name, direction=direction, scale_layout=layout)
+        for dtype in cases.DTYPES:
+            check_dequantize(device, q, dtype)
+
+
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_dequantize_many_tiles(device, direction):
     x = cases.random_values((1056, 2080), cases.BFLOAT16, 0)

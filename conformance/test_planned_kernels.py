@@ -1,9 +1,4 @@
-"""Every plan gives the spec's bytes on a GPU.
-
-The cases are few enough for `compute-sanitizer python -m pytest` on this file. Set
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 there, so that each array is an allocation of its exact size, and
-add `-k "not captured"`.
-"""
+"""Every plan gives the spec's bytes on a GPU. sanitize_gpu.py shares these cases."""
 
 import threading
 
@@ -56,20 +51,20 @@ def test_every_tile_and_thread_count(gpu, tma, size, switches):
         assert_same_bits(out.read(), want, str(plan))
 
 
+PERMUTATIONS = [
+    ((259, 131), None),
+    ((4500, 144), None),  # several bands, the last one short
+    ((3, 1), None),
+    ((2, 3, 48, 5, 32), (3, 1, 4, 0, 2)),
+    ((2, 3, 16, 2, 3, 32), (4, 1, 5, 3, 0, 2)),
+    ((5, 7, 48), (1, 0, 2)),
+    ((5, 7, 19), (1, 0, 2)),
+    ((2, 100, 3), (0, 2, 1)),
+]
+
+
 @pytest.mark.parametrize("size", [1, 2, 4, 8])
-@pytest.mark.parametrize(
-    ("shape", "axes"),
-    [
-        ((259, 131), None),
-        ((4500, 144), None),  # several bands, the last one short
-        ((3, 1), None),
-        ((2, 3, 48, 5, 32), (3, 1, 4, 0, 2)),
-        ((2, 3, 16, 2, 3, 32), (4, 1, 5, 3, 0, 2)),
-        ((5, 7, 48), (1, 0, 2)),
-        ((5, 7, 19), (1, 0, 2)),
-        ((2, 100, 3), (0, 2, 1)),
-    ],
-)
+@pytest.mark.parametrize(("shape", "axes"), PERMUTATIONS)
 def test_each_transpose_kernel_stays_within_its_arrays(gpu, size, shape, axes):
     x = integers(shape, size)
     source, want = gpu.put(x), spec.transpose(x, axes)
@@ -146,26 +141,63 @@ FUSED = [
     ),
     # Enough tiles that a thread block takes several.
     ((128 * 1200, 16), BFLOAT16, "mxfp8", {"direction": "col", "dbias": True}, None),
+    ((128 * 1200, 16), BFLOAT16, "mxfp8", {"dbias": True}, Plan(tma_load=False)),
+    ((130, 272), FLOAT32, "nvfp4", {"unquantized": True}, Plan(tma_load=True)),
+    ((440, 144), FLOAT16, "nvfp4", {"group_rows": RAGGED, "dbias": True}, Plan(chunks_per_thread=4)),
 ]
+
+
+def fused_inputs(shape, dtype):
+    shapes = (shape, shape[-1:], (shape[0],) + (1,) * (len(shape) - 1))
+    return [random_values(each, dtype, seed) for seed, each in enumerate(shapes)]
+
+
+def gelu_and_gain(x, bias, gain):
+    """It is not zero where its inputs are, so padding that was evaluated would show."""
+    return ops.gelu(x + bias) * gain + 40.0
+
+
+def assert_same_results(gpu, results, wanted):
+    for got, want in zip(as_tuple(results), as_tuple(wanted), strict=True):
+        for name in ("dbias", "unquantized"):
+            if getattr(want, name) is not None:
+                assert_same_bits(gpu.get(getattr(got, name)), getattr(want, name), name)
+        is_grouped = isinstance(want, spec.Grouped)
+        for pair in zip(got, want, strict=True) if is_grouped else [(got, want)]:
+            assert_same_result(gpu, *pair)
 
 
 @pytest.mark.parametrize(("shape", "dtype", "recipe", "options", "plan"), FUSED, ids=str)
 def test_fused_quantization(gpu, shape, dtype, recipe, options, plan):
-    shapes = (shape, shape[-1:], (shape[0],) + (1,) * (len(shape) - 1))
-    arrays = [random_values(each, dtype, seed) for seed, each in enumerate(shapes)]
+    if plan and plan.tma_load and not bq.Card.of().has_tma:
+        pytest.skip("this GPU has no TMA")
+    arrays = fused_inputs(shape, dtype)
+    got = bq.quantize_fused(gelu_and_gain, [*map(gpu.put, arrays)], recipe, plan=plan, **options)
+    assert_same_results(gpu, got, spec.quantize_fused(gelu_and_gain, arrays, recipe, **options))
 
-    # It is not zero where its inputs are, so padding that was evaluated would show.
-    def function(x, bias, gain):
-        return ops.gelu(x + bias) * gain + 40.0
 
-    wanted = spec.quantize_fused(function, arrays, recipe, **options)
-    results = bq.quantize_fused(function, [*map(gpu.put, arrays)], recipe, plan=plan, **options)
-    for got, want in zip(as_tuple(results), as_tuple(wanted), strict=True):
-        for name in options.keys() & {"dbias", "unquantized"}:
-            assert_same_bits(gpu.get(getattr(got, name)), getattr(want, name), name)
-        is_grouped = isinstance(want, spec.Grouped)
-        for pair in zip(got, want, strict=True) if is_grouped else [(got, want)]:
-            assert_same_result(gpu, *pair)
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"direction": ROW_TRANSPOSE, "hadamard": "row", "dbias": True},
+        {"group_rows": [0, 4100, 77, 3000], "unquantized": True},
+        {"direction": ROW_COL, "dbias": True},
+    ],
+    ids=str,
+)
+def test_tma_loads_some_inputs_of_a_fused_quantization(gpu, tma, dtype, options):
+    """Two halves go by TMA. The third matrix has no room, and the fourth another element size."""
+
+    def function(x, a, b):
+        return ops.swiglu(x) + a * b + 40.0
+
+    described = [((7200, 1248), dtype), ((7200, 624), dtype), ((7200, 624), FLOAT16)]
+    arrays = [random_values(*each, seed, "normal") for seed, each in enumerate(described)]
+    options = options | {"dtype": dtype}
+    sources, plan = [*map(gpu.put, arrays)], Plan(tma_load=True)
+    got = bq.quantize_fused(function, sources, "nvfp4", plan=plan, **options)
+    assert_same_results(gpu, got, spec.quantize_fused(function, arrays, "nvfp4", **options))
 
 
 def test_a_prepared_call_can_be_captured(gpu):

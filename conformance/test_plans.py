@@ -189,12 +189,17 @@ def test_plans_of_quantization():
 
 def test_plans_of_fused_quantization():
     assert plan_of_fused().kernel == "rows"
-    assert plan_of_fused(dbias=True).kernel == "tiles"
+    assert plan_of_fused(dbias=True) == plan_of_fused(plan=Plan(tma_load=True))
     assert plan_of_fused(8, FLOAT32).chunks_per_thread < plan_of_fused().chunks_per_thread
     with pytest.raises(ValueError, match="without dbias"):
         plan_of_fused(dbias=True, plan=Plan(kernel="rows"))
-    with pytest.raises(ValueError, match="into registers"):
-        plan_of_fused(plan=Plan(tma_load=True))
+    for switch in (True, False):
+        plan = plan_of_fused(3, dbias=True, plan=Plan(tma_load=switch))
+        assert (plan.kernel, plan.tma_load) == ("tiles", switch)
+    with pytest.raises(ValueError, match="no input is of the result's size"):
+        plan_of_fused(plan=Plan(tma_load=True, vector_bytes=2))
+    with pytest.raises(ValueError, match="packed members"):
+        plan_of_fused(plan=Plan(tma_load=True), group_rows=[1], group_cols=16)
 
 
 def test_planning_runs_nothing_and_then_calls_run_again():

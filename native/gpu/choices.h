@@ -22,6 +22,11 @@ typedef enum bq_use {
 // The 16-byte chunks that a thread of a transpose loads before it uses the first.
 enum { BQ_CHUNKS_IN_FLIGHT = 4 };
 
+// The inputs of a fused quantization that TMA loads, at most. Then bounds on the shared memory of a
+// tile of each, and on what else the kernel cannot do without.
+enum { BQ_MOST_STAGED = 2, BQ_BYTES_BESIDE_STAGE = 32 << 10 };
+#define BQ_STAGED_BYTES(element_bytes) (128 * 140 * (element_bytes))
+
 // In a transpose's thread block. Small elements take more registers to transpose.
 #define BQ_MOST_THREADS(element_bytes) ((element_bytes) <= 2 ? 256 : 512)
 

@@ -56,6 +56,9 @@ bool bq_quantize_variant(const bq_fused_job *job, const bq_schedule *schedule, b
       strides |= sources->inputs[input].strides[axis];
     variant->same_rows |= !strides << input;
   }
+  for (int input = 0; input < sources->input_count && traversal == BQ_MEASURE_ROWS; input++) {
+    if (variant->access[input] == BQ_ACCESS_STAGED) variant->access[input] = BQ_ACCESS_ALIGNED;
+  }
   if (measures) return true;
   variant->recipe = cast->recipe;
   variant->stochastic = cast->options.rounding == BQ_STOCHASTIC;

@@ -16,7 +16,7 @@ bq_status measure_tiles(const bq_context &context, const bq_job &job, TileMode m
                         float *second) {
   TileArguments arguments(job);
   arguments.amax_targets[0] = first, arguments.amax_targets[1] = second;
-  plan_tiles(card(context.device), mode, false, arguments);
+  plan_tiles(card(context.device), mode, false, {1, {job.x}}, arguments);
   return with_dtype(job.x.dtype, [&](auto dtype) {
     return launch_tiles<measure_tiles_kernel<decltype(dtype)::value>>(context, arguments);
   });

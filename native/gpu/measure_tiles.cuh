@@ -30,7 +30,7 @@ template <int kDtype, class Source>
 BQ_DEVICE void measure_each_tile(const TileArguments &arguments, const Source &from) {
   __shared__ TileControl control;
   const bq_job &job = arguments.job;
-  TileRing<kDtype, Source::kIsFused> ring(arguments, control);
+  TileRing<kDtype, Source> ring(arguments, control);
   if (bq_is_noop(&job.options)) return;
   if (ring.is_loading_warp())
     return ring.load_all([](const TilePlace &, Tile &) {}, [](const Tile &) {});

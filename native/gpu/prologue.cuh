@@ -30,6 +30,14 @@ constexpr int fused_blocks(int dtype) {
   return dtype == BQ_FLOAT32 ? 1 : TileTuning::kBlocksPerMultiprocessor;
 }
 
+// An input's place in a stage.
+template <class Expression>
+constexpr int staged_before(int input) {
+  int count = 0;
+  while (input--) count += Expression::access(input) == BQ_ACCESS_STAGED;
+  return count;
+}
+
 // x.data is where the unquantized result goes, and x's rows are adjacent.
 template <class Expression>
 class Prologue {
@@ -37,6 +45,7 @@ class Prologue {
 
  public:
   static constexpr bool kIsFused = true;
+  static constexpr int kStaged = staged_before<Expression>(Expression::kInputs);
   using Loaded = Strip<Expression, BQ_RUN>;
 
   BQ_DEVICE Prologue(const PrologueArguments &arguments, const bq_matrix &x)
@@ -78,9 +87,19 @@ class Prologue {
     const int64_t cols_down = packed ? uint64_t(pitch) / kBytes : 0;
     int64_t row = corner.quotient + (packed ? 0 : top);
     int64_t col = uint64_t(corner.remainder) / kBytes + across * kCount + top * cols_down;
+    const auto chunk = [&](int line, int index) {
+      return stage + Layout::chunk_offset(line, across * kBytes / 2 + index);
+    };
     const auto load_next = [&](Strip<Expression, kCount> &strip, int line, bool is_first) {
       load(strip, row, col, line < rows ? count : 0, is_first ? count : 0);
       row += packed ? 0 : kStep, col += kStep * cols_down;
+      each_input<Expression>([&](auto input) {
+        constexpr int kInput = decltype(input)::value;
+        constexpr int kStart = staged_before<Expression>(kInput) * Layout::kBytes;
+        if (Expression::access(kInput) != BQ_ACCESS_STAGED || line >= rows || count <= 0) return;
+#pragma unroll
+        for (int j = 0; j < kBytes / 2; j++) strip.load_staged(input, chunk(line, j) + kStart, j);
+      });
     };
 
     Strip<Expression, kCount> strips[kAhead];
@@ -104,14 +123,15 @@ class Prologue {
         for (int j = 0; j < kCount; j++) sums[j] += values[j];
 #pragma unroll
         for (int j = 0; j < kBytes / 2; j++) {
-          ptx::shared<uint4>(stage + Layout::chunk_offset(line, across * kBytes / 2 + j)) = {
-              words[4 * j], words[4 * j + 1], words[4 * j + 2], words[4 * j + 3]};
+          ptx::shared<uint4>(chunk(line, j)) = {words[4 * j], words[4 * j + 1], words[4 * j + 2],
+                                                words[4 * j + 3]};
         }
       }
     }
-    // With one stage, every warp was done with the last tile's partial sums before this one began.
     if constexpr (Expression::kWritesDbias) {
       __shared__ __align__(16) float partial_sums[kStep][kTile];
+      // With one stage, all warps were done with the last tile's sums before this tile began.
+      if (kStaged) ptx::sync_first_threads<TileTuning::kEncoderThreads>();
       float4 *mine = reinterpret_cast<float4 *>(partial_sums[top] + across * kCount);
       mine[0] = {sums[0], sums[1], sums[2], sums[3]},
       mine[1] = {sums[4], sums[5], sums[6], sums[7]};

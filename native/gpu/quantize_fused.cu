@@ -11,6 +11,9 @@ namespace {
 static_assert(BQ_ROW_THREADS == RowTuning::kThreads && BQ_TILE_THREADS == TileTuning::kThreads &&
                   BQ_TILE_SIZE == kTile,
               "plans report the kernels' shapes");
+static_assert(InputLayout<BQ_FLOAT16>::kBytes <= BQ_STAGED_BYTES(2) &&
+                  InputLayout<BQ_FLOAT32>::kBytes <= BQ_STAGED_BYTES(4),
+              "the scheduler counts on these");
 
 constexpr int kSumThreads = 32, kBandsInFlight = 32;
 
@@ -62,15 +65,28 @@ PrologueArguments prologue_of(const bq_fused_job &job) {
   return prologue;
 }
 
+StagedMatrices staged_inputs(const bq_fused_job &job, const bq_schedule &schedule) {
+  StagedMatrices staged{};
+  for (int input = 0; input < job.sources.input_count; input++) {
+    if (schedule.access[input] != BQ_ACCESS_STAGED) continue;
+    const bq_input &given = job.sources.inputs[input];
+    bq_matrix &matrix = staged.list[staged.count++] = job.cast.x;
+    matrix.data = const_cast<void *>(given.data);
+    matrix.pitch = given.strides[0] * bq_dtype_bytes(given.dtype);
+  }
+  return staged;
+}
+
 class FusedCall {
  public:
-  FusedCall(const bq_context &context, const bq_fused_job &job, const bq_plan &plan)
+  FusedCall(const bq_context &context, const bq_fused_job &job, const bq_schedule &schedule)
       : context_(context),
-        plan_(plan),
+        plan_(schedule.plan),
         cast_(job.cast),
         prologue_(prologue_of(job)),
+        staged_(staged_inputs(job, schedule)),
         has_dbias_(job.dbias) {
-    cast_.options.plan = &plan;
+    cast_.options.plan = &plan_;
   }
 
   bq_status measure(void *kernel, float *const (&targets)[2]) const {
@@ -94,13 +110,17 @@ class FusedCall {
     return reinterpret_cast<void (*)(Arguments)>(kernel);
   }
 
-  // Nothing is loaded ahead into a stage, so one is enough, and dbias relies on that.
   bq_status through_tiles(void *kernel, float *const *targets) const {
     Fused<TileArguments> arguments = {TileArguments(cast_), prologue_};
     if (targets) memcpy(arguments.base.amax_targets, targets, sizeof arguments.base.amax_targets);
-    const TileBudget budget = {1, fused_blocks(cast_.x.dtype), has_dbias_ ? kPartialSumBytes : 0};
-    plan_tiles(card(context_.device), TileMode::kPersistentTma, !targets, arguments.base, budget);
+    // If nothing is loaded ahead, one stage is enough, and dbias relies on that.
+    const TileBudget budget = {staged_.count ? TileTuning::kStages : 1, fused_blocks(cast_.x.dtype),
+                               has_dbias_ ? kPartialSumBytes : 0};
+    plan_tiles(card(context_.device), TileMode::kPersistentTma, !targets, staged_, arguments.base,
+               budget);
     const TilePlan &plan = arguments.base.plan;
+    if (staged_.count && !plan.tma_loads)
+      return bq_fail(BQ_DEVICE_ERROR, "CUDA refused the tensor map of an input");
     return launch(taking(arguments, kernel), context_, strided_grid(plan.blocks),
                   TileTuning::kThreads, arguments, plan.shared_bytes, plan.starts_early);
   }
@@ -109,6 +129,7 @@ class FusedCall {
   const bq_plan &plan_;
   bq_job cast_;
   const PrologueArguments prologue_;
+  const StagedMatrices staged_;
   const bool has_dbias_;
 };
 
@@ -128,7 +149,7 @@ bq_status quantize_fused(const bq_context &context, const bq_fused_job &job,
   }
   if (job.prepares) return BQ_OK;
 
-  const FusedCall call(context, job, schedule.plan);
+  const FusedCall call(context, job, schedule);
   float *targets[2];
   BQ_TRY(set_up(context, job.cast, targets));
   if (kernels[1]) BQ_TRY(call.measure(kernels[1], targets));

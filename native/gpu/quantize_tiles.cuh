@@ -188,7 +188,7 @@ BQ_DEVICE void quantize_each_tile(const TileArguments &arguments, const Source &
   const bq_job &job = arguments.job;
   const TilePlan &plan = arguments.plan;
   const Encoder<kDtype, kPreset> encoder(arguments);
-  TileRing<kDtype, Source::kIsFused> ring(arguments, control);
+  TileRing<kDtype, Source> ring(arguments, control);
   if (bq_is_noop(&job.options)) return;
 
   if (ring.is_loading_warp()) {
@@ -210,7 +210,7 @@ BQ_DEVICE void quantize_each_tile(const TileArguments &arguments, const Source &
   // Each direction of each tile passes through the next output buffer.
   RingCursor output;
   const auto buffer = [&] {
-    return dynamic_shared_start() + plan.stages * InputLayout<kDtype>::kBytes +
+    return dynamic_shared_start() + plan.stages * ring.kStageBytes +
            output.index * OutputLayout(encoder.recipe, encoder.format.bits).bytes();
   };
 

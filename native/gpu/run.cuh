@@ -8,6 +8,7 @@ namespace bq {
 // Where a plain kernel's elements come from. A fused one has a Prologue in its place.
 struct Stored {
   static constexpr bool kIsFused = false;
+  static constexpr int kStaged = 1;  // matrices that the tile kernel loads ahead
   struct Loaded {};
 };
 

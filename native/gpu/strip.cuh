@@ -99,8 +99,8 @@ class Strip {
   }
 
   template <int kInput>
-  BQ_DEVICE void load_staged(Constant<kInput>, uint32_t address) {
-    unpack_chunk(ptx::shared<uint4>(address), words_[kInput]);
+  BQ_DEVICE void load_staged(Constant<kInput>, uint32_t address, int chunk = 0) {
+    unpack_chunk(ptx::shared<uint4>(address), words_[kInput] + 4 * chunk);
   }
 
   // The results before they are rounded to their dtype.

@@ -167,7 +167,7 @@ struct TilePlan {
 struct TileArguments : EncoderArguments {
   TilePlan plan;
   float *amax_targets[2];  // for measuring
-  CUtensorMap input_map;
+  CUtensorMap input_maps[BQ_MOST_STAGED];
   CUtensorMap code_maps[2];
 
   explicit TileArguments(const bq_job &job) : EncoderArguments(job), plan(), amax_targets() {}

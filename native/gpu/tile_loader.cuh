@@ -9,12 +9,16 @@
 
 namespace bq {
 
-// In a fused kernel nothing is loaded: the encoder warps evaluate each tile into its stage.
-template <int kDtype, bool kIsFused>
+// In a fused kernel a stage has a tile for each input that TMA loads, if any, and the encoder warps
+// evaluate the expression into the first.
+template <int kDtype, class Source>
 class TileRing {
   using Layout = InputLayout<kDtype>;
+  static constexpr bool kIsFused = Source::kIsFused;
 
  public:
+  static constexpr int kStageBytes = Layout::kBytes * (Source::kStaged ? Source::kStaged : 1);
+
   // All threads of the block construct it.
   BQ_DEVICE TileRing(const TileArguments &arguments, TileControl &control)
       : arguments_(arguments), control_(control) {
@@ -78,7 +82,7 @@ class TileRing {
 
   // For the encoder warps: calls use(tile, stage) for each tile, which must call release() once it
   // has read the stage.
-  template <class Source, class Use>
+  template <class Use>
   BQ_DEVICE void use_all([[maybe_unused]] const Source &from, Use use) {
     for (uint32_t count = 0;; count++, cursor_.advance(arguments_.plan.stages)) {
       ptx::barrier_wait(&control_.stages.filled[cursor_.index], cursor_.parity);
@@ -96,9 +100,7 @@ class TileRing {
   BQ_DEVICE void release() { ptx::barrier_arrive(&control_.stages.emptied[cursor_.index]); }
 
  private:
-  BQ_DEVICE uint32_t stage() const {
-    return dynamic_shared_start() + cursor_.index * Layout::kBytes;
-  }
+  BQ_DEVICE uint32_t stage() const { return dynamic_shared_start() + cursor_.index * kStageBytes; }
 
   struct Share {
     int64_t begin, end;
@@ -131,6 +133,7 @@ class TileRing {
   }
 
   // The tile's column and row in x, or negative if TMA would bring in another member's elements.
+  // Evaluating an expression clears those.
   BQ_DEVICE int2 tma_corner(const TilePlace &place) const {
     const bq_job &job = arguments_.job;
     const bool stacked = job.groups.arrangement == BQ_STACKED;
@@ -139,7 +142,8 @@ class TileRing {
     const bool fits =
         !job.grouped || (stacked ? place.rows % kSpan == 0
                                  : place.cols % kSpan == 0 && x * Layout::kElementBytes % 16 == 0);
-    return !kIsFused && arguments_.plan.tma_loads && fits ? int2{int(x), int(y)} : int2{-1, -1};
+    const bool uses_tma = kIsFused ? Source::kStaged > 0 : arguments_.plan.tma_loads && fits;
+    return uses_tma ? int2{int(x), int(y)} : int2{-1, -1};
   }
 
   BQ_DEVICE void load_with_tma([[maybe_unused]] const Tile &tile, [[maybe_unused]] int2 corner,
@@ -147,16 +151,20 @@ class TileRing {
 #ifdef BQ_HAS_TMA
     const int down = (tile.rows + kBoxRows - 1) / kBoxRows,
               across = (tile.cols + Layout::kBoxCols - 1) / Layout::kBoxCols;
-    ptx::barrier_await_bytes(filled, down * across * Layout::kBoxBytes);
+    ptx::barrier_await_bytes(filled, Source::kStaged * down * across * Layout::kBoxBytes);
     // The stage may last have been filled without TMA.
-    if (arguments_.job.grouped) ptx::fence_for_tma();
+    if (kIsFused || arguments_.job.grouped) ptx::fence_for_tma();
 #pragma unroll 1
     for (int y = 0; y < down; y++) {
 #pragma unroll
       for (int x = 0; x < Layout::kBoxesAcross; x++) {
         if (x >= across) break;
-        ptx::tma_load(stage() + Layout::box_start(y, x), &arguments_.input_map,
-                      corner.x + x * Layout::kBoxCols, corner.y + y * kBoxRows, filled);
+#pragma unroll
+        for (int input = 0; input < Source::kStaged; input++) {
+          ptx::tma_load(stage() + input * Layout::kBytes + Layout::box_start(y, x),
+                        &arguments_.input_maps[input], corner.x + x * Layout::kBoxCols,
+                        corner.y + y * kBoxRows, filled);
+        }
       }
     }
 #endif

@@ -44,8 +44,8 @@ bool describe_codes_for_tma(const bq_job &job, int side, int bits, CUtensorMap *
 
 }  // namespace
 
-void plan_tiles(const Card &card, TileMode mode, bool writes_codes, TileArguments &arguments,
-                TileBudget budget) {
+void plan_tiles(const Card &card, TileMode mode, bool writes_codes, const StagedMatrices &staged,
+                TileArguments &arguments, TileBudget budget) {
   const bq_job &job = arguments.job;
   const bq_matrix &x = job.x;
   const int bits = arguments.format.bits;
@@ -54,8 +54,9 @@ void plan_tiles(const Card &card, TileMode mode, bool writes_codes, TileArgument
   const bool persistent = mode != TileMode::kBlockPerTile;
   plan.stages = persistent ? budget.stages : 1;
   plan.output_buffers = 2;
-  const int stage_bytes =
-      with_dtype(x.dtype, [](auto dtype) { return InputLayout<decltype(dtype)::value>::kBytes; });
+  const int stage_bytes = bq_max(staged.count, 1) * with_dtype(x.dtype, [](auto dtype) {
+                            return InputLayout<decltype(dtype)::value>::kBytes;
+                          });
   const int resident = fit_shared_memory(
       card, budget, stage_bytes, writes_codes ? OutputLayout(job.recipe, bits).bytes() : 0, plan);
   const bool is_light = writes_codes && bits == 8 && !job.grouped &&
@@ -69,9 +70,13 @@ void plan_tiles(const Card &card, TileMode mode, bool writes_codes, TileArgument
   const bool uses_tma = card.has_tma && mode != TileMode::kPersistent;
   const bool is_packed = job.grouped && job.groups.arrangement == BQ_PACKED;
   const bq_plan *wanted = job.options.plan;
-  plan.tma_loads = uses_tma && !(wanted && wanted->tma_load == BQ_SWITCH_OFF) && !is_packed &&
-                   describe_for_tma(&arguments.input_map, x.data, bq_dtype_bytes(x.dtype), x.rows,
-                                    x.cols, x.pitch, kBoxRows, 128);
+  plan.tma_loads = uses_tma && !(wanted && wanted->tma_load == BQ_SWITCH_OFF) && !is_packed;
+  for (int input = 0; input < staged.count && plan.tma_loads; input++) {
+    const bq_matrix &matrix = staged.list[input];
+    plan.tma_loads =
+        describe_for_tma(&arguments.input_maps[input], matrix.data, bq_dtype_bytes(x.dtype), x.rows,
+                         x.cols, matrix.pitch, kBoxRows, 128);
+  }
   plan.band = 1;
   for (int side = 0; writes_codes && side < job.side_count; side++) {
     const bq_quantized &q = job.sides[side];
@@ -85,7 +90,7 @@ void plan_tiles(const Card &card, TileMode mode, bool writes_codes, TileArgument
 
 bq_status quantize_tiles(const bq_context &context, const bq_job &job, TileMode mode) {
   TileArguments arguments(job);
-  plan_tiles(card(context.device), mode, true, arguments);
+  plan_tiles(card(context.device), mode, true, {1, {job.x}}, arguments);
   return with_dtype(job.x.dtype, [&](auto dtype) {
     return launch_quantize_tiles<decltype(dtype)::value>(context, arguments);
   });

@@ -17,9 +17,15 @@ struct TileBudget {
   int other_bytes = 0;
 };
 
+// The matrices of x's shape and element size that each stage has a tile of.
+struct StagedMatrices {
+  int count;
+  bq_matrix list[BQ_MOST_STAGED];
+};
+
 // Fills in the plan and the tensor maps. A kernel that only measures has no codes to write.
-void plan_tiles(const Card &card, TileMode mode, bool writes_codes, TileArguments &arguments,
-                TileBudget budget = {});
+void plan_tiles(const Card &card, TileMode mode, bool writes_codes, const StagedMatrices &staged,
+                TileArguments &arguments, TileBudget budget = {});
 
 template <void (*kKernel)(TileArguments)>
 bq_status launch_tiles(const bq_context &context, const TileArguments &arguments) {
