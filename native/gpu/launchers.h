@@ -31,6 +31,8 @@ bq_status quantize_fused(const bq_context &context, const bq_fused_job &job, con
 
 bool can_dequantize_rows(const bq_job &job);
 bq_status dequantize_rows(const bq_context &context, const bq_job &job);
+bool can_dequantize_columns(const bq_job &job);
+bq_status dequantize_columns(const bq_context &context, const bq_job &job);
 bq_status dequantize_tiles(const bq_context &context, const bq_job &job);
 
 bq_status convert_scales(const bq_context &context, const bq_job &job);

@@ -76,6 +76,12 @@ bq_status run_dequantize_rows(const bq_kernel *, const bq_context *context, cons
   return dequantize_rows(*context, job_of(job));
 }
 
+bool is_aligned_columns(const void *job) { return can_dequantize_columns(job_of(job)); }
+
+bq_status run_dequantize_columns(const bq_kernel *, const bq_context *context, const void *job) {
+  return dequantize_columns(*context, job_of(job));
+}
+
 bq_status run_dequantize_tiles(const bq_kernel *, const bq_context *context, const void *job) {
   BQ_TRY(check_pitch(job_of(job)));
   if (job_of(job).grouped) BQ_TRY(lay_out_members(*context, job_of(job)));
@@ -126,6 +132,10 @@ constexpr bq_kernel rows[] = {
     row("amax_cuda_tiles", "amax", 0, run_amax<true>),
     row("dequantize_cuda_rows", "dequantize", 0, run_dequantize_rows,
         "aligned, untransformed rows of a multiple of 8 elements", is_aligned_rows),
+    row("dequantize_cuda_columns", "dequantize", 0, run_dequantize_columns,
+        "aligned, untransformed columns of one matrix, whose sides are multiples of 8 below four "
+        "million",
+        is_aligned_columns),
     row("dequantize_cuda_tiles", "dequantize", 0, run_dequantize_tiles),
     row("convert_scales_cuda", "convert_scales", 0, run_convert_scales),
     transpose_row("transpose_cuda", "transpose", nullptr),

@@ -1,82 +1,11 @@
-// Dequantization: a streaming kernel for aligned rows, and a general one for everything else.
-#include "launchers.h"
-#include "row_grid.cuh"
-#include "run.cuh"
+// Dequantization of anything: any direction, alignment and transform, of one matrix or a group.
+#include "decoder.cuh"
 #include "tile_schedule.cuh"
 
 namespace bq {
 namespace {
 
 constexpr int kThreads = RowTuning::kThreads;
-
-BQ_DEVICE uint32_t load_scale(const bq_recipe &recipe, const void *scales, int64_t index) {
-  if (bq_scale_bytes(&recipe) == 4) return __ldg(static_cast<const uint32_t *>(scales) + index);
-  return __ldg(static_cast<const uint8_t *>(scales) + index);
-}
-
-// `bytes` of them, a constant, in the largest pieces that divide that number.
-BQ_DEVICE uint64_t load_bytes(const uint8_t *source, int bytes) {
-  if (bytes == 8) return __ldg(reinterpret_cast<const unsigned long long *>(source));
-  if (bytes == 4) return __ldg(reinterpret_cast<const uint32_t *>(source));
-  const int piece = bytes % 2 ? 1 : 2;
-  uint64_t all = 0;
-#pragma unroll
-  for (int at = 0; at < bytes; at += piece) {
-    const uint64_t part =
-        piece == 1 ? __ldg(source + at) : __ldg(reinterpret_cast<const uint16_t *>(source + at));
-    all |= part << 8 * at;
-  }
-  return all;
-}
-
-struct RowArguments {
-  bq_job job;
-  bq_geometry geometry;
-  int64_t scale_step;
-  RowGrid grid;
-};
-
-// A thread makes 16 bytes of output at a time, so that a warp's stores are contiguous.
-template <int kDtype, int kElement>
-__global__ void __launch_bounds__(kThreads)
-    dequantize_rows_kernel(const __grid_constant__ RowArguments arguments) {
-  constexpr int kChunks = RowTuning::kChunksPerThread, kCount = 16 / Run<kDtype>::kElementBytes;
-  const bq_job &job = arguments.job;
-  const bq_quantized &q = job.sides[0];
-  const bq_geometry &geometry = arguments.geometry;
-  const bq_format format = bq_format_of(kElement);
-  const int chunk_bytes = kCount * format.bits / 8;
-
-  const int64_t first_row = arguments.grid.first_line(kChunks), chunk = arguments.grid.item();
-  const int rows = chunk * kCount < job.x.cols ? bq_min(job.x.rows - first_row, kChunks) : 0;
-  const uint8_t *source =
-      static_cast<const uint8_t *>(q.data) + first_row * geometry.data_pitch + chunk * chunk_bytes;
-  const int64_t first_scale = bq_scale_index(&geometry, first_row >> geometry.scale_line_shift,
-                                             chunk * kCount >> bq_block_shift(&job.recipe));
-  uint64_t codes[kChunks];
-  uint32_t stored[kChunks];
-#pragma unroll
-  for (int i = 0; i < kChunks; i++) {
-    if (i >= rows) break;
-    codes[i] = load_bytes(source + i * geometry.data_pitch, chunk_bytes);
-    stored[i] = load_scale(job.recipe, q.scales, first_scale + i * arguments.scale_step);
-  }
-  const float tensor_scale = job.recipe.tensor_rule ? __ldg(q.tensor_scale) : 1.0f;
-  char *target = static_cast<char *>(job.x.data) + first_row * job.x.pitch + 16 * chunk;
-#pragma unroll
-  for (int i = 0; i < kChunks; i++) {
-    if (i >= rows) return;
-    const float scale = bq_decoded_scale(&job.recipe, format, tensor_scale, stored[i]);
-    float values[kCount];
-#pragma unroll
-    for (int j = 0; j < kCount; j++) {
-      values[j] =
-          bq_decode(format, codes[i] >> j * format.bits & ((1u << format.bits) - 1)) * scale;
-    }
-    const auto word = [&](int index) { return Run<kDtype>::word_of(values, index); };
-    *reinterpret_cast<uint4 *>(target + i * job.x.pitch) = {word(0), word(1), word(2), word(3)};
-  }
-}
 
 // One code of a row of packed codes.
 BQ_DEVICE uint32_t load_code(const uint8_t *row, int index, int bits) {
@@ -98,8 +27,7 @@ BQ_DEVICE void decode_run(const uint8_t *corner, int64_t pitch, bool down_column
     const uint64_t halves[2] = {load_bytes(start, format.bits),
                                 load_bytes(start + format.bits, format.bits)};
 #pragma unroll
-    for (int i = 0; i < BQ_RUN; i++)
-      codes[i] = halves[i / 8] >> i % 8 * format.bits & ((1u << format.bits) - 1);
+    for (int i = 0; i < BQ_RUN; i++) codes[i] = code_at(halves[i / 8], i % 8, format.bits);
   } else if (down_column) {
 #pragma unroll
     for (int i = 0; i < BQ_RUN; i++) {
@@ -123,10 +51,8 @@ BQ_DEVICE void store_run(char *target, int64_t step, int count, const float (&va
   if (step == Output::kElementBytes && count == BQ_RUN &&
       reinterpret_cast<uintptr_t>(target) % 16 == 0) {
 #pragma unroll
-    for (int i = 0; i < Output::kChunks; i++) {
-      reinterpret_cast<uint4 *>(target)[i] = {word(4 * i), word(4 * i + 1), word(4 * i + 2),
-                                              word(4 * i + 3)};
-    }
+    for (int i = 0; i < Output::kChunks; i++)
+      store_values<kDtype>(target + 16 * i, values + i * BQ_RUN / Output::kChunks);
     return;
   }
 #pragma unroll
@@ -190,29 +116,6 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 }  // namespace
-
-bool can_dequantize_rows(const bq_job &job) {
-  const bq_quantized &q = job.sides[0];
-  return !job.grouped && q.direction == BQ_ROW && !q.hadamard && job.x.cols % 8 == 0 &&
-         is_aligned(q.data, 0, 8) && is_aligned(job.x.data, job.x.pitch, 16);
-}
-
-bq_status dequantize_rows(const bq_context &context, const bq_job &job) {
-  const int64_t chunks_per_row = job.x.cols * bq_dtype_bytes(job.x.dtype) / 16;
-  if (job.x.rows * chunks_per_row == 0) return BQ_OK;
-  const bq_geometry geometry = bq_geometry_of(&job.recipe, &job.sides[0], job.x.rows, job.x.cols);
-  const RowArguments arguments = {job,
-                                  geometry,
-                                  scale_step(geometry),
-                                  {job.x.rows, chunks_per_row, RowTuning::kChunksPerThread}};
-  return with_dtype(job.x.dtype, [&](auto dtype) {
-    void (*kernel)(RowArguments) = nullptr;
-    with_element(job.recipe.element, [&](auto element) {
-      kernel = dequantize_rows_kernel<decltype(dtype)::value, decltype(element)::value>;
-    });
-    return arguments.grid.launch(kernel, context, arguments);
-  });
-}
 
 bq_status dequantize_tiles(const bq_context &context, const bq_job &job) {
   const dim3 blocks = strided_grid(likely_tiles(job));
