@@ -143,7 +143,13 @@ FUSED = [
     ((128 * 1200, 16), BFLOAT16, "mxfp8", {"direction": "col", "dbias": True}, None),
     ((128 * 1200, 16), BFLOAT16, "mxfp8", {"dbias": True}, Plan(tma_load=False)),
     ((130, 272), FLOAT32, "nvfp4", {"unquantized": True}, Plan(tma_load=True)),
-    ((440, 144), FLOAT16, "nvfp4", {"group_rows": RAGGED, "dbias": True}, Plan(chunks_per_thread=4)),
+    (
+        (440, 144),
+        FLOAT16,
+        "nvfp4",
+        {"group_rows": RAGGED, "dbias": True},
+        Plan(chunks_per_thread=4),
+    ),
 ]
 
 

@@ -26,6 +26,14 @@ BQ_DEVICE uint32_t squeeze_fp6(uint32_t bytes) {
   return (pairs & 0xFFF) | (pairs >> 4 & 0xFFF000);
 }
 
+// From a code in each byte.
+template <int kElement>
+BQ_DEVICE Codes codes_of_bytes(Codes bytes) {
+  if (bq_format_of(kElement).bits != 4) return bytes;
+  const auto pairs = [&](int index) { return bytes.words[index] | bytes.words[index] >> 4; };
+  return {{__byte_perm(pairs(0), pairs(1), 0x6420), __byte_perm(pairs(2), pairs(3), 0x6420)}};
+}
+
 // The run as it is stored: 2, 3 or 4 words.
 BQ_DEVICE Codes packed(Codes codes, int bits) {
   if (bits != 6) return codes;
@@ -158,6 +166,7 @@ BQ_DEVICE Codes nearest_codes(const float (&values)[BQ_RUN]) {
   } else {
 #pragma unroll
     for (int i = 0; i < 4; i++) codes.words[i] = four_nearest(kElement, values + 4 * i);
+    codes = codes_of_bytes<kElement>(codes);
   }
   return codes;
 }
@@ -203,7 +212,7 @@ BQ_DEVICE Codes stochastic_codes(const float (&values)[BQ_RUN], const uint32_t (
 #pragma unroll
     for (int i = 0; i < 4; i++)
       codes.words[i] = four_stochastic<kElement>(values + 4 * i, random[i]);
-    return codes;
+    return codes_of_bytes<kElement>(codes);
   }
 }
 
