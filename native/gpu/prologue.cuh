@@ -30,14 +30,6 @@ constexpr int fused_blocks(int dtype) {
   return dtype == BQ_FLOAT32 ? 1 : TileTuning::kBlocksPerMultiprocessor;
 }
 
-// An input's place in a stage.
-template <class Expression>
-constexpr int staged_before(int input) {
-  int count = 0;
-  while (input--) count += Expression::access(input) == BQ_ACCESS_STAGED;
-  return count;
-}
-
 // x.data is where the unquantized result goes, and x's rows are adjacent.
 template <class Expression>
 class Prologue {

@@ -55,6 +55,14 @@ BQ_DEVICE void each_input(Visit visit) {
   if constexpr (kInput + 1 < Expression::kInputs) each_input<Expression, kInput + 1>(visit);
 }
 
+// An input's place among those that TMA loads.
+template <class Expression>
+constexpr __host__ __device__ int staged_before(int input) {
+  int count = 0;
+  while (input--) count += Expression::access(input) == BQ_ACCESS_STAGED;
+  return count;
+}
+
 // Loading and evaluating are apart, so that several strips' loads can be in flight.
 template <class Expression, int kCount>
 class Strip {

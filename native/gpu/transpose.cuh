@@ -109,11 +109,7 @@ class TransposedTile {
   static constexpr int kSide = 8 * kCount, kSquareBytes = kSide * 128;
 
  public:
-  static constexpr __host__ __device__ int staged_before(int input) {
-    return input ? staged_before(input - 1) + (Expression::access(input - 1) == BQ_ACCESS_STAGED)
-                 : 0;
-  }
-  static constexpr int kStaged = staged_before(Expression::kInputs);
+  static constexpr int kStaged = staged_before<Expression>(Expression::kInputs);
 
   BQ_DEVICE TransposedTile(const TransposeArguments &arguments, int64_t item)
       : arguments_(arguments),
@@ -284,7 +280,7 @@ class TransposedTile {
 
   template <int kInput>
   BQ_DEVICE uint32_t staged_offset() const {
-    return Constant<staged_before(kInput)>::value * kSquareBytes << (down_ + across_);
+    return Constant<staged_before<Expression>(kInput)>::value * kSquareBytes << (down_ + across_);
   }
 
   const TransposeArguments &arguments_;
