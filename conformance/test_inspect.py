@@ -1,6 +1,8 @@
 """`blockquant inspect`, on sound checkpoints and on ones with a planted fault."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -82,3 +84,16 @@ def test_bad_tensor_scales(capsys, tmp_path, dialect, layer, change, kind):
 def test_a_config_of_another_dialect(capsys, tmp_path):
     config = {"quantization_config": {"quant_method": "modelopt"}}
     assert findings(capsys, tmp_path, stored(CT), config) == [("config_mismatch", "")]
+
+
+@pytest.mark.parametrize("words", [["inspect"], ["report"], ["convert", "out"]], ids=str)
+def test_no_progress_also_hides_the_hubs_bars(tmp_path, words):
+    program = (
+        "from blockquant import cli; cli.main();"
+        "from huggingface_hub import utils; print(utils.are_progress_bars_disabled())"
+    )
+    arguments = [words[0], "missing", *words[1:], "--no-progress"]
+    environment = models.checkout_environment()
+    environment.pop("HF_HUB_DISABLE_PROGRESS_BARS", None)
+    command = [sys.executable, "-c", program, *arguments]
+    assert subprocess.check_output(command, cwd=tmp_path, env=environment) == b"True\n"

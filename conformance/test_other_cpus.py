@@ -1,10 +1,13 @@
 """The kernels of CPUs that this machine is not, under qemu, against the spec."""
 
+import dataclasses
 import os
 import platform
 import shutil
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,9 +24,11 @@ import test_dequantize
 import test_grouped
 import test_mmt4d
 import test_quantize
-from blockquant.library import LIBRARY_PATH, Struct, ffi, lib, text
+from blockquant import dispatch
+from blockquant.library import LIBRARY_PATH
 from devices import Host
 from emulation import calls_sent_to
+from faults.calls import CALLS, X
 from harness import check_dequantize, check_quantize, check_quantize_grouped
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -76,10 +81,20 @@ def arm_command(tmp_path_factory):
     ]
 
 
+@contextmanager
+def emulated(command):
+    """Listing the kernels takes a round trip for each, so it is done once."""
+    with calls_sent_to(command), pytest.MonkeyPatch.context() as patch:
+        kernels = bq.kernels()
+        for module in (bq, dispatch):
+            patch.setattr(module, "kernels", kernels.copy)
+        yield
+
+
 @pytest.fixture
 def arm(arm_command):
     """A device whose kernels are all the rows of the aarch64 table."""
-    with calls_sent_to(arm_command):
+    with emulated(arm_command):
         yield HOST
 
 
@@ -220,28 +235,49 @@ OLDER_X86 = {
 @pytest.fixture(params=OLDER_X86)
 def older_x86(request, x86_replay):
     model, isas = OLDER_X86[request.param]
-    with calls_sent_to(["qemu-x86_64", "-cpu", model, x86_replay, LIBRARY_PATH]) as remote:
-        yield remote, isas
+    with emulated(["qemu-x86_64", "-cpu", model, x86_replay, LIBRARY_PATH]):
+        yield isas
 
 
-def test_an_older_x86_picks_what_it_has_and_refuses_the_rest(older_x86):
-    remote, isas = older_x86
+def test_an_older_x86_picks_what_it_has(older_x86):
+    isas = older_x86
     assert [k.name for k in HOST.kernels("quantize")] == [f"quantize_{isa}" for isa in isas]
-    x = np.ones((2, 32), np.float32)
-    bq.quantize(x, "nvfp4")
+    bq.quantize(np.ones((2, 32), np.float32), "nvfp4")
     assert bq.last_kernel() == f"quantize_{isas[0]}"
 
-    for isa in sorted({"avx512", "avx2"} - set(isas)):
-        with pytest.raises(bq.UnsupportedError, match="AVX"), bq.use_kernel(f"amax_{isa}"):
+
+def check_every_operation():
+    for make in CALLS.values():
+        call = make(cases.random_values((35, 70), cases.BFLOAT16, 0))
+        call.check(HOST, call(), "as dispatched")
+        call.check_each_kernel(HOST)
+
+
+def test_an_older_x86_runs_every_operation(older_x86):
+    check_every_operation()
+
+
+def test_neon_runs_every_operation(arm):
+    check_every_operation()
+
+
+def test_an_older_x86_refuses_each_kernel_that_it_lacks(older_x86):
+    missing = [k for k in bq.kernels() if k.backend == "cpu" and not k.runnable]
+    lacked = {"avx512", "avx2", "vnni"} - set(older_x86)
+    assert {k.name for k in missing} == {
+        k.name for k in bq.kernels() if lacked & set(k.name.split("_"))
+    }
+    for kernel in missing:
+        with pytest.raises(bq.UnsupportedError, match="AVX"), bq.use_kernel(kernel):
             pass
-        # C callers are refused too. Listing the kernels has pushed earlier arrays out of the notes.
-        result = remote.note(np.zeros((), np.float32))
-        matrix = Struct("bq_matrix")(lib.BQ_FLOAT32, remote.note(x).ctypes.data, *x.shape)
-        name = ffi.new("char[]", f"amax_{isa}".encode())
-        context = Struct("bq_context")(lib.BQ_CPU, 0, 0, 0, name)
-        assert remote.bq_amax(context, matrix, ffi.NULL, result.ctypes.data) == lib.BQ_UNSUPPORTED
-        assert "AVX" in text(remote.bq_last_error())
-        assert result == 0
+
+    # C callers have no such check before the call.
+    claimed = [dataclasses.replace(kernel, runnable=True) for kernel in missing]
+    calls = {call.op: call for call in (make(X[:3, :40].copy()) for make in CALLS.values())}
+    for kernel in missing:
+        refusal = pytest.raises(bq.UnsupportedError, match=f"{kernel.name} cannot run: .*AVX")
+        with mock.patch.object(dispatch, "kernels", claimed.copy), bq.use_kernel(kernel), refusal:
+            calls[kernel.op]()
 
 
 @settings(max_examples=25)

@@ -7,6 +7,8 @@ from typing import Any
 
 import cffi
 
+from _blockquant_launcher import exit_if_run_as_module
+
 
 class UnsupportedError(RuntimeError):
     """A valid call that this build, this machine or the forced kernel cannot run."""
@@ -40,20 +42,26 @@ def _declarations(header: str) -> str:
     return re.sub(r"(?:const )?\b(?:void|float|u?int\d+_t) \*(?=\w)", "uintptr_t ", text)
 
 
-HEADER_PATH, LIBRARY_PATH = _locate()
+def _load(path: Path) -> Any:
+    """cffi releases the GIL around every call into it."""
+    loaded = ffi.dlopen(str(path))
+    major, minor = divmod(loaded.bq_version(), 1000)
+    if major != loaded.BQ_VERSION_MAJOR or minor < loaded.BQ_VERSION_MINOR:
+        raise ImportError(
+            f"{path} is version {major}.{minor}; these bindings need "
+            f"{loaded.BQ_VERSION_MAJOR}.{loaded.BQ_VERSION_MINOR}"
+        )
+    return loaded
+
 
 ffi: Any = cffi.FFI()
-ffi.cdef(_declarations(HEADER_PATH.read_text(encoding="utf-8")))
-
-# cffi releases the GIL around every call.
-lib: Any = ffi.dlopen(str(LIBRARY_PATH))
-
-_major, _minor = divmod(lib.bq_version(), 1000)
-if _major != lib.BQ_VERSION_MAJOR or _minor < lib.BQ_VERSION_MINOR:
-    raise ImportError(
-        f"{LIBRARY_PATH} is version {_major}.{_minor}; these bindings need "
-        f"{lib.BQ_VERSION_MAJOR}.{lib.BQ_VERSION_MINOR}"
-    )
+try:
+    HEADER_PATH, LIBRARY_PATH = _locate()
+    ffi.cdef(_declarations(HEADER_PATH.read_text(encoding="utf-8")))
+    lib: Any = _load(LIBRARY_PATH)
+except (ImportError, OSError) as error:
+    exit_if_run_as_module(error)
+    raise
 
 
 class Struct:

@@ -18,6 +18,7 @@ JSON_VERSION = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    options.add_progress_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
