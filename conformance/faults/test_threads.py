@@ -1,5 +1,6 @@
 """Calls from many threads at once, and from a child that was forked while they ran."""
 
+import gc
 import os
 import signal
 import threading
@@ -43,6 +44,7 @@ def check_in_a_child(calls):
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     try:
+        gc.disable()  # The garbage of earlier tests may hold CUDA objects.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(60)
         for name, call in calls:
