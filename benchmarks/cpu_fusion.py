@@ -5,6 +5,7 @@ Each result is first checked against the spec on sampled rows.
 
 import argparse
 import math
+import re
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,9 +22,12 @@ from timing import best_seconds, print_table
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 ONE = np.float32(1)
+SECTIONS = ("fusion", "transposes")
 
-# A name, an op, its call, and the call that it is compared with.
-Case = tuple[str, str, Call, Call]
+# An op, its call, and the call that it is compared with.
+Contest = tuple[str, Call, Call]
+# A name, and what prepares and checks its contest.
+Case = tuple[str, Callable[[], Contest]]
 
 
 def wide(x: Matrix) -> Matrix:
@@ -50,7 +54,6 @@ def numpy_gelu_backward(gradient: Matrix, x: Matrix) -> Matrix:
 
 
 def fusing(
-    name: str,
     f: Callable[..., Any],
     in_numpy: Callable[..., Matrix],
     inputs: tuple[Matrix, ...],
@@ -58,7 +61,7 @@ def fusing(
     threads: int,
     dbias: bool = False,
     **options: Any,
-) -> Case:
+) -> Contest:
     fused = partial(bq.quantize_fused, f, inputs, recipe, dbias=dbias, threads=threads, **options)
     out = fused()
     first = each_side(out)[0]
@@ -66,10 +69,10 @@ def fusing(
     given = {"amax": first.tensor_scale} if first.tensor_scale is not None else {}
     wanted = spec.quantize_fused(f, sample, recipe, **options | given)
     for q, want in zip(each_side(out), each_side(wanted), strict=True):
-        require_equal(f"{name}: the codes", q.data[-len(want.data) :], want.data)
+        require_equal(f"{recipe}'s codes", q.data[-len(want.data) :], want.data)
     if dbias:
         columns = spec.quantize_fused(f, [each[..., :32] for each in inputs], recipe, dbias=True)
-        require_equal(f"{name}: the sums", first.dbias[:32], columns.dbias)
+        require_equal("the column sums", first.dbias[:32], columns.dbias)
     plain_out = bq.quantize(np.zeros(first.shape, inputs[0].dtype), recipe, **options)
 
     def unfused() -> None:
@@ -79,23 +82,23 @@ def fusing(
         x = y.astype(inputs[0].dtype, copy=False)
         bq.quantize(x, recipe, out=plain_out, threads=threads, **options)
 
-    return f"{name}, {inputs[0].dtype}", "quantize_fused", partial(fused, out=out), unfused
+    return "quantize_fused", partial(fused, out=out), unfused
 
 
 def fusion_cases(rows: int, threads: int) -> Iterator[Case]:
     for dtype in (BFLOAT16, np.float32):
         x = random_matrix(rows, dtype)
-        fuse = partial(fusing, threads=threads, scale_layout="128x4")
+        fuse = partial(partial, fusing, threads=threads, scale_layout="128x4")
         bias_relu = (lambda x, b: ops.relu(x + b), numpy_bias_relu, (x, x[1]), "nvfp4")
-        yield fuse("relu(x + b), nvfp4", *bias_relu, amax=9.0)
-        yield fuse("the same, measuring amax", *bias_relu)
-        yield fuse("SwiGLU, mxfp8", ops.swiglu, numpy_swiglu, (x,), "mxfp8")
+        yield f"relu(x + b), nvfp4, {x.dtype}", fuse(*bias_relu, amax=9.0)
+        yield f"relu(x + b), nvfp4, measuring amax, {x.dtype}", fuse(*bias_relu)
+        yield f"SwiGLU, mxfp8, {x.dtype}", fuse(ops.swiglu, numpy_swiglu, (x,), "mxfp8")
         backward = (lambda g, x: g * ops.dgelu(x), numpy_gelu_backward, (x[::-1].copy(), x))
-        name = "GELU backward, dbias, mxfp8 pair"
-        yield fuse(name, *backward, "mxfp8", dbias=True, direction=("row", "col"))
+        name = f"GELU backward, dbias, mxfp8 pair, {x.dtype}"
+        yield name, fuse(*backward, "mxfp8", dbias=True, direction=("row", "col"))
 
 
-def transposing(shape: tuple[int, ...], size: int, threads: int, axes: Any = None) -> Case:
+def transposing(shape: tuple[int, ...], size: int, axes: Any, threads: int) -> Contest:
     raw = np.resize(
         np.random.default_rng(0).integers(256, size=100_003, dtype=np.uint8),
         math.prod(shape) * size,
@@ -103,20 +106,11 @@ def transposing(shape: tuple[int, ...], size: int, threads: int, axes: Any = Non
     x = raw.view(f"u{size}").reshape(shape)
     out = bq.transpose(x, axes, threads=threads)
     require_equal("the transposed rows", out[-2:], x.transpose(axes)[-2:])
-    name = f"{size}-byte, {' x '.join(map(str, shape))}{f', axes {axes}' if axes else ''}"
     call = partial(bq.transpose, x, axes, out=out, threads=threads)
-    return name, "transpose", call, partial(np.copyto, out.reshape(shape), x)
+    return "transpose", call, partial(np.copyto, out.reshape(shape), x)
 
 
-def transpose_cases(rows: int, threads: int) -> Iterator[Case]:
-    for size in (1, 2, 4, 8):
-        yield transposing((rows * 2 // size, COLS), size, threads)
-    for size in (1, 2, 4):
-        yield transposing((rows * 2 // size - 1, COLS + 1), size, threads)
-    yield transposing((rows, 8192), 2, threads)
-    yield transposing((rows // 128, 256, 56, 56), 2, threads, (0, 2, 3, 1))
-    yield transposing((rows // 2048, 2048, 56, 128), 2, threads, (0, 2, 1, 3))
-
+def transposing_a_sum(rows: int, threads: int) -> Contest:
     a = random_matrix(rows)
     b = a[::-1].copy()
     add = partial(bq.transpose_fused, lambda a, b: a + b, (a, b), threads=threads)
@@ -125,8 +119,22 @@ def transpose_cases(rows: int, threads: int) -> Iterator[Case]:
         "the sums", out[-8:], spec.transpose_fused(lambda a, b: a + b, (a[:, -8:], b[:, -8:]))
     )
     as_many = np.ones((2, a.nbytes * 3 // 2), np.uint8)
-    name = f"bfloat16 a + b, {rows} x {COLS}"
-    yield name, "transpose_fused", partial(add, out=out), partial(np.copyto, *as_many)
+    return "transpose_fused", partial(add, out=out), partial(np.copyto, *as_many)
+
+
+def transpose_cases(rows: int, threads: int) -> Iterator[Case]:
+    def plain(shape: tuple[int, ...], size: int, axes: Any = None) -> Case:
+        name = f"{size}-byte, {' x '.join(map(str, shape))}{f', axes {axes}' if axes else ''}"
+        return name, partial(transposing, shape, size, axes, threads)
+
+    for size in (1, 2, 4, 8):
+        yield plain((rows * 2 // size, COLS), size)
+    for size in (1, 2, 4):
+        yield plain((rows * 2 // size - 1, COLS + 1), size)
+    yield plain((rows, 8192), 2)
+    yield plain((rows // 128, 256, 56, 56), 2, (0, 2, 3, 1))
+    yield plain((rows // 2048, 2048, 56, 128), 2, (0, 2, 1, 3))
+    yield f"bfloat16 a + b, {rows} x {COLS}", partial(transposing_a_sum, rows, threads)
 
 
 def on_kernel(name: str, call: Call) -> None:
@@ -139,7 +147,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=8192, help="a multiple of 2048")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=1, help="for blockquant; numpy has one")
-    parser.add_argument("--only", choices=["fusion", "transposes"])
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--only", default="", metavar="REGEX", help="the cases to run")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     args = parser.parse_args()
     if args.rows <= 0 or args.rows % 2048:
@@ -154,10 +163,13 @@ def main() -> None:
         ("fusion", fusion_cases, "numpy, then quantize", "{:.1f}x"),
         ("transposes", transpose_cases, "copy", "{:.0%}"),
     ):
-        if args.only not in (None, section):
+        if section not in args.sections:
             continue
         lines = []
-        for name, op, call, baseline in cases(args.rows, args.threads):
+        for name, prepare in cases(args.rows, args.threads):
+            if not re.search(args.only, name):
+                continue
+            op, call, baseline = prepare()
             calls = {isa: partial(on_kernel, f"{op}_{isa}", call) for isa in isas}
             best = best_seconds({peer: baseline} | calls, args.rounds, clock)
             cells = [f"{best[i] * 1e3:.1f} ms, {ratio.format(best[peer] / best[i])}" for i in isas]
