@@ -1,5 +1,6 @@
 """What only the CPU kernels have: streaming stores, regions for threads, and a stack budget."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -97,9 +98,49 @@ def test_fused_calls_and_transposes_stop_at_the_ends_of_their_buffers(shape):
             assert_same_bits(got.unquantized, want.unquantized, kernel.name)
 
 
+@pytest.mark.parametrize("name", fusion_cases.PRIMITIVES)
+def test_each_operand_may_be_an_input_a_result_or_a_number(name):
+    """The interpreter has other steps for each, and swaps operands to keep one in its registers."""
+    count, operation = fusion_cases.PRIMITIVES[name]
+    special = np.array([0.0, -0.0, 1.5, -2.0, 1e-40, np.inf, -np.inf, np.nan], np.float32)
+    grids = [each.ravel() for each in np.meshgrid(*[special] * count)]
+    kinds = [cases.FLOAT32, cases.BFLOAT16, cases.FLOAT16, "result"]
+    for chosen in itertools.product(kinds, repeat=count):
+        computed = [isinstance(kind, str) for kind in chosen]
+        inputs = [x if c else x.astype(k) for x, k, c in zip(grids, chosen, computed, strict=True)]
+
+        def f(*values, computed=computed):
+            return operation(*(-x if c else x for x, c in zip(values, computed, strict=True)))
+
+        fusion_cases.check_transpose_fused(HOST, f, inputs, dtype="float32")
+    for position, number in itertools.product(range(count), special.tolist() if count > 1 else ()):
+        inputs = [*grids[:position], number, *grids[position + 1 :]]
+        fusion_cases.check_transpose_fused(HOST, operation, inputs)
+
+
+@pytest.mark.parametrize("dtype", [cases.FLOAT32, cases.BFLOAT16, cases.FLOAT16])
+@pytest.mark.parametrize("shape", [(1, 1), (5, 3), (7, 64), (33, 100)])
+def test_a_measured_amax_is_rounded_and_has_no_padding_in_it(dtype, shape):
+    x = np.linspace(1, 2, np.prod(shape)).astype(dtype).reshape(shape)
+    x.flat[1::7] = np.nan
+    for placed in (x, fusion_cases.Placed(x, (1, 0))):
+        fusion_cases.check_quantize_fused(HOST, lambda x: -1.001 / x, [placed], "nvfp4")
+
+
+@pytest.mark.parametrize("dtype", [cases.FLOAT32, cases.BFLOAT16])
+@pytest.mark.parametrize(("rows", "offset"), [(1088, 16), (1027, 4), (129, 0), (200, 16)])
+def test_streamed_tiles_meet_at_cache_lines(dtype, rows, offset):
+    x = np.resize(cases.random_values((1, 100_003), dtype, 0), (rows, 2_200_000 // rows & -32))
+    placed, options = fusion_cases.Placed(x, offset=offset), {"out_offset": offset, "threads": 3}
+    fusion_cases.check_transpose(HOST, placed, **options)
+    fusion_cases.check_transpose_fused(HOST, bq.ops.neg, [placed], **options)
+
+
 def test_transposes_fit_a_stack_of_128_kib_and_fused_quantization_256():
     x = cases.random_values((256, 400), cases.FLOAT32, 0)
     call = HOST, bq.ops.swiglu, (x, fusion_cases.Placed(x, (1, 0)))
     options = {"direction": "transpose", "hadamard": "transpose", "dbias": True, "threads": 1}
     on_a_stack_of(128, partial(fusion_cases.check_transpose_fused, *call, threads=1))
+    narrow = x.view(np.int8)
+    on_a_stack_of(128, partial(fusion_cases.check_transpose, HOST, narrow, threads=1))
     on_a_stack_of(256, partial(fusion_cases.check_quantize_fused, *call, "fp8_128x128", **options))

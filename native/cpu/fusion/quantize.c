@@ -51,8 +51,9 @@ static int64_t locate_rows(const bq_fused_job *job, const bq_walk *walk, int64_t
     const int64_t offset = packed ? row * down : bq_row_offset(sources, input, row) * bytes;
     const int64_t ahead =
         (walk->next.top - walk->area.top) * down + (walk->next.left - walk->area.left) * across;
+    // An input that is the same for every row stays in the caches.
     windows[i] = (bq_window){(const uint8_t *)input->data + offset + col * across, down, across,
-                             ahead, input->dtype};
+                             down ? ahead : 0, input->dtype};
   }
   return packed ? INT64_MAX : sources->shape[last - 1] - row % sources->shape[last - 1];
 }
@@ -87,31 +88,46 @@ static void share_prefetching(bq_walk *walk, bq_evaluation *part) {
   }
 }
 
+// Leaves the smallest tile that has this amax once it is rounded. Rounding keeps values in order.
+static void shrink_to_amax(bq_tile *tile, float *values, float amax) {
+  const float rounded = bq_round_to(tile->dtype, amax);
+  for (int i = 0; i < BQ_TILE_GRANULE; i++) values[i] = rounded;
+  *tile = (bq_tile){{(uint8_t *)values, 0}, BQ_FLOAT32, 1, BQ_TILE_GRANULE};
+}
+
 static void fill_tile(bq_walk *walk) {
   const bq_region *region = walk->region;
   const fusion *all = (const fusion *)region->plan->source;
   const bq_fused_job *job = all->job;
   workspace *work = region->source_state;
   bq_tile *tile = &walk->tile;
-  if (all->measuring || !job->cast.x.data) {
+  const bool is_result = !all->measuring && job->cast.x.data;
+  if (!is_result) {
     tile->at = (bq_view){(uint8_t *)work->tile, tile->width * bq_dtype_bytes(tile->dtype)};
     walk->ahead = (bq_ahead){(uintptr_t)work->tile, 0};
   }
   const bool sums = job->dbias && !all->measuring;
   if (sums && walk->area.top == walk->panel.top) memset(work->sums, 0, sizeof work->sums);
+  // Without a transform, measuring needs no values but the largest.
+  const bool only_amax =
+      all->measuring && !job->cast.sides[0].hadamard && !job->cast.sides[1].hadamard;
+  float amax = 0.0f;
   bq_evaluation part = {.routine = &all->routine,
                         .arena = &work->arena,
                         .input_count = job->sources.input_count,
                         .dtype = tile->dtype,
                         .cols = walk->area.cols,
-                        .sums = sums ? work->sums : NULL};
+                        .allows_any_nan = !is_result,
+                        .sums = sums ? (float *)work->sums : NULL,
+                        .amax = only_amax ? &amax : NULL};
   for (int64_t row = 0; row < tile->rows; row += part.rows) {
     part.rows = bq_min(locate_rows(job, walk, row, part.inputs), tile->rows - row);
     part.to = bq_view_at(tile->at, row, 0);
     part.first_sum = walk->area.top + row;
-    share_prefetching(walk, &part);
+    if (!only_amax) share_prefetching(walk, &part);
     all->functions->evaluate(&part);
   }
+  if (only_amax) shrink_to_amax(tile, work->tile, amax);
   if (!sums || !bq_ends_panel(walk)) return;
   float *band =
       band_sums_of(region->plan, region->member) + walk->panel.top / BQ_DBIAS_BAND * region->x.cols;
@@ -141,7 +157,7 @@ bq_status bq_cpu_quantize_fused(const bq_kernel *kernel, const bq_context *conte
                 .job = job,
                 .functions = kernel->detail,
                 .measuring = true};
-  bq_make_routine(job->program, job->sources.scalars, &all.routine);
+  bq_make_routine(job->program, &job->sources, &all.routine);
   bq_region_plan plan;
   BQ_TRY(bq_make_plan(&plan, &job->cast, all.functions->casts, &all.source, context->threads));
   bq_measure_if_needed(&plan);

@@ -1,66 +1,135 @@
-// Gives each value of a program a place in the arena, and reuses the places of dead ones.
+// Turns a program into steps. A value stays in the registers if only the next step reads it, and
+// otherwise takes a slot of the arena, which may be a dead value's.
+#include "../../math/scalar_lanes.h"
 #include "tiles.h"
 
-static bool is_fixed(uint32_t opcode) { return opcode == BQ_OP_SCALAR || opcode == BQ_OP_CONSTANT; }
+// What is known about the result of an instruction.
+typedef struct value {
+  uint32_t opcode;
+  uint32_t operands[3];  // positions, in the order that suits the registers
+  int32_t last_read;     // a position, or 0 if the result does not depend on it
+  bool has_step;         // false for what is read where it lies
+  bool loads;            // its step's first operand is not in the registers
+  bool is_kept;          // a step reads it from memory
+  uint8_t place, dtype;
+  float number;  // of a constant or a scalar
+} value;
 
-// Sets the position of each value's last reader, or leaves 0 if the result does not depend on it.
-static void find_last_reads(const bq_program *program, int32_t *last_read) {
-  last_read[program->length - 1] = program->length;
-  for (int32_t position = program->length - 1; position > 0; position--) {
-    const bq_instruction *at = &program->instructions[position];
-    const uint32_t operands[3] = {at->a, at->b, at->c};
-    for (int i = 0; last_read[position] && i < bq_operand_count(at->opcode); i++) {
-      if (!last_read[operands[i]]) last_read[operands[i]] = position;
+static bool is_fixed(const value *v) {
+  return v->opcode == BQ_OP_SCALAR || v->opcode == BQ_OP_CONSTANT;
+}
+
+// In its first two operands, NaN payloads aside.
+static bool commutes(uint32_t opcode) {
+  return opcode == BQ_OP_ADD || opcode == BQ_OP_MULTIPLY || opcode == BQ_OP_MINIMUM ||
+         opcode == BQ_OP_MAXIMUM || opcode == BQ_OP_EQUAL || opcode == BQ_OP_NOT_EQUAL ||
+         opcode == BQ_OP_FMA;
+}
+
+// Whether a step can take this value as that operand. Only some widen a 16-bit input.
+static bool can_be_operand(const value *v, uint32_t opcode, int operand) {
+  return v->has_step || v->dtype == BQ_FLOAT32 || operand == 0 || opcode == BQ_OP_ADD ||
+         opcode == BQ_OP_SUBTRACT || opcode == BQ_OP_MULTIPLY;
+}
+
+static value read_value(const bq_instruction *at, const bq_sources *sources) {
+  value v = {at->opcode, {at->a, at->b, at->c}, .dtype = BQ_FLOAT32};
+  if (at->opcode == BQ_OP_INPUT) {
+    v.place = (uint8_t)at->a;
+    v.dtype = (uint8_t)sources->inputs[at->a].dtype;
+  } else if (is_fixed(&v)) {
+    v.number = at->opcode == BQ_OP_SCALAR ? sources->scalars[at->a] : f32_from_bits(at->a);
+  }
+  return v;
+}
+
+// Finds each value's last reader. An input has a step if a reader needs it widened first.
+static void find_readers(value *values, int32_t length) {
+  values[length - 1].last_read = length;
+  values[length - 1].has_step = true;
+  for (int32_t position = length - 1; position > 0; position--) {
+    const value *reader = &values[position];
+    for (int i = 0; reader->last_read && i < bq_operand_count(reader->opcode); i++) {
+      value *v = &values[reader->operands[i]];
+      if (!v->last_read) v->last_read = position;
+      v->has_step |= v->opcode >= BQ_OP_ADD || !can_be_operand(v, reader->opcode, i);
     }
   }
 }
 
-// Returns how many slots there are. A result may take the slot of an operand that it reads last.
-static int32_t assign_slots(const bq_program *program, const int32_t *last_read, int32_t *slots) {
-  int32_t busy_until[BQ_MAX_INSTRUCTIONS], count = 0;
-  for (int32_t position = 0; position < program->length; position++) {
-    if (!last_read[position]) continue;
-    const bool fixed = is_fixed(program->instructions[position].opcode);
-    int32_t slot = fixed ? count : 0;
-    while (slot < count && busy_until[slot] > position) slot++;
-    count += slot == count;
-    slots[position] = slot;
-    busy_until[slot] = fixed ? program->length : last_read[position];
+// Makes the result of the step before an operation its first operand, where that is allowed.
+static void chain_steps(value *values, int32_t length) {
+  uint32_t held = UINT32_MAX;
+  for (int32_t position = 0; position < length; position++) {
+    value *v = &values[position];
+    if (!v->has_step) continue;
+    uint32_t *operands = v->operands;
+    if (commutes(v->opcode) && operands[1] == held &&
+        can_be_operand(&values[operands[0]], v->opcode, 1)) {
+      operands[1] = operands[0];
+      operands[0] = held;
+    }
+    v->loads = v->opcode < BQ_OP_ADD || operands[0] != held;
+    for (int i = !v->loads; i < bq_operand_count(v->opcode); i++)
+      values[operands[i]].is_kept = true;
+    held = (uint32_t)position;
   }
-  return count;
 }
 
-void bq_make_routine(const bq_program *program, const float *scalars, bq_routine *routine) {
-  int32_t last_read[BQ_MAX_INSTRUCTIONS] = {0}, slots[BQ_MAX_INSTRUCTIONS] = {0};
-  find_last_reads(program, last_read);
-  const int32_t count = assign_slots(program, last_read, slots);
-  int32_t batch = BQ_LARGEST_BATCH;
-  while (batch * count > BQ_ARENA_FLOATS) batch /= 2;
-  routine->batch = batch;
-  routine->arena_floats = batch * count;
+static uint8_t quickest_opcode(uint32_t opcode, const value *bound) {
+  if (!is_fixed(bound) || bound->number != bound->number) return (uint8_t)opcode;
+  if (opcode == BQ_OP_MAXIMUM && !f32_bits(bound->number)) return BQ_STEP_RELU;
+  if (opcode == BQ_OP_MAXIMUM && bound->number != 0.0f) return BQ_STEP_AT_LEAST;
+  return opcode == BQ_OP_MINIMUM && bound->number != 0.0f ? BQ_STEP_AT_MOST : (uint8_t)opcode;
+}
+
+static void add_step(bq_routine *routine, uint8_t opcode, const value *b, const value *c) {
+  routine->steps[routine->step_count++] = (bq_step){opcode, b->place, c->place, b->dtype};
+}
+
+// Adds the steps that leave a value in the registers. An unused operand is the value itself.
+static void compute(bq_routine *routine, const value *values, const value *v) {
+  const int count = bq_operand_count(v->opcode);
+  const value *a = count > 0 ? &values[v->operands[0]] : v;
+  const value *b = count > 1 ? &values[v->operands[1]] : v;
+  const value *c = count > 2 ? &values[v->operands[2]] : v;
+  if (v->loads) add_step(routine, BQ_STEP_LOAD, a, v);
+  if (count) add_step(routine, quickest_opcode(v->opcode, b), b, c);
+}
+
+void bq_make_routine(const bq_program *program, const bq_sources *sources, bq_routine *routine) {
+  const int32_t length = program->length;
+  value values[BQ_MAX_INSTRUCTIONS];
+  for (int32_t i = 0; i < length; i++) values[i] = read_value(&program->instructions[i], sources);
+  find_readers(values, length);
+  chain_steps(values, length);
   routine->step_count = routine->fixed_count = 0;
-  for (int32_t position = 0; position < program->length; position++) {
-    if (!last_read[position]) continue;
-    const bq_instruction *at = &program->instructions[position];
-    const uint16_t to = routine->result = (uint16_t)(slots[position] * batch);
-    if (is_fixed(at->opcode)) {
-      const void *value = at->opcode == BQ_OP_SCALAR ? (const void *)&scalars[at->a] : &at->a;
-      routine->fixed_at[routine->fixed_count] = to;
-      routine->fixed[routine->fixed_count++] = bq_read_float(value, 0);
-      continue;
-    }
-    const int32_t a = at->opcode == BQ_OP_INPUT ? (int32_t)at->a : slots[at->a] * batch;
-    routine->steps[routine->step_count++] =
-        (bq_step){(uint16_t)at->opcode, to, (uint16_t)a, (uint16_t)(slots[at->b] * batch),
-                  (uint16_t)(slots[at->c] * batch)};
+  for (value *v = values; v < values + length; v++) {
+    if (!v->last_read || !is_fixed(v)) continue;
+    v->place = (uint8_t)(BQ_FIRST_SLOT + routine->fixed_count);
+    routine->fixed[routine->fixed_count++] = v->number;
+  }
+  int32_t busy_until[BQ_MAX_INSTRUCTIONS] = {0};
+  for (int32_t position = 0; position < length; position++) {
+    value *v = &values[position];
+    if (!v->has_step) continue;
+    compute(routine, values, v);
+    if (!v->is_kept) continue;
+    // A result may take the slot of an operand that it reads last.
+    int32_t slot = routine->fixed_count;
+    while (busy_until[slot] > position) slot++;
+    busy_until[slot] = v->last_read;
+    v->place = (uint8_t)(BQ_FIRST_SLOT + slot);
+    v->dtype = BQ_FLOAT32;
+    add_step(routine, BQ_STEP_KEEP, v, v);
   }
 }
 
 void bq_fill_arena(const bq_routine *routine, bq_arena *arena) {
-  // Steps read whole chunks, and stale memory could hold subnormals, which are slow.
-  memset(arena->values, 0, (size_t)routine->arena_floats * sizeof(float));
-  for (int32_t index = 0; index < routine->fixed_count; index++) {
-    float *batch = arena->values + routine->fixed_at[index];
-    for (int32_t i = 0; i < routine->batch; i++) batch[i] = routine->fixed[index];
+  for (int32_t slot = 0; slot < BQ_MAX_INSTRUCTIONS; slot++) {
+    arena->places[BQ_FIRST_SLOT + slot] = (const uint8_t *)arena->slots[slot];
+  }
+  for (int32_t slot = 0; slot < routine->fixed_count; slot++) {
+    for (int32_t i = 0; i < BQ_LARGEST_BATCH; i++) arena->slots[slot][i] = routine->fixed[slot];
   }
 }

@@ -5,37 +5,48 @@
 #include "../casts/tiles.h"
 
 enum {
-  BQ_ARENA_FLOATS = 8192,
-  BQ_LARGEST_BATCH = 512,
+  BQ_LARGEST_BATCH = 64,  // elements that an expression is evaluated on at once
   BQ_SUMS_WIDTH = BQ_TALL_TILE_WIDTH,
-  BQ_TURNED_BYTES = 512,              // at most, in one row of a transposed tile
-  BQ_TURN_AHEAD = 3 * BQ_CACHE_LINE,  // how far along its source rows a transpose prefetches
+  // At most, in one row of a transposed tile. An odd number of lines spreads rows over a cache's
+  // sets.
+  BQ_TURNED_BYTES = 9 * BQ_CACHE_LINE,
 };
 
-// An instruction whose operands and result are offsets in the arena. An input's `a` is its index.
+// Where a step finds a value, or leaves one: an input by its index, or a slot of the arena.
+enum { BQ_FIRST_SLOT = BQ_MAX_INPUTS, BQ_PLACES = BQ_FIRST_SLOT + BQ_MAX_INSTRUCTIONS };
+
+// Steps have these opcodes besides a program's operations.
+enum {
+  BQ_STEP_LOAD = BQ_OP_SIGMOID + 1,  // b into the registers
+  BQ_STEP_KEEP,                      // the registers into b
+  BQ_STEP_AT_MOST,                   // a minimum whose b is neither zero nor NaN
+  BQ_STEP_AT_LEAST,                  // likewise a maximum
+  BQ_STEP_RELU,                      // a maximum whose b is +0
+  BQ_STEP_OPCODES,
+  BQ_MAX_STEPS = 3 * BQ_MAX_INSTRUCTIONS  // a load, an operation and a keep for each
+};
+
+// An operation on the batch in the registers, which is its first operand and takes its result.
 typedef struct bq_step {
-  uint16_t opcode, to, a, b, c;
+  uint8_t opcode;
+  uint8_t b, c;   // places
+  uint8_t dtype;  // of b: float32, except in a load, a sum, a difference or a product
 } bq_step;
 
-// A program as a CPU runs it: each step on a whole batch of elements, so that choosing the step
-// costs little. The arena holds a batch for each value that is still needed.
+// A program as a CPU runs it: all its steps on a batch, then on the next.
 typedef struct bq_routine {
-  int32_t batch;  // elements; a power of two, from 64
-  int32_t arena_floats;
   int32_t step_count;
   int32_t fixed_count;
-  uint16_t result;
-  bq_step steps[BQ_MAX_INSTRUCTIONS];
-  // Constants and scalars, whose batches are filled once.
-  uint16_t fixed_at[BQ_MAX_INSTRUCTIONS];
-  float fixed[BQ_MAX_INSTRUCTIONS];
+  bq_step steps[BQ_MAX_STEPS];
+  float fixed[BQ_MAX_INSTRUCTIONS];  // constants and scalars, which fill the first slots
 } bq_routine;
 
 typedef struct bq_arena {
-  _Alignas(BQ_CACHE_LINE) float values[BQ_ARENA_FLOATS];
+  _Alignas(BQ_CACHE_LINE) float slots[BQ_MAX_INSTRUCTIONS][BQ_LARGEST_BATCH];
+  const uint8_t *places[BQ_PLACES];  // an input's is the start of its row
 } bq_arena;
 
-void bq_make_routine(const bq_program *program, const float *scalars, bq_routine *routine);
+void bq_make_routine(const bq_program *program, const bq_sources *sources, bq_routine *routine);
 void bq_fill_arena(const bq_routine *routine, bq_arena *arena);
 
 // An input's part of a rectangle. All distances are in bytes.
@@ -43,7 +54,7 @@ typedef struct bq_window {
   const uint8_t *data;
   int64_t down;
   int64_t across;
-  int64_t ahead;  // to the elements to prefetch, which need not exist
+  int64_t ahead;  // to the elements to prefetch, which need not exist; 0 for none
   int32_t dtype;
 } bq_window;
 
@@ -56,17 +67,33 @@ typedef struct bq_evaluation {
   int64_t rows;
   int64_t cols;
   bq_view to;
-  // If not null, row i is added, unrounded, to row (first_sum + i) % BQ_DBIAS_PARTIALS.
-  float (*sums)[BQ_SUMS_WIDTH];
+  bool allows_any_nan;  // or else they are made canonical
+  // Null, or rows of BQ_SUMS_WIDTH. Row i is added, unrounded, to the one numbered
+  // (first_sum + i) % BQ_DBIAS_PARTIALS.
+  float *sums;
   int64_t first_sum;
+  // If not null, nothing is written or summed. Instead this is raised to the largest magnitude,
+  // unrounded, skipping NaN.
+  float *amax;
 } bq_evaluation;
+
+// Each column of `from` becomes a row of `to`, of up to BQ_TURNED_BYTES.
+typedef struct bq_turning {
+  bq_window from;
+  bq_view to;
+  int32_t element_bytes;
+  int64_t rows;
+  int64_t cols;
+  bq_ahead ahead;  // a rectangle of this size to prefetch, unless its address is 0
+  bool streams;    // whole cache lines are written past the caches, as in bq_tile_functions
+  // Whether the rows of `to` overlap those of the tile before, or after, by the length of a cache
+  // line. Each tile then writes up to the line boundary in there, so that no line is shared.
+  bool overlaps_before, overlaps_after;
+} bq_turning;
 
 typedef struct bq_fusion_functions {
   void (*evaluate)(const bq_evaluation *evaluation);
-  // Each column of `from` becomes a row of `to`, of up to BQ_TURNED_BYTES. With `streams`, whole
-  // cache lines are written past the caches, as in bq_tile_functions.
-  void (*turn)(const bq_window *from, bq_view to, int32_t element_bytes, int64_t rows, int64_t cols,
-               bool streams);
+  void (*turn)(const bq_turning *turning);
   const bq_tile_functions *casts;
 } bq_fusion_functions;
 

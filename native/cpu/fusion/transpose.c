@@ -6,6 +6,9 @@ enum {
   LAST = BQ_MAX_AXES - 1,
   TILE_BYTES = 32 << 10,
   TASK_BYTES = 512 << 10,
+  PIECE_BYTES = BQ_TURNED_BYTES - BQ_CACHE_LINE,  // of an output row in a tile, less any overlap
+  // From this many bytes, the hardware prefetches a row.
+  LONG_ROW = 2048,
   // From this many bytes the output would not stay in the caches anyway.
   LEAST_STREAMED = 4 << 20,
   // Short rows that are copied whole share their cache lines with the next tile's.
@@ -26,8 +29,11 @@ typedef struct tiling {
   int order[BQ_MAX_AXES];  // of the loops, outermost first
   int64_t extents[BQ_MAX_AXES];
   int64_t counts[BQ_MAX_AXES];
-  // Tiles start this far before the last axis does, so that their rows are whole cache lines.
-  int64_t lead;
+  // Tiles start this far before an axis does, so that their rows are whole cache lines.
+  int64_t leads[BQ_MAX_AXES];
+  // Where the output's rows start at different points of a line, tiles overlap by this much
+  // instead.
+  int64_t overlap;
   int64_t tiles, tiles_per_task;
   bool streams;
 } tiling;
@@ -78,6 +84,27 @@ static int nearest_axis(const tiling *t, int last) {
   return best;
 }
 
+static int64_t elements_into_line(const void *address, int64_t bytes) {
+  return (int64_t)((uintptr_t)address % BQ_CACHE_LINE) / bytes;
+}
+
+// Moves the edges between turned tiles onto those between cache lines.
+static void align_tiles(tiling *t) {
+  if (t->shape[LAST] > t->extents[LAST]) {
+    if (t->out_strides[t->across] % BQ_CACHE_LINE) {
+      t->overlap = BQ_CACHE_LINE / t->element_bytes;
+    } else {
+      t->leads[LAST] = elements_into_line(t->job->out, t->element_bytes);
+    }
+  }
+  // That costs a tile, which only a long row makes up for.
+  if (t->shape[t->across] * t->element_bytes >= LONG_ROW &&
+      t->strides[0][LAST] % BQ_CACHE_LINE == 0) {
+    t->leads[t->across] =
+        elements_into_line(t->job->sources.inputs[0].data, input_bytes(t->job, 0));
+  }
+}
+
 static void shape_tiles(tiling *t) {
   const int64_t bytes = t->element_bytes, elements = TILE_BYTES / bytes;
   for (int axis = 0; axis <= LAST; axis++) t->extents[axis] = 1;
@@ -90,13 +117,14 @@ static void shape_tiles(tiling *t) {
   }
   t->down = LAST;
   // An expression has a cost for each row that it reads, so its tiles have fewer and longer ones.
-  const int64_t turned_bytes = t->job->program ? BQ_TURNED_BYTES / 2 : BQ_TURNED_BYTES;
-  t->extents[LAST] = bq_min(t->shape[LAST], turned_bytes / bytes);
-  t->extents[t->across] = elements / t->extents[LAST] & -(BQ_CACHE_LINE / bytes);
+  const int64_t piece = (t->job->program ? PIECE_BYTES / 2 : PIECE_BYTES) / bytes;
+  t->extents[LAST] = t->shape[LAST] * bytes > PIECE_BYTES ? piece : t->shape[LAST];
   t->streams = t->shape[0] * t->out_strides[0] >= LEAST_STREAMED;
-  if (t->streams && t->shape[LAST] > t->extents[LAST]) {
-    t->lead = (int64_t)((uintptr_t)t->job->out % BQ_CACHE_LINE) / bytes;
-  }
+  if (t->streams) align_tiles(t);
+  // An expression's tile is whole batches wide, and fits the scratch.
+  t->extents[t->across] = t->job->program
+                              ? elements / (t->extents[LAST] + t->overlap) & -BQ_LARGEST_BATCH
+                              : elements / t->extents[LAST] & -(BQ_CACHE_LINE / bytes);
 }
 
 // Consecutive tiles read neighbouring memory.
@@ -109,7 +137,8 @@ static void order_loops(tiling *t) {
   t->tiles = 1;
   for (int axis = 0; axis <= LAST; axis++) {
     t->order[axis == innermost ? LAST : axis - (axis > innermost)] = axis;
-    t->counts[axis] = bq_ceil_div(t->shape[axis] + (axis == LAST) * t->lead, t->extents[axis]);
+    const int64_t length = t->shape[axis] + t->leads[axis] - (axis == LAST) * t->overlap;
+    t->counts[axis] = bq_ceil_div(length, t->extents[axis]);
     t->tiles *= t->counts[axis];
     tile_bytes *= bq_min(t->extents[axis], t->shape[axis]);
   }
@@ -120,9 +149,10 @@ static void order_loops(tiling *t) {
 static void locate_tile(const tiling *t, const int64_t *index, bq_evaluation *tile) {
   int64_t start[BQ_MAX_AXES], size[BQ_MAX_AXES], offset = 0;
   for (int axis = 0; axis <= LAST; axis++) {
-    const int64_t first = index[axis] * t->extents[axis] - (axis == LAST) * t->lead;
+    const int64_t first = index[axis] * t->extents[axis] - t->leads[axis];
     start[axis] = bq_max(first, 0);
-    size[axis] = bq_min(first + t->extents[axis], t->shape[axis]) - start[axis];
+    const int64_t end = first + t->extents[axis] + (axis == LAST) * t->overlap;
+    size[axis] = bq_min(end, t->shape[axis]) - start[axis];
     offset += start[axis] * t->out_strides[axis];
   }
   tile->rows = size[t->down];
@@ -143,43 +173,55 @@ static void locate_tile(const tiling *t, const int64_t *index, bq_evaluation *ti
 static void copy_tile(const tiling *t, const bq_evaluation *tile) {
   const bq_window *from = &tile->inputs[0];
   const int32_t bytes = t->element_bytes;
+  const int64_t length = tile->cols * bytes;
   for (int64_t row = 0; row < tile->rows; row++) {
     const uint8_t *start = from->data + row * from->down;
     uint8_t *to = bq_view_at(tile->to, row, 0).data;
     if (from->across == bytes) {
-      memcpy(to, start, (size_t)(tile->cols * bytes));
+      const uintptr_t ahead = (uintptr_t)start + (uintptr_t)from->ahead + BQ_CACHE_LINE - 1;
+      for (int64_t at = 0; length < LONG_ROW && at < length; at += BQ_CACHE_LINE) {
+        __builtin_prefetch((const void *)(ahead + (uintptr_t)at), 0, 2);
+      }
+      memcpy(to, start, (size_t)length);
     } else {  // A row of elements that lie apart is a turned column of one-element rows.
-      const bq_window spread = {.data = start, .across = from->across};
-      t->functions->turn(&spread, (bq_view){to, bytes}, bytes, 1, tile->cols, false);
+      t->functions->turn(&(bq_turning){.from = {.data = start, .across = from->across},
+                                       .to = {to, bytes},
+                                       .element_bytes = bytes,
+                                       .rows = 1,
+                                       .cols = tile->cols});
     }
   }
 }
 
-static void move_tile(const tiling *t, bq_evaluation *tile, uint8_t *scratch) {
-  const bq_view out = tile->to;
-  const bool turns = t->across != LAST;
-  bq_window from = tile->inputs[0];
-  if (t->job->program) {
-    if (turns) tile->to = (bq_view){scratch, t->extents[t->across] * t->element_bytes};
-    t->functions->evaluate(tile);
-    from = (bq_window){.data = scratch, .down = tile->to.pitch, .across = t->element_bytes};
-  } else if (!turns) {
-    copy_tile(t, tile);
-  } else {
-    from.ahead = BQ_TURN_AHEAD;
+static void turn_tile(const tiling *t, int64_t band, bq_evaluation *tile, uint8_t *scratch) {
+  bq_window *first = &tile->inputs[0];
+  bq_turning turning = {.from = *first,
+                        .to = tile->to,
+                        .element_bytes = t->element_bytes,
+                        .rows = tile->rows,
+                        .cols = tile->cols,
+                        .streams = t->streams,
+                        .overlaps_before = t->overlap && band > 0,
+                        .overlaps_after = t->overlap && band + 1 < t->counts[LAST]};
+  // Memory should be busy while a tile is turned, so that is when one input is prefetched.
+  if (first->across == t->element_bytes && tile->cols * first->across < LONG_ROW) {
+    turning.ahead = (bq_ahead){(uintptr_t)first->data + (uintptr_t)first->ahead + BQ_CACHE_LINE - 1,
+                               first->down};
+    first->ahead = 0;
   }
-  if (turns) t->functions->turn(&from, out, t->element_bytes, tile->rows, tile->cols, t->streams);
+  if (t->job->program) {
+    tile->to = (bq_view){scratch, t->extents[t->across] * t->element_bytes};
+    t->functions->evaluate(tile);
+    turning.from = (bq_window){.data = scratch, .down = tile->to.pitch, .across = t->element_bytes};
+  }
+  t->functions->turn(&turning);
 }
 
-static void run_task(void *shared, int64_t task) {
-  const tiling *t = shared;
-  bq_arena arena;
-  _Alignas(BQ_CACHE_LINE) uint8_t scratch[TILE_BYTES];
+static void move_tiles(const tiling *t, int64_t task, bq_arena *arena, uint8_t *scratch) {
   bq_evaluation tile = {.routine = &t->routine,
-                        .arena = &arena,
+                        .arena = arena,
                         .input_count = t->job->sources.input_count,
                         .dtype = t->job->dtype};
-  bq_fill_arena(&t->routine, &arena);
   const int64_t first = task * t->tiles_per_task;
   int64_t index[BQ_MAX_AXES];
   for (int64_t loop = LAST, rest = first; loop >= 0; rest /= t->counts[t->order[loop--]]) {
@@ -187,7 +229,13 @@ static void run_task(void *shared, int64_t task) {
   }
   for (int64_t left = bq_min(t->tiles_per_task, t->tiles - first); left; left--) {
     locate_tile(t, index, &tile);
-    move_tile(t, &tile, scratch);
+    if (t->across != LAST) {
+      turn_tile(t, index[LAST], &tile, scratch);
+    } else if (t->job->program) {
+      t->functions->evaluate(&tile);
+    } else {
+      copy_tile(t, &tile);
+    }
     for (int loop = LAST; loop >= 0; loop--) {
       const int axis = t->order[loop];
       if (++index[axis] < t->counts[axis]) break;
@@ -197,15 +245,26 @@ static void run_task(void *shared, int64_t task) {
   if (t->streams) t->functions->casts->end_streaming();
 }
 
+static void run_plain_task(void *shared, int64_t task) { move_tiles(shared, task, NULL, NULL); }
+
+static void run_fused_task(void *shared, int64_t task) {
+  const tiling *t = shared;
+  bq_arena arena;
+  _Alignas(BQ_CACHE_LINE) uint8_t scratch[TILE_BYTES];
+  bq_fill_arena(&t->routine, &arena);
+  move_tiles(t, task, &arena, scratch);
+}
+
 bq_status bq_cpu_transpose(const bq_kernel *kernel, const bq_context *context, const void *given) {
   const bq_transpose_job *job = given;
   BQ_TRY(bq_refuse_plan(job->plan));
   if (job->prepares || !job->sources.elements) return BQ_OK;
   tiling t = {.job = job, .functions = kernel->detail, .element_bytes = job->element_bytes};
-  if (job->program) bq_make_routine(job->program, job->sources.scalars, &t.routine);
+  if (job->program) bq_make_routine(job->program, &job->sources, &t.routine);
   read_axes(&t);
   shape_tiles(&t);
   order_loops(&t);
-  bq_parallel_for(context->threads, bq_ceil_div(t.tiles, t.tiles_per_task), run_task, &t);
+  bq_parallel_for(context->threads, bq_ceil_div(t.tiles, t.tiles_per_task),
+                  job->program ? run_fused_task : run_plain_task, &t);
   return BQ_OK;
 }

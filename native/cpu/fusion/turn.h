@@ -28,7 +28,6 @@ BQ_INLINE void turn_elements(int bytes, const bq_window *window, bq_view to, int
   for (int64_t top = 0; top < rows; top += height) {
     const int64_t row = bq_min(top, rows - height);
     const uint8_t *start = from.data + row * from.down;
-    EACH(i, height) prefetch((bq_ahead){(uintptr_t)start, from.down}, i, from.ahead, 1);
     for (int64_t left = 0; left < cols; left += width) {
       const int64_t col = bq_min(left, cols - width);
       turn_block(bytes, start + col * bytes, from.down, bq_view_at(to, col, row * bytes));
@@ -36,51 +35,90 @@ BQ_INLINE void turn_elements(int bytes, const bq_window *window, bq_view to, int
   }
 }
 
-BQ_INLINE void copy_row(bool streams, uint8_t *to, const uint8_t *from, int64_t bytes) {
-  int64_t at = streams ? bq_min((int64_t)(-(uintptr_t)to % BQ_CACHE_LINE), bytes) : 0;
+// Prefetches a rectangle row by row, in step with other work, so that memory is always busy.
+typedef struct fetcher {
+  bq_ahead row;
+  int64_t row_bytes;
+  int64_t owed;  // bytes
+} fetcher;
+
+BQ_INLINE void fetch(fetcher *next, int64_t bytes) {
+  for (next->owed += bytes; next->owed >= next->row_bytes; next->owed -= next->row_bytes) {
+    prefetch(next->row, 0, 0, next->row_bytes);
+    next->row.address += (uintptr_t)next->row.pitch;
+  }
+}
+
+// Turns up to a cache line of each row, and fetches half as much.
+BQ_INLINE void turn_strip(int bytes, bq_window from, bq_view to, int64_t rows, int64_t cols,
+                          fetcher *next) {
+  const int64_t height = BQ_PART_BYTES / bytes;
+  if (height < 2 || rows < height || cols * bytes < BQ_CACHE_LINE || from.across != bytes) {
+    turn_elements(bytes, &from, to, rows, cols);
+    return;
+  }
+  for (int64_t top = 0; top < rows; top += height) {
+    const int64_t row = bq_min(top, rows - height);
+    fetch(next, height * BQ_CACHE_LINE / 2);
+    for (int64_t at = 0; at < BQ_CACHE_LINE; at += VECTOR_BYTES) {
+      turn_block(bytes, from.data + row * from.down + at, from.down,
+                 bq_view_at(to, at / bytes, row * bytes));
+    }
+  }
+}
+
+BQ_INLINE int64_t bytes_to_line(const uint8_t *at) {
+  return (int64_t)(-(uintptr_t)at % BQ_CACHE_LINE);
+}
+
+// Also fetches half as much.
+BQ_INLINE void write_row(bool streams, uint8_t *to, const uint8_t *from, int64_t bytes,
+                         fetcher *next) {
+  if (!streams) {
+    fetch(next, bytes / 2);
+    memcpy(to, from, (size_t)bytes);
+    return;
+  }
+  int64_t at = bq_min(bytes_to_line(to), bytes);
   if (at) memcpy(to, from, (size_t)at);
   for (; at + BQ_CACHE_LINE <= bytes; at += BQ_CACHE_LINE) {
+    fetch(next, BQ_CACHE_LINE / 2);
     EACH(i, BQ_CACHE_LINE / VECTOR_BYTES) {
-      const int64_t byte = at + i * VECTOR_BYTES;
-      (streams ? u32_stream : u32_store)(to + byte, u32_load(from + byte));
+      u32_stream(to + at + i * VECTOR_BYTES, u32_load(from + at + i * VECTOR_BYTES));
     }
   }
   if (at < bytes) memcpy(to + at, from + at, (size_t)(bytes - at));
 }
 
-// The lines that a row fills only partly cannot be streamed, so they have to be read.
-BQ_INLINE void prefetch_partial_lines(bool streams, uintptr_t start, int64_t bytes) {
-  if (!streams) return;
-  if (start % BQ_CACHE_LINE) prefetch((bq_ahead){start, 0}, 0, 0, 1);
-  if ((start + (uintptr_t)bytes) % BQ_CACHE_LINE) prefetch((bq_ahead){start, 0}, 0, bytes, 1);
-}
-
 // A cache line of each source row at a time, through a buffer: rows at a pitch that is a power of
 // two would evict each other if they were written in pieces.
-BQ_INLINE void turn_lines(int bytes, const bq_window *from, bq_view to, int64_t rows, int64_t cols,
-                          bool streams) {
-  _Alignas(BQ_CACHE_LINE) uint8_t lines[BQ_CACHE_LINE][BQ_TURNED_BYTES];
-  const int64_t width = BQ_CACHE_LINE / bytes;
-  const bool is_direct = to.pitch < BQ_TURNED_BYTES;
-  for (int64_t left = 0; left < cols; left += width) {
-    const int64_t col = bq_max(bq_min(left, cols - width), 0), count = bq_min(width, cols);
-    bq_window strip = *from;
-    strip.data += col * from->across;
-    if (is_direct) {
-      turn_elements(bytes, &strip, bq_view_at(to, col, 0), rows, count);
+BQ_INLINE void turn_lines(int bytes, bq_turning t, uint8_t *buffer) {
+  const bq_view lines = {buffer, BQ_TURNED_BYTES};
+  const int64_t width = BQ_CACHE_LINE / bytes, length = t.rows * bytes;
+  fetcher next = {t.ahead, t.ahead.address ? t.cols * bytes : INT64_MAX, 0};
+  for (int64_t left = 0; left < t.cols; left += width) {
+    const int64_t col = bq_max(bq_min(left, t.cols - width), 0), count = bq_min(width, t.cols);
+    bq_window strip = t.from;
+    strip.data += col * strip.across;
+    const bq_view to = bq_view_at(t.to, col, 0);
+    if (to.pitch == length) {  // The strip's rows are one.
+      turn_strip(bytes, strip, (bq_view){buffer, length}, t.rows, count, &next);
+      write_row(t.streams, to.data, buffer, count * length, &next);
       continue;
     }
-    turn_elements(bytes, &strip, (bq_view){(uint8_t *)lines, BQ_TURNED_BYTES}, rows, count);
+    turn_strip(bytes, strip, lines, t.rows, count, &next);
     for (int64_t i = left - col; i < count; i++) {
-      prefetch_partial_lines(streams,
-                             (uintptr_t)to.data + (uintptr_t)((col + i + BQ_CACHE_LINE) * to.pitch),
-                             rows * bytes);
-      copy_row(streams, bq_view_at(to, col + i, 0).data, lines[i], rows * bytes);
+      uint8_t *row = bq_view_at(to, i, 0).data;
+      const int64_t start = t.overlaps_before ? bytes_to_line(row) : 0;
+      const int64_t end =
+          t.overlaps_after ? length - BQ_CACHE_LINE + bytes_to_line(row + length) : length;
+      write_row(t.streams, row + start, bq_view_at(lines, i, start).data, end - start, &next);
     }
   }
 }
 
-static void turn(const bq_window *from, bq_view to, int32_t element_bytes, int64_t rows,
-                 int64_t cols, bool streams) {
-  FOR_SIZE(element_bytes, turn_lines, from, to, rows, cols, streams);
+static void turn(const bq_turning *turning) {
+  // No larger than it has to be, because an expression's wider elements leave less of the stack.
+  _Alignas(BQ_CACHE_LINE) uint8_t buffer[BQ_CACHE_LINE / turning->element_bytes * BQ_TURNED_BYTES];
+  FOR_SIZE(turning->element_bytes, turn_lines, *turning, buffer);
 }

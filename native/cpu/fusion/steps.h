@@ -1,0 +1,135 @@
+// Runs a routine on rows of whole batches of adjacent elements. Include a lanes_<isa>.h first.
+#pragma once
+
+#include "../../math/expression.h"
+#include "../casts/tiles/access.h"
+#include "tiles.h"
+
+// A batch stays in registers from step to step, so it leaves half of AVX2's for the operations.
+enum { VECTORS = BQ_LANES > 8 ? BQ_LARGEST_BATCH / BQ_LANES : 8, BATCH = VECTORS * BQ_LANES };
+
+BQ_INLINE bq_f32 f32_load(const float *from) { return f32_from_bits(u32_load(from)); }
+BQ_INLINE void f32_store(float *to, bq_f32 value) { u32_store(to, f32_bits(value)); }
+
+// A step with the address of its code. Each piece of code ends in its own jump to the next, which a
+// processor predicts much better than the one jump of a switch.
+typedef struct linked_step {
+  const void *code;
+  int32_t b_moves;  // all ones if b is an input, whose batch is at the column; slots stay
+  uint8_t b, c;
+} linked_step;
+
+// As in bq_clamp, the second operand of f32_min and f32_max wins if either is NaN.
+BQ_INLINE bq_f32 operate(uint32_t opcode, bq_f32 a, bq_f32 b, bq_f32 c) {
+  switch (opcode) {
+    case BQ_STEP_LOAD: return b;
+    case BQ_STEP_AT_MOST: return f32_min(b, a);
+    case BQ_STEP_AT_LEAST: return f32_max(b, a);
+    case BQ_STEP_RELU: return f32_max(f32_splat(0.0f), a) + 0.0f;  // -0 + 0 is +0
+    default: return bq_operate(opcode, a, b, c);
+  }
+}
+
+// The compiler drops the loads of operands that the opcode does not take.
+BQ_INLINE void operate_on_batch(uint32_t opcode, int32_t dtype, const bq_arena *arena,
+                                const linked_step *step, int64_t col, bq_f32 *batch) {
+  const bool has_b =
+      opcode != BQ_STEP_RELU && (opcode >= BQ_STEP_LOAD || bq_operand_count(opcode) > 1);
+  const bool has_c = bq_operand_count(opcode) > 2;
+  const uint8_t *b =
+      has_b ? arena->places[step->b] + (col & step->b_moves) * float_bytes(dtype) : NULL;
+  const uint8_t *c =
+      has_c ? arena->places[step->c] + (step->c < BQ_FIRST_SLOT ? 4 * col : 0) : NULL;
+  EACH(i, VECTORS) {
+    batch[i] = operate(opcode, batch[i], has_b ? load_values(dtype, b, i * BQ_LANES) : batch[i],
+                       has_c ? load_values(BQ_FLOAT32, c, i * BQ_LANES) : batch[i]);
+  }
+}
+
+BQ_INLINE void prefetch_batch(int64_t bytes, const bq_evaluation *part, const bq_arena *arena,
+                              int input, int64_t col) {
+  prefetch((bq_ahead){(uintptr_t)arena->places[input], 0}, 0,
+           col * bytes + part->inputs[input].ahead + BQ_CACHE_LINE - 1, BATCH * bytes);
+}
+
+BQ_INLINE void store_batch(int32_t dtype, bool canonical, uint8_t *to, int64_t col,
+                           const bq_f32 *batch) {
+  EACH(i, VECTORS) store_values(dtype, canonical, to, col + i * BQ_LANES, batch[i]);
+}
+
+BQ_INLINE void add_batch(const bq_evaluation *part, int64_t row, int64_t col, const bq_f32 *batch) {
+  float *sums = part->sums + (part->first_sum + row) % BQ_DBIAS_PARTIALS * BQ_SUMS_WIDTH + col;
+  EACH(i, VECTORS) f32_store(sums + i * BQ_LANES, f32_load(sums + i * BQ_LANES) + batch[i]);
+}
+
+// In two chains, to halve the wait for each comparison.
+BQ_INLINE void raise_largest(float largest[2][BQ_LANES], const bq_f32 *batch) {
+  bq_f32 chains[2] = {f32_load(largest[0]), f32_load(largest[1])};
+  EACH(i, VECTORS) chains[i % 2] = f32_max(f32_abs(batch[i]), chains[i % 2]);
+  EACH(i, 2) f32_store(largest[i], chains[i]);
+}
+
+// clang-format off
+#define EACH_DTYPE(X, opcode) X(opcode, BQ_FLOAT32) X(opcode, BQ_BFLOAT16) X(opcode, BQ_FLOAT16)
+#define EACH_OPERATION(X) \
+  EACH_DTYPE(X, BQ_STEP_LOAD) EACH_DTYPE(X, BQ_OP_ADD) EACH_DTYPE(X, BQ_OP_SUBTRACT) \
+  EACH_DTYPE(X, BQ_OP_MULTIPLY) X(BQ_OP_DIVIDE, BQ_FLOAT32) X(BQ_OP_MINIMUM, BQ_FLOAT32) \
+  X(BQ_OP_MAXIMUM, BQ_FLOAT32) X(BQ_OP_LESS, BQ_FLOAT32) X(BQ_OP_LESS_EQUAL, BQ_FLOAT32) \
+  X(BQ_OP_EQUAL, BQ_FLOAT32) X(BQ_OP_NOT_EQUAL, BQ_FLOAT32) X(BQ_OP_FMA, BQ_FLOAT32) \
+  X(BQ_OP_WHERE, BQ_FLOAT32) X(BQ_OP_NEGATE, BQ_FLOAT32) X(BQ_OP_ABS, BQ_FLOAT32) \
+  X(BQ_OP_TO_BFLOAT16, BQ_FLOAT32) X(BQ_OP_TO_FLOAT16, BQ_FLOAT32) X(BQ_OP_EXP, BQ_FLOAT32) \
+  X(BQ_OP_TANH, BQ_FLOAT32) X(BQ_OP_SIGMOID, BQ_FLOAT32) X(BQ_STEP_AT_MOST, BQ_FLOAT32) \
+  X(BQ_STEP_AT_LEAST, BQ_FLOAT32) X(BQ_STEP_RELU, BQ_FLOAT32)
+
+#define ADDRESS(opcode, dtype) [opcode][dtype] = &&opcode##_##dtype,
+#define OPERATION(opcode, dtype) \
+  opcode##_##dtype: operate_on_batch(opcode, dtype, arena, step, col, batch); NEXT_STEP;
+#define NEXT_STEP goto *(++step)->code
+#define NEXT_BATCH if ((col += BATCH) == cols) continue; goto *(step = steps)->code
+
+static void run_routine(const bq_evaluation *part) {
+  static const void *const code[BQ_STEP_OPCODES][3] = {
+      EACH_OPERATION(ADDRESS) [BQ_STEP_KEEP][BQ_FLOAT32] = &&keep};
+  linked_step steps[BQ_MAX_STEPS + BQ_MAX_INPUTS + 2], *step = steps;
+  for (int i = 0; i < part->routine->step_count; i++) {
+    const bq_step s = part->routine->steps[i];
+    *step++ = (linked_step){code[s.opcode][s.dtype], -(s.b < BQ_FIRST_SLOT), s.b, s.c};
+  }
+  for (uint8_t i = 0; i < part->input_count; i++) {
+    if (!part->inputs[i].ahead) continue;
+    *step++ = (linked_step){part->inputs[i].across == 4 ? &&prefetch_floats : &&prefetch_halves, .b = i};
+  }
+  if (part->sums) step++->code = &&sum;
+  step->code = part->amax                   ? &&measure
+               : part->dtype == BQ_BFLOAT16 ? &&store_bfloat16
+               : part->dtype == BQ_FLOAT16  ? &&store_float16
+               : part->allows_any_nan       ? &&store_bits
+                                            : &&store_float32;
+
+  bq_arena *arena = part->arena;
+  float largest[2][BQ_LANES] = {{0}};
+  bq_f32 batch[VECTORS];
+  EACH(i, VECTORS) batch[i] = f32_splat(0.0f);
+  for (int64_t row = 0, cols = part->cols; row < part->rows; row++) {
+    for (int i = 0; i < part->input_count; i++) {
+      arena->places[i] = part->inputs[i].data + row * part->inputs[i].down;
+    }
+    uint8_t *to = bq_view_at(part->to, row, 0).data;
+    int64_t col = 0;
+    goto *(step = steps)->code;
+    EACH_OPERATION(OPERATION)
+    keep: store_batch(BQ_FLOAT32, false, (uint8_t *)arena->slots[step->b - BQ_FIRST_SLOT], 0, batch); NEXT_STEP;
+    prefetch_halves: prefetch_batch(2, part, arena, step->b, col); NEXT_STEP;
+    prefetch_floats: prefetch_batch(4, part, arena, step->b, col); NEXT_STEP;
+    sum: add_batch(part, row, col, batch); NEXT_STEP;
+    measure: raise_largest(largest, batch); NEXT_BATCH;
+    store_bfloat16: store_batch(BQ_BFLOAT16, true, to, col, batch); NEXT_BATCH;
+    store_float16: store_batch(BQ_FLOAT16, true, to, col, batch); NEXT_BATCH;
+    store_float32: store_batch(BQ_FLOAT32, true, to, col, batch); NEXT_BATCH;
+    store_bits: store_batch(BQ_FLOAT32, false, to, col, batch); NEXT_BATCH;
+  }
+  for (int i = 0; part->amax && i < 2 * BQ_LANES; i++) {
+    if (largest[i % 2][i / 2] > *part->amax) *part->amax = largest[i % 2][i / 2];
+  }
+}
+// clang-format on
