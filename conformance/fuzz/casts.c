@@ -240,7 +240,7 @@ void fuzz_convert_scales(void) {
   for (bq_quantized *q = from; q <= to; q++) {
     int64_t unused, bytes = 0;
     (void)ACCEPTED(bq_quantized_size(&call.recipe, shape.rows, shape.cols, q, &unused, &bytes));
-    q->scales_bytes = field64(bytes);
+    q->scales_bytes = size_field(bytes);
     q->scales = q == from ? place_bytes(q->scales_bytes) : place(q->scales_bytes, OUTPUT);
   }
   seal_cast(&call);

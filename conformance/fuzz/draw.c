@@ -84,6 +84,12 @@ int32_t field32(int64_t valid) {
 
 int64_t field64(int64_t valid) { return spoils() ? hostile(valid, INT64_MAX, 62) : valid; }
 
+int64_t size_field(int64_t bytes) {
+  const bool is_short = one_in(16) && mood == HOSTILE;
+  may_be_refused |= is_short;
+  return field64(bytes - is_short);
+}
+
 const void *or_null(const void *valid) { return spoils() && one_in(2) ? NULL : valid; }
 
 void fill_bytes(void *start, int64_t bytes) {

@@ -23,10 +23,11 @@ uint64_t any_bits(void);
 // Mostly small, and often near a multiple at which some kernel changes its path.
 int64_t draw_length(void);
 
-// Whether to spoil the next thing. The three that follow return their argument unless so.
+// Whether to spoil the next thing. The four that follow return their argument unless so.
 bool spoils(void);
 int32_t field32(int64_t valid);
 int64_t field64(int64_t valid);
+int64_t size_field(int64_t bytes);  // a buffer's, which is often one byte short
 const void *or_null(const void *valid);
 
 // Contents come from a seed, so that one input byte stands for one choice.

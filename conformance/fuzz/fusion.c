@@ -157,7 +157,7 @@ static transposition draw_transposition(const void *sealed, const tensor_shape *
     for (int i = 0; i < shape->axes; i++) call.order[i] = field32(call.order[i]);
     call.axes = copy_of(call.order, 4 * shape->axes);
   }
-  call.out_bytes = field64(times(shape->elements, element_bytes));
+  call.out_bytes = size_field(times(shape->elements, element_bytes));
   call.out = place(call.out_bytes, OUTPUT);
   return call;
 }
@@ -275,12 +275,12 @@ static void check_result(const cast *call, const uint8_t *stored, const void *re
 static bq_fused_outputs draw_outputs(const cast *call, int64_t elements) {
   bq_fused_outputs outputs = {0};
   if (one_in(2)) {
-    outputs.result_bytes = field64(times(elements, float_bytes(call->x.dtype)));
+    outputs.result_bytes = size_field(times(elements, float_bytes(call->x.dtype)));
     outputs.result = place(outputs.result_bytes, OUTPUT);
   }
   if (call->groups.col_sizes ? spoils() : one_in(2)) {
     const int64_t width = call->groups.arrangement == BQ_STACKED ? call->x.cols : call->groups.cols;
-    outputs.dbias_bytes = field64(times(times(member_count(call), width), 4));
+    outputs.dbias_bytes = size_field(times(times(member_count(call), width), 4));
     outputs.dbias = place(outputs.dbias_bytes, OUTPUT);
   }
   return outputs;

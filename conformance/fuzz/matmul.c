@@ -79,7 +79,7 @@ static void fuzz_tiling(bool packs) {
   const bq_tiling *t = &call.tiling;
   call.sealed = or_null(SEALED(call.tiling));
   if (ACCEPTED(bq_packed_size(call.sealed, &call.packed_bytes))) CHECK(call.packed_bytes >= 0);
-  call.packed_bytes = field64(call.packed_bytes);
+  call.packed_bytes = size_field(call.packed_bytes);
   const int64_t plain_bytes = product_of(t->batch, t->rows, t->cols, plain_bits(t) / 8, 1);
   call.plain = packs ? place_bytes(plain_bytes) : place(plain_bytes, OUTPUT);
   call.packed = packs ? place(call.packed_bytes, OUTPUT) : place_bytes(call.packed_bytes);
@@ -218,8 +218,8 @@ static int4_call draw_weights(role role) {
   if (ACCEPTED(bq_int4_size(&w, &w.data_bytes, &w.scales_bytes))) {
     CHECK(w.data_bytes >= 0 && w.scales_bytes >= 0);
   }
-  w.data_bytes = field64(w.data_bytes);
-  w.scales_bytes = field64(w.scales_bytes);
+  w.data_bytes = size_field(w.data_bytes);
+  w.scales_bytes = size_field(w.scales_bytes);
   const bool is_read = role == INPUT;
   w.data = is_read ? place_bytes(w.data_bytes) : place(w.data_bytes, role);
   w.scales = is_read ? place_floats(w.scales_bytes, BQ_FLOAT32) : place(w.scales_bytes, role);
@@ -296,7 +296,7 @@ void fuzz_matmul_int4(void) {
   draw_x(&call, one_in(4) ? draw_length() : below(10));
   const int64_t outputs = times(call.x.rows, call.weights.rows);
   call.out = place(times(outputs, 4), OUTPUT);
-  call.workspace_bytes = field64(bq_matmul_int4_workspace_size(call.x.rows, call.x.cols));
+  call.workspace_bytes = size_field(bq_matmul_int4_workspace_size(call.x.rows, call.x.cols));
   call.workspace = place(call.workspace_bytes, WORKSPACE);
   const bool is_too_slow = times(outputs, call.x.cols) > MOST_PRODUCTS;
   if (!run_trial((trial){"matmul_int4", matmul_int4, &call, .is_too_slow = is_too_slow})) return;

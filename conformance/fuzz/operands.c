@@ -183,8 +183,8 @@ static void draw_sizes(const cast *call, bq_quantized *q) {
                      : bq_quantized_size(recipe, call->x.rows, call->x.cols, q, &data, &scales))) {
     CHECK(data >= 0 && scales >= 0);
   }
-  q->data_bytes = field64(data);
-  q->scales_bytes = field64(scales);
+  q->data_bytes = size_field(data);
+  q->scales_bytes = size_field(scales);
 }
 
 static void draw_scale_source(const cast *call, bq_quantized *q) {
@@ -243,7 +243,7 @@ void draw_options(cast *call, int64_t workspace_bytes) {
   options->origin_col = field64(ONE_OF(0, 16, 4096, INT64_C(1) << 31));
   options->member = field32(ONE_OF(0, 1, BQ_MEMBER_LIMIT - bq_max(member_count(call), 1)));
   if (one_in(8)) draw_noop(call);
-  options->workspace_bytes = field64(workspace_bytes);
+  options->workspace_bytes = size_field(workspace_bytes);
   options->workspace = place_aligned(options->workspace_bytes, WORKSPACE, spoils() ? 1 : 8);
 }
 
