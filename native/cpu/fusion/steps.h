@@ -46,6 +46,17 @@ BQ_INLINE void operate_on_batch(uint32_t opcode, int32_t dtype, const bq_arena *
   }
 }
 
+// The hardware does not bring short rows that lie apart to the nearest cache in time.
+BQ_INLINE const uint8_t *start_row(const bq_window *input, int64_t row, int64_t cols) {
+  const uint8_t *start = input->data + row * input->down;
+  const int64_t bytes = cols * input->across;
+  if (BQ_LANES == 1 || cols > BQ_TALL_TILE_WIDTH || input->down <= bytes) return start;
+  for (int64_t at = 0; at < bytes; at += BQ_CACHE_LINE) {
+    __builtin_prefetch((const void *)((uintptr_t)start + (uintptr_t)(2 * input->down + at)));
+  }
+  return start;
+}
+
 BQ_INLINE void prefetch_batch(int64_t bytes, const bq_evaluation *part, const bq_arena *arena,
                               int input, int64_t col) {
   prefetch((bq_ahead){(uintptr_t)arena->places[input], 0}, 0,
@@ -111,9 +122,7 @@ static void run_routine(const bq_evaluation *part) {
   bq_f32 batch[VECTORS];
   EACH(i, VECTORS) batch[i] = f32_splat(0.0f);
   for (int64_t row = 0, cols = part->cols; row < part->rows; row++) {
-    for (int i = 0; i < part->input_count; i++) {
-      arena->places[i] = part->inputs[i].data + row * part->inputs[i].down;
-    }
+    for (int i = 0; i < part->input_count; i++) arena->places[i] = start_row(&part->inputs[i], row, cols);
     uint8_t *to = bq_view_at(part->to, row, 0).data;
     int64_t col = 0;
     goto *(step = steps)->code;

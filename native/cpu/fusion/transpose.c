@@ -121,10 +121,10 @@ static void shape_tiles(tiling *t) {
   t->extents[LAST] = t->shape[LAST] * bytes > PIECE_BYTES ? piece : t->shape[LAST];
   t->streams = t->shape[0] * t->out_strides[0] >= LEAST_STREAMED;
   if (t->streams) align_tiles(t);
-  // An expression's tile is whole batches wide, and fits the scratch.
+  // An expression's tile is whole batches wide, and fits the scratch. Others can be wider.
   t->extents[t->across] = t->job->program
                               ? elements / (t->extents[LAST] + t->overlap) & -BQ_LARGEST_BATCH
-                              : elements / t->extents[LAST] & -(BQ_CACHE_LINE / bytes);
+                              : 2 * elements / t->extents[LAST] & -(BQ_CACHE_LINE / bytes);
 }
 
 // Consecutive tiles read neighbouring memory.
