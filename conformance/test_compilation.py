@@ -1,5 +1,6 @@
 """Generated kernels compile without a GPU, and are cached on disk."""
 
+import contextlib
 import dataclasses
 import os
 import struct
@@ -13,6 +14,7 @@ import pytest
 import blockquant as bq
 from blockquant import Card, Plan, ops
 from cases import BFLOAT16, FLOAT16, FLOAT32
+from faults.test_float_mode import in_mode
 
 X = np.ones((128, 128), BFLOAT16)
 HEADER = struct.Struct("8sIiQQQ")  # magic, version, capability, build, source bytes, code hash
@@ -188,3 +190,20 @@ def test_planning_finds_the_pip_package_with_no_array_on_a_gpu():
         pytest.skip("NVRTC's pip package is not installed")
     process = in_new_process(BLOCKQUANT_NVRTC="", BLOCKQUANT_CACHE="", CUDA_HOME="")
     assert (process.communicate()[1], process.returncode) == ("", 0)
+
+
+@pytest.mark.parametrize("mode", ["ftz", "up"])
+def test_the_code_does_not_depend_on_the_callers_float_mode(nvrtc, tmp_path, monkeypatch, mode):
+    """A compiler folds constants, and what it makes is kept for other processes."""
+
+    def function(x):
+        return ops.gelu(x + ops.fma(1e-39, 0.7, 1e-40)) * (ops.abs(0.1) / 7 + 3)
+
+    def compiled(folder, context):
+        monkeypatch.setenv("BLOCKQUANT_CACHE", str(folder))
+        with context:
+            bq.plan_for(bq.quantize_fused, function, X, "nvfp4", card=Card.H100, prepare=True)
+        return [parts_of(entry) for entry in sorted(folder.iterdir())]
+
+    usual = compiled(tmp_path / "usual", contextlib.nullcontext())
+    assert usual and compiled(tmp_path / "odd", in_mode(mode)) == usual
