@@ -33,7 +33,7 @@ BQ_INLINE void stage_input(int bytes, bq_window *input, int64_t rows, int64_t co
                            uint8_t *stage) {
   const bq_view to = {stage, width * bytes};
   if (is_crosswise(input)) {
-    const bq_window columns = {input->data, input->across, bytes, 0, input->dtype};
+    const bq_window columns = {input->data, input->across, bytes, 0, input->dtype, false};
     // The pieces below this one follow in these columns.
     for (int64_t col = 0; col < cols; col++) {
       prefetch((bq_ahead){(uintptr_t)input->data, input->across}, col, 3 * BQ_CACHE_LINE,
@@ -52,7 +52,7 @@ BQ_INLINE void stage_input(int bytes, bq_window *input, int64_t rows, int64_t co
     const int64_t end = row + 1 < rows ? width : bq_round_up(rows * width, BATCH) - row * width;
     gather_row(bytes, start + cols * bytes, from, 0, end - cols);
   }
-  *input = (bq_window){stage, to.pitch, bytes, 0, input->dtype};
+  *input = (bq_window){stage, to.pitch, bytes, 0, input->dtype, false};
 }
 
 // A piece is whole batches wide, or narrower than one. Then its rows are staged back to back,

@@ -52,8 +52,12 @@ static int64_t locate_rows(const bq_fused_job *job, const bq_walk *walk, int64_t
     const int64_t ahead =
         (walk->next.top - walk->area.top) * down + (walk->next.left - walk->area.left) * across;
     // An input that is the same for every row stays in the caches.
-    windows[i] = (bq_window){(const uint8_t *)input->data + offset + col * across, down, across,
-                             down ? ahead : 0, input->dtype};
+    windows[i] = (bq_window){(const uint8_t *)input->data + offset + col * across,
+                             down,
+                             across,
+                             down ? ahead : 0,
+                             input->dtype,
+                             false};
   }
   return packed ? INT64_MAX : sources->shape[last - 1] - row % sources->shape[last - 1];
 }
@@ -84,6 +88,7 @@ static void share_prefetching(bq_walk *walk, bq_evaluation *part) {
                              input->down};
     // Encoding lasts long enough to fetch two bytes for each element, but not four.
     if (bytes == 2) input->ahead = 0;
+    input->shares_ahead = true;
     return;
   }
 }

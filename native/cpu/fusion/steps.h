@@ -57,10 +57,10 @@ BQ_INLINE const uint8_t *start_row(const bq_window *input, int64_t row, int64_t 
   return start;
 }
 
-BQ_INLINE void prefetch_batch(int64_t bytes, const bq_evaluation *part, const bq_arena *arena,
-                              int input, int64_t col) {
-  prefetch((bq_ahead){(uintptr_t)arena->places[input], 0}, 0,
-           col * bytes + part->inputs[input].ahead + BQ_CACHE_LINE - 1, BATCH * bytes);
+BQ_INLINE void prefetch_batch(const bq_window *input, const uint8_t *row, int64_t col,
+                              int64_t bytes) {
+  prefetch((bq_ahead){(uintptr_t)row, 0}, 0, col * input->across + input->ahead + BQ_CACHE_LINE - 1,
+           bytes);
 }
 
 BQ_INLINE void store_batch(int32_t dtype, bool canonical, uint8_t *to, int64_t col,
@@ -108,7 +108,8 @@ static void run_routine(const bq_evaluation *part) {
   }
   for (uint8_t i = 0; i < part->input_count; i++) {
     if (!part->inputs[i].ahead) continue;
-    *step++ = (linked_step){part->inputs[i].across == 4 ? &&prefetch_floats : &&prefetch_halves, .b = i};
+    const bool is_long = part->inputs[i].across == 4 && !part->inputs[i].shares_ahead;
+    *step++ = (linked_step){is_long ? &&prefetch_long : &&prefetch_short, .b = i};
   }
   if (part->sums) step++->code = &&sum;
   step->code = part->amax                   ? &&measure
@@ -128,8 +129,8 @@ static void run_routine(const bq_evaluation *part) {
     goto *(step = steps)->code;
     EACH_OPERATION(OPERATION)
     keep: store_batch(BQ_FLOAT32, false, (uint8_t *)arena->slots[step->b - BQ_FIRST_SLOT], 0, batch); NEXT_STEP;
-    prefetch_halves: prefetch_batch(2, part, arena, step->b, col); NEXT_STEP;
-    prefetch_floats: prefetch_batch(4, part, arena, step->b, col); NEXT_STEP;
+    prefetch_short: prefetch_batch(&part->inputs[step->b], arena->places[step->b], col, 2 * BATCH); NEXT_STEP;
+    prefetch_long: prefetch_batch(&part->inputs[step->b], arena->places[step->b], col, 4 * BATCH); NEXT_STEP;
     sum: add_batch(part, row, col, batch); NEXT_STEP;
     measure: raise_largest(largest, batch); NEXT_BATCH;
     store_bfloat16: store_batch(BQ_BFLOAT16, true, to, col, batch); NEXT_BATCH;

@@ -56,6 +56,7 @@ typedef struct bq_window {
   int64_t across;
   int64_t ahead;  // to the elements to prefetch, which need not exist; 0 for none
   int32_t dtype;
+  bool shares_ahead;  // a float32 input, of which only half is to be prefetched here
 } bq_window;
 
 typedef struct bq_evaluation {

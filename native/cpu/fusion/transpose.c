@@ -165,8 +165,9 @@ static void locate_tile(const tiling *t, const int64_t *index, bq_evaluation *ti
     const int64_t *strides = t->strides[i];
     const uint8_t *data = input->data;
     for (int axis = 0; axis <= LAST; axis++) data += start[axis] * strides[axis];
-    tile->inputs[i] = (bq_window){data, strides[t->down], strides[t->across],
-                                  size[next] * strides[next], input->dtype};
+    tile->inputs[i] = (bq_window){
+        data, strides[t->down], strides[t->across], size[next] * strides[next], input->dtype,
+        false};
   }
 }
 
