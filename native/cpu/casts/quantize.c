@@ -106,6 +106,17 @@ static void quantize_tile(const bq_walk *walk, const target *to, workspace *work
   }
 }
 
+// A pair reads its tile four times, and at the usual pitches x's rows evict each other from the
+// nearest cache. Those of a copy do not.
+static void gather_tile(bq_walk *walk, bq_scratch *scratch) {
+  const bq_tile copy = bq_scratch_tile(walk, scratch, walk->tile.dtype);
+  for (int64_t row = 0; row < copy.rows; row++) {
+    memcpy(bq_view_at(copy.at, row, 0).data, bq_view_at(walk->tile.at, row, 0).data,
+           (size_t)copy.at.pitch);
+  }
+  walk->tile = copy;
+}
+
 static void quantize_region(const bq_region *region) {
   const bq_job *job = region->plan->job;
   const bq_options *options = &job->options;
@@ -121,8 +132,12 @@ static void quantize_region(const bq_region *region) {
     to->random = bq_random_of(options, bq_seed(options), bq_offset(options),
                               job->sides[side].direction, region->member);
   }
+  // A float32 copy would fill the cache, and a transform of the first side would overwrite it.
+  const bool gathers = job->side_count == 2 && job->x.dtype != BQ_FLOAT32 &&
+                       !region->plan->source && !targets[0].store.q->hadamard;
   workspace work;
   for (bq_walk walk = bq_start_walk(region); walk.area.rows; bq_advance(&walk)) {
+    if (gathers && !bq_is_ragged(&walk)) gather_tile(&walk, &work.scratch);
     for (int i = 0; i < job->side_count; i++) {
       quantize_tile(&walk, &targets[i], &work, bq_scratch_scales(&walk, &work.scratch, i));
     }
