@@ -108,7 +108,7 @@ FAULTS = [
           "step ? job->out : job->acc", "step && !job->acc ? job->out : job->acc", "test_mmt4d.py"),
 
     Fault("F16C taken for granted", "native/cpu/features.c",
-          "return c & bit_F16C;", "return true;", "test_other_cpus.py -k picks_what_it_has"),
+          "return c & bit_F16C;", "return true;", "test_other_cpus.py -k each_of_their_features"),
     Fault("overlap of one byte", "native/kernels.c",
           "second - first < (uint64_t)a->bytes", "second - first + 1 < (uint64_t)a->bytes",
           "test_abi.py"),
@@ -125,13 +125,13 @@ FAULTS = [
     Fault("spec's stochastic half step", SPEC + "formats.py",
           "(255.5 - random", "(256 - random", "test_spec.py -k 'not cpu'"),
     Fault("spec's operation order", SPEC + "scales.py",
-          "wanted = a * (g * r)", "wanted = (a * g) * r", "test_spec.py -k 'not cpu'"),
+          "wanted = a * (g * r)", "wanted = (a * g) * r", "test_spec_rules.py"),
     Fault("spec's even1 rule", SPEC + "scales.py",
-          "rounded_to_bits=1)", "rounded_to_bits=2)", "test_spec.py -k 'not cpu'"),
+          "rounded_to_bits=1)", "rounded_to_bits=2)", "test_spec_rules.py"),
     Fault("spec's codes of a NaN block", SPEC + "casts.py",
-          "codes[spoiled] = 0", "pass", "test_spec.py -k 'not cpu'"),
+          "codes[spoiled] = 0", "pass", "test_spec_rules.py"),
     Fault("spec's Hadamard order", SPEC + "hadamard.py",
-          "in (1, 2, 4, 8)", "in (1, 2, 8, 4)", "test_spec.py -k 'not cpu'"),
+          "in (1, 2, 4, 8)", "in (1, 2, 8, 4)", "test_spec_rules.py"),
     Fault("spec's Philox constant", SPEC + "stochastic.py",
           "0xCD9E8D57", "0xCD9E8D55", "test_spec.py -k 'not cpu'"),
     Fault("spec's dbias order", SPEC + "fusion.py",
@@ -139,7 +139,7 @@ FAULTS = [
           "test_quantize_fused.py -k order_of_dbias"),
     Fault("spec's int4 zero point", SPEC + "int4.py",
           "np.rint(_quotient(below, scales))", "np.floor(_quotient(below, scales) + 0.5)",
-          "test_int4_weights.py -k 'known_groups and spec'"),
+          "test_int4_weights.py -k 'ties_to_even and spec'"),
 ]
 # fmt: on
 

@@ -228,6 +228,16 @@ def test_a_bad_call_gets_a_status_and_writes_nothing(entry, changes, message):
         output.assert_untouched()
 
 
+@pytest.mark.parametrize("shared", [0, 1])
+@pytest.mark.parametrize("data_first", [False, True])
+def test_buffers_may_touch_but_not_share_a_byte(data_first, shared):
+    call, both = Call(), np.zeros(512 + 64, np.uint8)
+    starts = (0, 512 - shared) if data_first else (64 - shared, 0)
+    call.q.data, call.q.scales = (both.ctypes.data + start for start in starts)
+    assert call.whole() == (lib.BQ_INVALID_ARGUMENT if shared else lib.BQ_OK)
+    assert not shared or text(lib.bq_last_error()) == "scales overlaps data"
+
+
 @pytest.mark.parametrize("argument", ["recipe", "x", "q", "groups"])
 def test_a_null_struct_gets_a_status(argument):
     call = Call()

@@ -56,6 +56,14 @@ def test_known_groups(lib):
     assert (codes.tolist(), scales.item(), zeros.item()) == ([[0, 7, 8, 10, 15]], 1, 8)
 
 
+@both
+def test_a_zero_point_ties_to_even(lib):
+    w = np.array([[-below, 15 - below] for below in (0.5, 1.5, 2.5, 7.5)], np.float32)
+    w *= 15  # so that each end's share of the scale is exact
+    _, scales, zeros = lib.unpack_int4(lib.quantize_int4(w))
+    assert (scales.ravel().tolist(), zeros.ravel().tolist()) == ([15] * 4, [0, 2, 2, 8])
+
+
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
 def test_values_move_by_half_a_step_at_most(group_size, symmetric):

@@ -246,6 +246,13 @@ def test_an_older_x86_picks_what_it_has(older_x86):
     assert bq.last_kernel() == f"quantize_{isas[0]}"
 
 
+@pytest.mark.parametrize("feature", ["avx2", "fma", "f16c", "bmi2"])
+def test_avx2_kernels_need_each_of_their_features(x86_replay, feature):
+    model = OLDER_X86["AVX2"][0].replace(f"+{feature}", f"-{feature}")
+    with emulated(["qemu-x86_64", "-cpu", model, x86_replay, LIBRARY_PATH]):
+        assert [kernel.name for kernel in HOST.kernels("quantize")] == ["quantize_portable"]
+
+
 def check_every_operation():
     for make in CALLS.values():
         call = make(cases.random_values((35, 70), cases.BFLOAT16, 0))
