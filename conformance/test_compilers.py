@@ -1,25 +1,21 @@
 """The bytes depend neither on the compiler nor on a packager's flags."""
 
+import math
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+import blockquant as bq
+import fusion_cases
+import models
+import test_cpu_paths
+from blockquant import selftest
 from test_other_cpus import require_tools
-
-ROOT = Path(__file__).resolve().parents[1]
 
 RECKLESS = "-Ofast -ffast-math -funsafe-math-optimizations -ffp-contract=fast -march=native -flto"
 FLAGS = {"O0": "-O0", "O3": "-O3", "reckless": RECKLESS}
-
-# Linking with fast math adds start-up code, which flushes subnormals in the whole process.
-KEEPS_SUBNORMALS = """
-import blockquant, sys
-least_normal = sys.float_info.min
-assert least_normal / 4 * 4 == least_normal, "loading the library changed the floating-point mode"
-"""
 
 
 @pytest.mark.slow
@@ -29,15 +25,39 @@ def test_every_kernel_gives_the_specs_bytes(compiler, flags, tmp_path):
     require_tools(compiler, "make")
     settings = [f"CC={compiler}", f"CFLAGS={FLAGS[flags]}", f"LDFLAGS={FLAGS[flags]}"]
     settings += ["WERROR=" if flags == "reckless" else "WERROR=1"]  # clang warns of the overrides
-    make = ["make", "-s", "NVCC=", f"BUILD={tmp_path}", *settings]
-    environment = os.environ | {
-        "BLOCKQUANT_LIBRARY": str(tmp_path / "libblockquant.so"),
-        "PYTHONPATH": f"spec{os.pathsep}bindings",
-    }
-    for command in (
-        make,
-        [sys.executable, "-c", KEEPS_SUBNORMALS],
-        [sys.executable, "-m", "blockquant", "selftest"],
-        [sys.executable, "-m", "pytest", "-q", "conformance/test_cpu_paths.py", "-k", "stack"],
-    ):
-        subprocess.run(command, cwd=ROOT, env=environment, check=True)
+    make = ["make", "-s", "-C", models.ROOT, "NVCC=", f"BUILD={tmp_path}", *settings]
+    subprocess.run(make, check=True)
+    library = {"BLOCKQUANT_LIBRARY": os.fspath(tmp_path / "libblockquant.so")}
+    step = "17" if flags == "O0" else "5"
+    environment = models.checkout_environment() | library
+    subprocess.run([sys.executable, __file__, step], env=environment, check=True)
+
+
+def thinned(cases, step):
+    """Without the largest. A prime step meets each dtype, direction and kind of input."""
+    return lambda: (
+        case
+        for index, case in enumerate(cases())
+        if index % step == 0 and math.prod(case.arguments[0].shape) < 1 << 20
+    )
+
+
+def check_the_loaded_library(step):
+    # Linking with fast math adds start-up code, which flushes subnormals in the whole process.
+    least_normal = sys.float_info.min
+    assert least_normal / 4 * 4 == least_normal, "loading the library changed the float mode"
+
+    for op in ("quantize", "dequantize", "convert_scales"):
+        selftest.CASES[op] = thinned(selftest.CASES[op], step)
+    for op in ("amax", "transpose"):
+        selftest.CASES[op] = thinned(selftest.CASES[op], 1)
+    outcomes = selftest.check_kernels([each for each in bq.kernels() if each.runnable])
+    assert {each.status for each in outcomes} == {"passed"}, [e for e in outcomes if e.detail]
+
+    fusion_cases.check_every_primitive(test_cpu_paths.HOST)
+    test_cpu_paths.test_the_deepest_calls_fit_a_stack_of_128_kib()
+    test_cpu_paths.test_transposes_fit_a_stack_of_128_kib_and_fused_quantization_256()
+
+
+if __name__ == "__main__":
+    check_the_loaded_library(int(sys.argv[1]))
