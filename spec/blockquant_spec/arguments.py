@@ -99,7 +99,7 @@ def scale_number(given: GivenScale) -> float:
     argument, value = given
     if type(value) is not float:
         is_scalar = math.prod(getattr(value, "shape", ())) == 1 and hasattr(value, "__float__")
-        if not is_scalar or isinstance(value, bool | complex | np.complexfloating):
+        if not is_scalar or isinstance(value, (bool, complex, np.complexfloating)):
             raise TypeError(f"{argument} is {value!r}; expected a number or a one-element array")
         value = _only_element(value) if hasattr(value, "item") else float(value)
     if argument == "amax":

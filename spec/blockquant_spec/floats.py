@@ -14,6 +14,7 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
     "float16": np.dtype(np.float16),
 }
+_FLOAT_NAMES = tuple(FLOAT_TYPES)  # torch.compile cannot read a dict that holds ml_dtypes' types
 
 ONE = np.float32(1)
 LARGEST = np.finfo(np.float32).max
@@ -30,11 +31,15 @@ def type_name(dtype: Any) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
 
-def float_type(dtype: Any, argument: str) -> np.dtype[Any]:
+def float_name(dtype: Any, argument: str) -> str:
     name = type_name(dtype)
-    if name not in FLOAT_TYPES:
+    if name not in _FLOAT_NAMES:
         raise TypeError(f"{argument} is {name}; expected float32, bfloat16 or float16")
-    return FLOAT_TYPES[name]
+    return name
+
+
+def float_type(dtype: Any, argument: str) -> np.dtype[Any]:
+    return FLOAT_TYPES[float_name(dtype, argument)]
 
 
 def round_to(dtype: np.dtype[Any], values: Floats) -> Floats:

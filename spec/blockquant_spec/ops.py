@@ -7,7 +7,7 @@ gives 1 or 0. A derivative is that of the activation alone: multiply it by the g
 import math
 from typing import Any, TypeAlias
 
-from .floats import float_type
+from .floats import float_name
 from .tracing import Value, apply, lift
 
 Operand: TypeAlias = Value | float
@@ -56,7 +56,7 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
 
 def cast(x: Operand, dtype: Any) -> Value:
     """The nearest value of float32, bfloat16 or float16, held as a float32 again."""
-    name = float_type(dtype, "dtype").name
+    name = float_name(dtype, "dtype")
     return lift(x) if name == "float32" else apply(f"to_{name}", x)
 
 
@@ -105,12 +105,12 @@ def _gelu_gate(x: Value) -> Value:
 
 def dsigmoid(x: Operand) -> Value:
     s = sigmoid(x)
-    return fma(-s, s, s)
+    return fma(neg(s), s, s)
 
 
 def dtanh(x: Operand) -> Value:
     t = tanh(x)
-    return fma(-t, t, 1)
+    return fma(neg(t), t, 1)
 
 
 def drelu(x: Operand) -> Value:
@@ -126,7 +126,7 @@ def dgelu(x: Operand) -> Value:
     x = lift(x)
     s = _gelu_gate(x)
     slope = fma(minimum(x * x, 256), 3 * _GELU_CUBIC, _GELU_LINEAR)
-    return fma(fma(-s, s, s) * x, slope, s)
+    return fma(fma(neg(s), s, s) * x, slope, s)
 
 
 def dquick_gelu(x: Operand) -> Value:

@@ -123,9 +123,9 @@ def partition(shape: Sequence[int], group_rows: Any, group_cols: Any) -> Partiti
     fixed = {
         argument: checks.integer(argument, sizes, SIZE_LIMIT)
         for argument, sizes in named.items()
-        if isinstance(sizes, int | np.integer)
+        if isinstance(sizes, (int, np.integer))
     }
-    counts = {_length(argument, named[argument]) for argument in named.keys() - fixed.keys()}
+    counts = {_length(name, sizes) for name, sizes in named.items() if name not in fixed}
     if len(counts) != 1:
         raise ValueError(
             f"group_rows and group_cols list {sorted(counts)} members; expected two arrays of "
@@ -152,7 +152,7 @@ def _expect_axes(shape: tuple[int, ...], axes: int, expected: str) -> None:
 
 
 def _length(argument: str, sizes: Any) -> int:
-    if isinstance(sizes, tuple | list):
+    if isinstance(sizes, (tuple, list)):
         sizes = np.array(sizes, dtype=None if sizes else np.int64)
     dtype, shape = type_name(getattr(sizes, "dtype", type(sizes))), getattr(sizes, "shape", ())
     if not dtype.startswith(("int", "uint")) or len(shape) != 1:

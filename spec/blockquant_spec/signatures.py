@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import checks
-from .floats import float_type
+from .floats import float_name
 from .partition import Partition, partition
 from .tracing import Leaf, Program
 
@@ -34,31 +34,41 @@ class Signature(NamedTuple):
 
 def input_list(inputs: Any) -> Sequence[Any]:
     """A single input need not be in a tuple."""
-    return inputs if isinstance(inputs, tuple | list) else (inputs,)
+    return inputs if isinstance(inputs, (tuple, list)) else (inputs,)
 
 
 def signature(
     program: Program, shapes: Sequence[Shape], dtypes: Sequence[str], dtype: Any = None
 ) -> Signature:
     """The result of a program on these arguments. Those with no axes are scalars."""
-    names = {
-        float_type(name, f"the dtype of inputs[{index}]").name
-        for index, (shape, name) in enumerate(zip(shapes, dtypes, strict=True))
-        if shape
-    }
-    if not names:
-        raise ValueError("inputs has no array; expected at least one, with at least one axis")
-    if dtype is None:
-        dtype = names.pop() if len(names) == 1 else "float32"
+    name = result_dtype(shapes, dtypes, dtype)
     for leaves in program.splits:
         _check_split([_window(leaf, shapes).shape for leaf in sorted(leaves)])
     windows = tuple(_window(leaf, shapes) for leaf in program.leaves)
     arrays = {window for window in windows if window.shape}
     check_counts(len(arrays), len(set(windows) - arrays))
-    shape = _broadcast([window.shape for window in windows])
+    shape = result_shape(program.leaves, shapes)
     check_rank("the result", shape)
     checks.element_count("the result", shape)
-    return Signature(shape, float_type(dtype, "dtype").name, windows)
+    return Signature(shape, name, windows)
+
+
+def result_dtype(shapes: Sequence[Shape], dtypes: Sequence[Any], dtype: Any) -> str:
+    names = [
+        float_name(name, f"the dtype of inputs[{index}]")
+        for index, (shape, name) in enumerate(zip(shapes, dtypes, strict=True))
+        if shape
+    ]
+    if not names:
+        raise ValueError("inputs has no array; expected at least one, with at least one axis")
+    if dtype is None:
+        return names[0] if len(set(names)) == 1 else "float32"
+    return float_name(dtype, "dtype")
+
+
+def result_shape(leaves: Sequence[Leaf], shapes: Sequence[Shape]) -> Shape:
+    """It hashes no size, so they may be torch's symbolic ones."""
+    return _broadcast([_window(leaf, shapes).shape for leaf in leaves])
 
 
 def check_counts(arrays: int, scalars: int) -> None:
@@ -84,7 +94,7 @@ def permutation(axes: Any, rank: int) -> Shape:
     """As in numpy: None reverses the axes, and negative ones count from the end."""
     if axes is None:
         return tuple(reversed(range(rank)))
-    if not isinstance(axes, tuple | list | range | np.ndarray):
+    if not isinstance(axes, (tuple, list, range, np.ndarray)):
         raise TypeError(f"axes is {axes!r}; expected a sequence of integers, or None")
     if len(axes) == rank:
         order = tuple(checks.integer("an entry of axes", each, rank, -rank) % rank for each in axes)
@@ -114,10 +124,10 @@ def _broadcast(shapes: list[Shape]) -> Shape:
     """numpy's own cannot tell shapes that clash from a result that is too large."""
     result = []
     for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
-        others = set(sizes) - {1}
-        if len(others) > 1:
+        others = [size for size in sizes if size != 1]
+        if any(size != others[0] for size in others[1:]):
             raise ValueError(f"the inputs have shapes {shapes}, which do not broadcast")
-        result.append(others.pop() if others else 1)
+        result.append(others[0] if others else 1)
     return tuple(result[::-1])
 
 

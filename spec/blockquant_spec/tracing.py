@@ -1,4 +1,7 @@
-"""Turns a Python function over `ops` into a program."""
+"""Turns a Python function over `ops` into a program.
+
+torch.compile follows the code that builds a Value, so that code keeps to plain Python.
+"""
 
 import dataclasses
 import inspect
@@ -11,6 +14,7 @@ import numpy as np
 from .float_mode import in_default_float_mode
 
 MAX_INSTRUCTIONS = 128
+TEXT_VERSION = 1
 
 
 class Leaf(NamedTuple):
@@ -34,6 +38,13 @@ class Program:
     leaves: tuple[Leaf, ...]
     instructions: tuple[Instruction, ...]
     splits: frozenset[frozenset[Leaf]]  # leaves that `ops.halves` cut together
+    text: str = dataclasses.field(init=False, repr=False, compare=False)  # see program_text.py
+
+    def __post_init__(self) -> None:
+        splits = sorted(" ".join(map(_leaf_text, sorted(each))) for each in self.splits)
+        steps = [" ".join([opcode, *map(str, operands)]) for opcode, operands in self.instructions]
+        lists = map(",".join, (map(_leaf_text, self.leaves), splits, steps))
+        object.__setattr__(self, "text", ";".join([f"{TEXT_VERSION};{self.arguments}", *lists]))
 
     def __str__(self) -> str:
         lines = []
@@ -48,6 +59,10 @@ class Program:
         return "\n".join(lines)
 
 
+def _leaf_text(leaf: Leaf) -> str:
+    return ".".join(map(str, (leaf.argument, *leaf.halves)))
+
+
 def _operator(opcode: str, swapped: bool = False) -> Callable[["Value", Any], Any]:
     return lambda a, b: apply(opcode, b, a) if swapped else apply(opcode, a, b)
 
@@ -60,7 +75,7 @@ class Value:
 
     def __init__(self, opcode: str, operands: tuple["Value", ...] = (), detail: Any = None) -> None:
         self.opcode, self.operands = opcode, operands
-        self.detail = detail  # a Leaf, a constant's bits, or which "half"
+        self.detail = detail  # a Leaf, a constant's value, or which "half"
         self.depth: int = 1 + max([each.depth for each in operands], default=0)
         if self.depth > MAX_INSTRUCTIONS:
             _refuse_length()
@@ -134,7 +149,7 @@ def lift(operand: Any, role: str = "an operand") -> Value:
             f"{role} is a {type(operand).__name__}; expected a number, or an expression of the "
             "function's arguments. Arrays go in `inputs`."
         )
-    return Value("constant", detail=int(to_float32(operand).view(np.uint32)))
+    return Value("constant", detail=float(operand))
 
 
 def apply(opcode: str, *operands: Any) -> Value:
@@ -198,7 +213,7 @@ class _Writer:
             leaf = Leaf(value.detail.argument, halves)
             operands, leaves = [self.leaves.setdefault(leaf, len(self.leaves))], frozenset([leaf])
         elif value.opcode == "constant":
-            operands = [value.detail]
+            operands = [int(to_float32(value.detail).view(np.uint32))]
         else:
             written = [self.write(each, halves) for each in value.operands]
             operands = [position for position, _ in written]
