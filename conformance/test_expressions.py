@@ -280,3 +280,10 @@ def test_bad_expressions(package, f, inputs, error, words):
         package.transpose_fused(f, inputs)
     with pytest.raises(error, match=words):
         package.quantize_fused(f, inputs, "mxfp8")
+
+
+def test_ops_is_a_module_of_blockquant():
+    from blockquant.ops import relu
+
+    assert relu is spec.ops.relu
+    assert set(vars(bq.ops)) >= {name for name in vars(spec.ops) if not name.startswith("_")}

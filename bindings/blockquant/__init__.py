@@ -8,11 +8,11 @@ from blockquant_spec import (
     Quantized,
     Recipe,
     __version__,
-    ops,
     recipe,
     trace,
 )
 
+from . import ops
 from .casts import amax, convert_scales, dequantize, quantize
 from .dispatch import Kernel, get_threads, kernels, last_kernel, set_threads, use_kernel
 from .fusion import quantize_fused, transpose, transpose_fused
