@@ -133,7 +133,7 @@ def dequantize(
     """
     if not isinstance(q, Quantized | Grouped):
         raise TypeError(f"q is a {type(q).__name__}; expected a Quantized or a Grouped")
-    _, _, place = locate("q.data", q.data, stream)
+    codes, codes_view, place = locate("q.data", q.data, stream)
     name = None if dtype is None else float_type(dtype, "dtype").name
     if out is None:
         out = place.empty(q.shape, name or "float32", zeroed=isinstance(q, Grouped))
@@ -150,14 +150,17 @@ def dequantize(
 
     geometry = q.geometry
     keep: list[Any] = []
-    data = place.input_address("q.data", q.data, geometry.data_shape, "uint8", keep)
+    data = place.input_address("q.data", codes, geometry.data_shape, "uint8", keep, codes_view)
     tensor_scale = 0
     if q.tensor_scale_kind is not None:
         scale = q.tensor_scale
         if isinstance(scale, int | float | np.generic) or (place.on_gpu and not is_on_gpu(scale)):
             scale = place.upload(np.array(scale, np.float32))
         tensor_scale = place.input_address("q.tensor_scale", scale, (), "float32", keep)
-    source = operands.side_of(geometry).struct(data, _scales_address(q, place, keep), tensor_scale)
+    scales = place.input_address(
+        "q.scales", q.scales, geometry.scales_shape, geometry.scales_dtype, keep
+    )
+    source = operands.side_of(geometry).struct(data, scales, tensor_scale)
     matrix = operands.output_matrix(view, geometry.rows, geometry.cols)
     check(lib.bq_dequantize(call, operands.recipe_struct(q.recipe), source, matrix))
     return out
@@ -177,7 +180,7 @@ def convert_scales(
     """
     if not isinstance(q, Quantized):
         raise TypeError(f"q is a {type(q).__name__}; expected a Quantized")
-    _, _, place = locate("q.scales", q.scales, stream)
+    old, view, place = locate("q.scales", q.scales, stream)
     geometry = dataclasses.replace(q.geometry, scale_layout=scale_layout)
     shape, dtype = geometry.scales_shape, geometry.scales_dtype
     if out is None:
@@ -185,7 +188,8 @@ def convert_scales(
     elif not isinstance(out, Quantized) or out.geometry != geometry:
         raise ValueError(f"out is {out!r}; expected {q!r} with scale_layout {scale_layout!r}")
     keep: list[Any] = []
-    source = operands.side_of(q.geometry).struct(0, _scales_address(q, place, keep), 0)
+    address = place.input_address("q.scales", old, q.geometry.scales_shape, dtype, keep, view)
+    source = operands.side_of(q.geometry).struct(0, address, 0)
     scales = place.output_address("out.scales", out.scales, shape, dtype)
     target = operands.side_of(geometry).struct(0, scales, 0)
     call, recipe = context("convert_scales", place, threads), operands.recipe_struct(q.recipe)
@@ -236,11 +240,4 @@ def _output_struct(side: Side, q: Quantized, place: Place, source: tuple[Any, ..
         address("out.scales", q.scales, geometry.scales_shape, geometry.scales_dtype),
         address("out.tensor_scale", q.tensor_scale, (), "float32") if side.has_tensor_scale else 0,
         source,
-    )
-
-
-def _scales_address(q: Quantized, place: Place, keep: list[Any]) -> int:
-    geometry = q.geometry
-    return place.input_address(
-        "q.scales", q.scales, geometry.scales_shape, geometry.scales_dtype, keep
     )

@@ -83,9 +83,17 @@ class Place(ABC):
         return array, view
 
     def input_address(
-        self, argument: str, array: Any, shape: tuple[int, ...], dtype: str, keep: list[Any]
+        self,
+        argument: str,
+        array: Any,
+        shape: tuple[int, ...],
+        dtype: str,
+        keep: list[Any],
+        view: View | None = None,
     ) -> int:
-        array, view = self.read(argument, array)
+        """`view` is for an array that `locate` has already viewed."""
+        if view is None or view.strides is not None:
+            array, view = self.read(argument, array)
         keep.append(array)
         return _matching(argument, view, shape, dtype).address
 
