@@ -14,7 +14,7 @@ from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import blockquant.torch as bt  # noqa: E402
-from torch_results import assert_same, host, randn  # noqa: E402
+from torch_results import assert_same, compiled, host, put, randn  # noqa: E402
 
 PAIR = ("row", "transpose")
 COMPOSED = spec.recipe("nvfp4:modelopt").replace(name="mine;1", block=32, ties="away")
@@ -46,19 +46,6 @@ GROUPS = {
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-
-
-def put(value, device):
-    if isinstance(value, dict):
-        return {key: put(each, device) for key, each in value.items()}
-    if isinstance(value, tuple):
-        return tuple(put(each, device) for each in value)
-    is_array = isinstance(value, np.generic | np.ndarray)
-    return torch.tensor(np.asarray(value), device=device.name) if is_array else value
-
-
-def compiled(function, backend="aot_eager", **options):
-    return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
 def round_trip(module, name, x, recipe, options):
@@ -120,6 +107,12 @@ def test_every_operator_passes_opcheck(device):
         bt.quantize_grouped(x, recipe, group_rows=sizes, out=groups, **options)
         bt.dequantize(pair[1]), bt.dequantize(groups[1]), bt.convert_scales(pair[0], "128x4")
         bt.amax(x, hadamard="col"), bt.fake_quantize(x.clone().requires_grad_(), "mxfp4")
+        gated = (lambda x, k, b: spec.ops.swiglu(x * k) + b, (x[:, :64], 0.5, x[0, 0]))
+        for groups in ({}, {"group_rows": sizes}):
+            fused = options | groups | {"unquantized": True, "dbias": True}
+            out = bt.quantize_fused(*gated, recipe, **fused)
+            bt.quantize_fused(*gated, recipe, out=out, **fused)
+        bt.transpose_fused(*gated), bt.transpose(x.clone().requires_grad_())
     names = torch._C._dispatch_get_all_op_names()
     assert {operator.name() for operator, _ in recorder.calls} == {
         name for name in names if name.startswith("blockquant::")
@@ -182,6 +175,19 @@ def test_fake_quantize_is_exact_forwards_and_the_identity_backwards(compiles, de
     y.backward(gradient)
     assert_same(y, spec.dequantize(spec.quantize(host(x), "nvfp4", **options), "bfloat16"))
     assert_same(x.grad, gradient)
+
+
+def test_torch_func_takes_fake_quantize():
+    x, weights = randn(3, 8, 64), randn(8, 64, seed=1)
+    want = [spec.dequantize(spec.quantize(each, "nvfp4"), "bfloat16") for each in host(x)]
+
+    def loss(x):
+        y = bt.fake_quantize(x, "nvfp4")
+        return (y * weights).sum(), y
+
+    gradient = torch.func.grad(loss, has_aux=True)
+    assert_same(gradient(x[0]), (weights, want[0]))
+    assert_same(torch.func.vmap(gradient)(x), (weights.expand(x.shape), np.stack(want)))
 
 
 def test_an_exported_program_can_be_saved_with_a_composed_recipe():

@@ -6,7 +6,7 @@ import torch
 from blockquant_spec.oracle.storage import to_numpy
 from devices import assert_same_bits
 
-ARRAYS = ("data", "scales", "tensor_scale")
+ARRAYS = ("data", "scales", "tensor_scale", "unquantized", "dbias")
 GROUP_ARRAYS = ("data_offsets", "scale_offsets", "member_rows", "member_cols", "status")
 
 
@@ -24,6 +24,19 @@ def host(value):
     if isinstance(value, tuple):
         return tuple(map(host, value))
     return to_numpy("value", value.detach())[0] if isinstance(value, torch.Tensor) else value
+
+
+def put(value, device):
+    if isinstance(value, dict):
+        return {key: put(each, device) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(put(each, device) for each in value)
+    is_array = isinstance(value, np.generic | np.ndarray)
+    return torch.tensor(np.asarray(value), device=device.name) if is_array else value
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
 def assert_same(got, want):

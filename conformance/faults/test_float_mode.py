@@ -159,16 +159,23 @@ def test_torch_operators_under_set_flush_denormal():
 
     x, amaxes = torch.from_numpy(TINY), (1e-39, np.float32(1e-39), torch.tensor(1e-39))
     q = spec.quantize(TINY, "nvfp4", amax=1e-39)
+
+    def add_tiny(x, k):
+        return x + k + 3e-39
+
     assert torch.set_flush_denormal(True)
     try:
         results = [operators.quantize(x, "nvfp4", amax=each) for each in amaxes]
         decoded = operators.fake_quantize(x, "mxfp8")
+        sums = [operators.transpose_fused(add_tiny, (x, each)) for each in amaxes]
     finally:
         torch.set_flush_denormal(False)
     for result in results:
         assert_same_bits(result.data, q.data, "data")
         assert_same_bits(result.tensor_scale, q.tensor_scale, "tensor_scale")
     assert_same_bits(decoded, spec.dequantize(spec.quantize(TINY, "mxfp8")), "values")
+    for result in sums:
+        assert_same_bits(result, spec.transpose_fused(add_tiny, (TINY, 1e-39)), "sums")
 
 
 def test_the_specs_constants_do_not_depend_on_the_mode_at_import():

@@ -98,6 +98,10 @@ def test_torch_operators():
         lambda: operators.fake_quantize(x, "nvfp4"),
         lambda: operators.quantize_grouped(x, "nvfp4", group_rows=[1]),
         lambda: operators.amax(x),
+        lambda: operators.transpose(x),
+        lambda: operators.transpose_fused(bq.ops.maximum, (x[:, :1], x[:1])),
+        lambda: operators.quantize_fused(bq.ops.maximum, (x[:, :1], x[:1]), "nvfp4"),
+        lambda: operators.quantize_fused(bq.ops.neg, x, "nvfp4", group_rows=[1]),
     ):
         with pytest.raises(ValueError, match=LIMIT):
             call()

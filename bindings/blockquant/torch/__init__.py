@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
 
 from .casts import amax, convert_scales, dequantize, fake_quantize, quantize, quantize_grouped
 from .dtypes import from_views, scaled_mm_operands, views
+from .fusion import quantize_fused, transpose, transpose_fused
 from .sharded import gather, quantize_sharded
 
 __all__ = [
@@ -21,8 +22,11 @@ __all__ = [
     "from_views",
     "gather",
     "quantize",
+    "quantize_fused",
     "quantize_grouped",
     "quantize_sharded",
     "scaled_mm_operands",
+    "transpose",
+    "transpose_fused",
     "views",
 ]

@@ -7,15 +7,21 @@ import torch
 from torch import Tensor
 
 from blockquant_spec import Grouped, Quantized, Recipe, arguments, checks
-from blockquant_spec.floats import float_type
+from blockquant_spec.floats import float_name
 from blockquant_spec.geometry import DIRECTIONS, Geometry
 from blockquant_spec.hadamard import DEFAULT_SIGNS
-from blockquant_spec.partition import partition
+from blockquant_spec.partition import Partition, partition
 
 from .operators import ops
-from .schema import arrays_of, each_of, flatten_options, recipe_text, results_from
-
-_FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+from .schema import (
+    arrays_of,
+    each_of,
+    flatten_groups,
+    flatten_options,
+    group_sizes,
+    recipe_text,
+    results_from,
+)
 
 
 def quantize(x: Tensor, recipe: str | Recipe, *, out: Any = None, **options: Any) -> Any:
@@ -24,7 +30,7 @@ def quantize(x: Tensor, recipe: str | Recipe, *, out: Any = None, **options: Any
     wanted, flat = flatten_options(x.shape, x.device, recipe, **options)
     if out is None:
         return results_from(ops.quantize(x, *flat), wanted, x.shape)
-    ops.quantize_into(_earlier_arrays(out, Quantized, wanted, x.shape), x, *flat)
+    ops.quantize_into(earlier_arrays(out, wanted, x.shape), x, *flat)
     return out
 
 
@@ -35,7 +41,27 @@ def fake_quantize(x: Tensor, recipe: str | Recipe, **options: Any) -> Tensor:
         raise ValueError(f"direction is {options['direction']!r}; fake_quantize takes only one")
     if options.get("noop") is not None:
         raise TypeError("noop was given, but fake_quantize has no earlier result to keep")
+    if torch._C._are_functorch_transforms_active():
+        return _StraightThrough.apply(x, ops.fake_quantize(x.detach(), *flat))
     return ops.fake_quantize(x, *flat)
+
+
+class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
+    """torch.func cannot use the gradient that is registered with a custom operator."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, rounded: Tensor) -> Tensor:
+        return rounded.clone()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        """The gradient depends on neither."""
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 def quantize_grouped(
@@ -51,17 +77,11 @@ def quantize_grouped(
     """blockquant.quantize_grouped. Spare capacity is zero, or is left alone in `out`."""
     x = checked_tensor("x", x).detach()
     wanted, flat = flatten_options((0, 0), x.device, recipe, **options)
-    (rows, fixed_rows), (cols, fixed_cols) = _sizes(group_rows), _sizes(group_cols)
-    parts = partition(
-        x.shape, fixed_rows if rows is None else rows, fixed_cols if cols is None else cols
-    )
-    flat = (rows, cols, fixed_rows, fixed_cols, cumulative, *flat)
+    groups = flatten_groups(group_rows, group_cols, cumulative)
+    parts = partition(x.shape, *group_sizes(*groups[:4]))
     if out is None:
-        return results_from(ops.quantize_grouped(x, *flat), wanted, x.shape, parts)
-    arrays = _earlier_arrays(out, Grouped, wanted, x.shape)
-    if any(tuple(g.partition) != tuple(parts) for g in each_of(out)):
-        raise ValueError(f"out is {out!r}; expected {parts.members} {parts.arrangement} members")
-    ops.quantize_grouped_into(arrays, x, *flat)
+        return results_from(ops.quantize_grouped(x, *groups, *flat), wanted, x.shape, parts)
+    ops.quantize_grouped_into(earlier_arrays(out, wanted, x.shape, parts), x, *groups, *flat)
     return out
 
 
@@ -71,9 +91,7 @@ def dequantize(
     """blockquant.dequantize."""
     if not isinstance(q, (Quantized, Grouped)):
         raise TypeError(f"q is a {type(q).__name__}; expected a Quantized or a Grouped")
-    if not any(dtype is each for each in _FLOATS.values()):
-        is_name = isinstance(dtype, str) and dtype in _FLOATS
-        dtype = _FLOATS[dtype if is_name else float_type(dtype, "dtype").name]
+    dtype = getattr(torch, float_name(dtype, "dtype"))
     data, scales = checked_tensor("q.data", q.data), checked_tensor("q.scales", q.scales)
     tensor_scale = q.tensor_scale
     if tensor_scale is not None:
@@ -92,7 +110,9 @@ def convert_scales(q: Quantized, scale_layout: str, *, threads: int | None = Non
     geometry = Geometry(q.recipe, rows, cols, q.direction, scale_layout, q.hadamard_signs)
     scales = checked_tensor("q.scales", q.scales).detach()
     scales = ops.convert_scales(scales, scale_layout, threads, *_description(q))
-    return Quantized.of(geometry, q.shape, q.data, scales, q.tensor_scale)
+    converted = Quantized.of(geometry, q.shape, q.data, scales, q.tensor_scale)
+    converted.unquantized, converted.dbias = q.unquantized, q.dbias
+    return converted
 
 
 def amax(
@@ -118,19 +138,15 @@ def _description(q: Quantized | Grouped) -> tuple[Any, ...]:
     return list(q.shape), recipe_text(q.recipe), q.direction, q.scale_layout, q.hadamard_signs
 
 
-def _sizes(sizes: Any) -> tuple[Tensor | None, int | None]:
-    """One axis's sizes as a tensor, or the size that all members have."""
-    if sizes is None or isinstance(sizes, Tensor):
-        return sizes, None
-    if arguments.is_pair(sizes) or getattr(sizes, "ndim", 0) > 0:
-        return torch.tensor(sizes, dtype=None if len(sizes) else torch.int64, device="cpu"), None
-    return None, sizes
-
-
-def _earlier_arrays(
-    out: Any, kind: type, wanted: Sequence[Geometry], shape: Sequence[int]
+def earlier_arrays(
+    out: Any,
+    wanted: Sequence[Geometry],
+    shape: Sequence[int],
+    parts: Partition | None = None,
+    extras: tuple[bool, ...] = (),
 ) -> list[Tensor]:
-    results = each_of(out)
+    """The arrays of `out`, checked to be what `results_from` takes with these arguments."""
+    results, kind = each_of(out), Quantized if parts is None else Grouped
     if len(results) != len(wanted) or not all(isinstance(q, kind) for q in results):
         raise TypeError(f"out is {out!r}; expected a {kind.__name__} for each direction")
     for q, each in zip(results, wanted, strict=True):
@@ -140,6 +156,13 @@ def _earlier_arrays(
                 f"out is {q!r}; expected the result of a call with this shape, recipe, direction, "
                 "scale_layout and hadamard"
             )
+        if parts is not None and tuple(q.partition) != tuple(parts):
+            raise ValueError(f"out is {q!r}; expected {parts.members} {parts.arrangement} members")
     if kind is Grouped and results[0].status is not results[-1].status:
         raise ValueError("out holds results of two calls; expected the pair from one call")
-    return [checked_tensor("an array of out", each) for each in arrays_of(results)]
+    for index, is_wanted in enumerate(extras):
+        name = ("unquantized", "dbias")[index]
+        if is_wanted == (getattr(results[0], name) is None):
+            raise ValueError(f"out is not from a call with {name}={is_wanted}")
+    arrays = arrays_of(results, *extras)
+    return [checked_tensor("an array of out", each) for each in arrays]

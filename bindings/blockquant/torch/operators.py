@@ -11,12 +11,17 @@ from blockquant_spec import Grouped, Quantized, arguments, checks
 from blockquant_spec.geometry import Geometry
 from blockquant_spec.partition import Partition, partition
 
-from .schema import OPTIONS, Options, arrays_of, each_of, recipe_from, results_from
-
-_GROUPS = (
-    "Tensor? group_rows, Tensor? group_cols, SymInt? fixed_rows, SymInt? fixed_cols, "
-    "bool cumulative"
+from .schema import (
+    GROUPS,
+    OPTIONS,
+    Options,
+    arrays_of,
+    each_of,
+    group_sizes,
+    recipe_from,
+    results_from,
 )
+
 _DESCRIPTION = "SymInt[] shape, str recipe, str direction, str scale_layout, int? hadamard_signs"
 _QUANTIZED = (
     f"Tensor data, Tensor scales, Tensor? tensor_scale, ScalarType dtype, int? threads, "
@@ -24,7 +29,7 @@ _QUANTIZED = (
 )
 
 
-def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     mutated = ("out",) if "(a!)" in schema else ()
     operator = torch.library.custom_op(
         f"blockquant::{name}", kernel, mutates_args=mutated, schema=schema
@@ -37,7 +42,7 @@ def _quantize(x: Tensor, *options: Any) -> list[Tensor]:
     return arrays_of(each_of(bq.quantize(x, **Options(*options).keywords())))
 
 
-def _quantize_shapes(x: Tensor, *options: Any) -> list[Tensor]:
+def quantize_shapes(x: Tensor, *options: Any) -> list[Tensor]:
     arrays = []
     for geometry in Options(*options).geometries(x.shape):
         arrays += [x.new_empty(geometry.data_shape, dtype=torch.uint8), _empty_scales(x, geometry)]
@@ -61,29 +66,22 @@ def _straight_through(context: Any, gradient: Tensor) -> tuple[Tensor | None, ..
     return gradient, *[None] * len(Options._fields)
 
 
-def _group_arguments(
-    rows: Tensor | None,
-    cols: Tensor | None,
-    fixed_rows: int | None,
-    fixed_cols: int | None,
-    cumulative: bool,
-    *options: Any,
-) -> tuple[Any, Any, bool, Options]:
-    rows = rows if fixed_rows is None else int(fixed_rows)
-    cols = cols if fixed_cols is None else int(fixed_cols)
-    return rows, cols, cumulative, Options(*options)
+def group_arguments(*flat: Any) -> tuple[Any, Any, bool, Options]:
+    """From GROUPS and OPTIONS. A symbolic size that all members share becomes a constant."""
+    fixed = [None if size is None else int(size) for size in flat[2:4]]
+    return *group_sizes(*flat[:2], *fixed), flat[4], Options(*flat[5:])
 
 
 def _quantize_grouped(x: Tensor, *flat: Any) -> list[Tensor]:
     checks.element_count("x", x.shape)
-    out = _zeroed_group(x, *flat)
+    out = zeroed_group(x, *flat)
     _quantize_grouped_into(out, x, *flat)
     return out
 
 
-def _zeroed_group(x: Tensor, *flat: Any) -> list[Tensor]:
+def zeroed_group(x: Tensor, *flat: Any) -> list[Tensor]:
     """Kernels leave spare capacity alone, but an operator's result must follow from its inputs."""
-    rows, cols, _, options = _group_arguments(*flat)
+    rows, cols, _, options = group_arguments(*flat)
     parts = partition(x.shape, rows, cols)
     members = parts.members
     buffers: list[tuple[Any, str]] = []
@@ -98,7 +96,7 @@ def _zeroed_group(x: Tensor, *flat: Any) -> list[Tensor]:
 
 
 def _quantize_grouped_into(out: list[Tensor], x: Tensor, *flat: Any) -> None:
-    rows, cols, cumulative, options = _group_arguments(*flat)
+    rows, cols, cumulative, options = group_arguments(*flat)
     results = results_from(out, options.geometries((0, 0)), x.shape, partition(x.shape, rows, cols))
     sizes = {"group_rows": rows, "group_cols": cols, "cumulative": cumulative}
     bq.quantize_grouped(x, out=results, **sizes, **options.keywords())
@@ -152,46 +150,46 @@ def _empty_scales(beside: Tensor, geometry: Geometry) -> Tensor:
     return beside.new_empty(geometry.scales_shape, dtype=getattr(torch, geometry.scales_dtype))
 
 
-_define("quantize", f"(Tensor x, {OPTIONS}) -> Tensor[]", _quantize, _quantize_shapes)
-_define(
+define("quantize", f"(Tensor x, {OPTIONS}) -> Tensor[]", _quantize, quantize_shapes)
+define(
     "quantize_into",
     f"(Tensor(a!)[] out, Tensor x, {OPTIONS}) -> ()",
     _quantize_into,
     lambda *_: None,
 )
-_define(
+define(
     "fake_quantize",
     f"(Tensor x, {OPTIONS}) -> Tensor",
     _fake_quantize,
     lambda x, *_: x.new_empty(x.shape),
 ).register_autograd(_straight_through)
-_define(
+define(
     "quantize_grouped",
-    f"(Tensor x, {_GROUPS}, {OPTIONS}) -> Tensor[]",
+    f"(Tensor x, {GROUPS}, {OPTIONS}) -> Tensor[]",
     _quantize_grouped,
-    _zeroed_group,
+    zeroed_group,
 )
-_define(
+define(
     "quantize_grouped_into",
-    f"(Tensor(a!)[] out, Tensor x, {_GROUPS}, {OPTIONS}) -> ()",
+    f"(Tensor(a!)[] out, Tensor x, {GROUPS}, {OPTIONS}) -> ()",
     _quantize_grouped_into,
     lambda *_: None,
 )
-_define("dequantize", f"({_QUANTIZED}) -> Tensor", _dequantize, _dequantize_shape)
-_define(
+define("dequantize", f"({_QUANTIZED}) -> Tensor", _dequantize, _dequantize_shape)
+define(
     "dequantize_grouped",
     f"({_QUANTIZED}, Tensor member_rows, Tensor member_cols, str arrangement, SymInt members, "
     "SymInt? rows, SymInt? cols, SymInt capacity) -> Tensor",
     _dequantize_grouped,
     _dequantize_shape,
 )
-_define(
+define(
     "convert_scales",
     f"(Tensor scales, str new_layout, int? threads, {_DESCRIPTION}) -> Tensor",
     _convert_scales,
     _convert_scales_shape,
 )
-_define(
+define(
     "amax",
     "(Tensor x, str? hadamard, int hadamard_signs, int? threads) -> Tensor",
     _amax,

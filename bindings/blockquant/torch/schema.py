@@ -25,6 +25,10 @@ OPTIONS = (
     "Tensor? offset_tensor, SymInt origin_row, SymInt origin_col, SymInt member, Tensor? noop, "
     "int? threads"
 )
+GROUPS = (
+    "Tensor? group_rows, Tensor? group_cols, SymInt? fixed_rows, SymInt? fixed_cols, "
+    "bool cumulative"
+)
 
 
 class Options(NamedTuple):
@@ -134,6 +138,22 @@ def flatten_options(
     )
 
 
+def flatten_groups(rows: Any, cols: Any, cumulative: bool) -> tuple[Any, ...]:
+    """The arguments in GROUPS."""
+    (rows, fixed_rows), (cols, fixed_cols) = _sizes(rows), _sizes(cols)
+    return rows, cols, fixed_rows, fixed_cols, cumulative
+
+
+def group_sizes(
+    rows: Tensor | None, cols: Tensor | None, fixed_rows: int | None, fixed_cols: int | None
+) -> tuple[Any, Any]:
+    """group_rows and group_cols again, from the first arguments in GROUPS."""
+    return (
+        rows if fixed_rows is None else fixed_rows,
+        cols if fixed_cols is None else fixed_cols,
+    )
+
+
 def recipe_text(recipe: Recipe) -> str:
     """A named recipe's name. A composed one is spelled out, so that a saved graph stands alone."""
     if recipe.name in RECIPES and RECIPES[recipe.name] is recipe:
@@ -155,10 +175,13 @@ def recipe_from(text: str) -> Recipe:
     return Recipe(name, **fields)
 
 
-def arrays_of(results: Sequence[Any]) -> list[Tensor]:
+def arrays_of(
+    results: Sequence[Any], has_unquantized: bool = False, has_dbias: bool = False
+) -> list[Tensor]:
     """An operator's list of results. Each direction has data, scales and any tensor scale.
 
     A group adds each direction's offsets, and at the end the sizes and status that a pair shares.
+    Last come a fused call's `unquantized` and `dbias`, if it has them.
     """
     arrays = []
     for q in results:
@@ -169,7 +192,7 @@ def arrays_of(results: Sequence[Any]) -> list[Tensor]:
             arrays += [q.data_offsets, q.scale_offsets]
     if isinstance(results[0], Grouped):
         arrays += [results[0].member_rows, results[0].member_cols, results[0].status]
-    return arrays
+    return arrays + [results[0].unquantized] * has_unquantized + [results[0].dbias] * has_dbias
 
 
 def results_from(
@@ -177,8 +200,13 @@ def results_from(
     geometries: Sequence[Geometry],
     shape: Sequence[int],
     parts: Partition | None = None,
+    has_unquantized: bool = False,
+    has_dbias: bool = False,
 ) -> Any:
     """The inverse of `arrays_of`: one result, or a pair."""
+    arrays = list(arrays)
+    dbias = arrays.pop() if has_dbias else None
+    unquantized = arrays.pop() if has_unquantized else None
     count = (len(arrays) - (0 if parts is None else 3)) // len(geometries)
     results: list[Any] = []
     for index, geometry in enumerate(geometries):
@@ -186,8 +214,9 @@ def results_from(
         first = (own[0], own[1], None if geometry.recipe.tensor_rule is None else own[2])
         if parts is None:
             results.append(Quantized.of(geometry, tuple(shape), *first))
+            results[-1].unquantized, results[-1].dbias = unquantized, dbias
         else:
-            rest = (own[-2], own[-1], arrays[-3], arrays[-2], arrays[-1])
+            rest = (own[-2], own[-1], arrays[-3], arrays[-2], arrays[-1], unquantized, dbias)
             results.append(Grouped(geometry, tuple(shape), parts, *first, *rest))
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -205,6 +234,15 @@ def _scale(given: arguments.GivenScale | None) -> tuple[float | None, Tensor | N
     if arguments.is_pair(value) or getattr(value, "size", 1) != 1:  # one for each member
         return None, torch.tensor(value, dtype=torch.float64, device="cpu")
     return float(value) if isinstance(value, float) else arguments.scale_number(given), None
+
+
+def _sizes(sizes: Any) -> tuple[Tensor | None, int | None]:
+    """One axis's sizes as a tensor, or the size that all members have."""
+    if sizes is None or isinstance(sizes, Tensor):
+        return sizes, None
+    if arguments.is_pair(sizes) or getattr(sizes, "ndim", 0) > 0:
+        return torch.tensor(sizes, dtype=None if len(sizes) else torch.int64, device="cpu"), None
+    return None, sizes
 
 
 def _counter(argument: str, value: Any, limit: int) -> tuple[int, Tensor | None]:

@@ -1,0 +1,81 @@
+"""A function over `ops` as the text of its program, also while torch.compile traces the call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from blockquant_spec.program_text import program_from
+from blockquant_spec.tracing import Leaf, Program, Value, lift, trace
+
+_Node = tuple[str, tuple[Any, ...], Any]  # a Value, with positions for its operands
+
+
+def program_text(function: Callable[..., Any] | Program, arguments: int) -> str:
+    """torch.compile follows the function, so that it guards whatever the function reads.
+
+    It cannot follow `trace`, which is therefore given the function's values as constants.
+    """
+    if not torch.compiler.is_dynamo_compiling():
+        return trace(function, arguments).text
+    if isinstance(function, Program):
+        return function.text
+    given = [Value("leaf", detail=Leaf(index)) for index in range(arguments)]
+    listing = _Listing(given)
+    result = listing.add(lift(function(*given), "the function's result"))
+    return _text_of(arguments, tuple(listing.nodes), result)
+
+
+def leaves_of(text: str, arguments: int) -> list[Leaf]:
+    return [Leaf(argument, halves) for argument, halves in _leaves_of(text, arguments)]
+
+
+class _Listing:
+    """Lists each value once, operands first. The arguments have the first positions."""
+
+    def __init__(self, given: list[Value]) -> None:
+        self.nodes: list[_Node] = []
+        self._arguments = len(given)
+        # By depth, to keep the search short: torch.compile has no id() of an object that it made.
+        self._seen = {1: [(value, position) for position, value in enumerate(given)]}
+
+    def add(self, result: Value) -> int:
+        """Returns its position. Recursion would overflow the compiler's own stack."""
+        waiting = [result]
+        while (position := self._find(result)) is None:
+            value = waiting[-1]
+            operands = tuple([self._find(each) for each in value.operands])
+            missing = [value.operands[at] for at, found in enumerate(operands) if found is None]
+            if missing:
+                waiting.append(missing[0])
+                continue
+            entry = (waiting.pop(), self._arguments + len(self.nodes))
+            self._seen[value.depth] = [*self._seen.get(value.depth, []), entry]
+            detail = guard_scalar(value.detail) if value.opcode == "constant" else value.detail
+            self.nodes.append((value.opcode, operands, detail))
+        return position
+
+    def _find(self, value: Value) -> int | None:
+        for other, position in self._seen.get(value.depth, []):
+            if other is value:
+                return position
+        return None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _text_of(arguments: int, nodes: tuple[_Node, ...], result: int) -> str:
+    def function(*given: Value) -> Value:
+        values = list(given)
+        for opcode, operands, detail in nodes:
+            values.append(Value(opcode, tuple(values[each] for each in operands), detail))
+        return values[result]
+
+    return trace(function, arguments).text
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _leaves_of(text: str, arguments: int) -> tuple[tuple[int, tuple[int, ...]], ...]:
+    return tuple(
+        (each.argument, each.halves) for each in trace(program_from(text), arguments).leaves
+    )
