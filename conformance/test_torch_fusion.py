@@ -173,12 +173,13 @@ def step_inputs(rows, cols, device):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_graph_serves_every_shape(backend, device):
-    counter = CompileCounterWithBackend(backend)
+    counter, counts = CompileCounterWithBackend(backend), []
     run = compiled(step, counter, dynamic=True)
     for shape in ((40, 70), (129, 200), (256, 64)):
         inputs = step_inputs(*shape, device)
         assert_same(run(bt, *inputs), step(spec, *host(inputs)))
-    assert counter.frame_count == 1
+        counts.append(counter.frame_count)
+    assert 0 < counts[0] == counts[-1]  # older torch restarts the first compilation
 
 
 class BiasGelu(torch.autograd.Function):
