@@ -18,12 +18,21 @@ BQ_INLINE bool is_crosswise(const bq_window *input) {
 
 BQ_INLINE void gather_row(int64_t bytes, uint8_t *restrict to, const uint8_t *restrict from,
                           int64_t step, int64_t count) {
-  if (step == bytes) {
-    memcpy(to, from, (size_t)(count * bytes));
-  } else if (step == 0) {  // apart, so that it becomes vector stores
+  if (step == 0) {  // apart, so that it becomes vector stores
     for (int64_t i = 0; i < count; i++) memcpy(to + i * bytes, from, (size_t)bytes);
   } else {
     for (int64_t i = 0; i < count; i++) memcpy(to + i * bytes, from + i * step, (size_t)bytes);
+  }
+}
+
+static void copy_short_rows(bq_view to, const uint8_t *from, int64_t pitch, int64_t rows,
+                            int64_t bytes) {
+  if (to.pitch == bytes && pitch == bytes) {
+    memcpy(to.data, from, (size_t)(rows * bytes));
+    return;
+  }
+  for (int64_t row = 0; row < rows; row++) {
+    copy_short(bq_view_at(to, row, 0).data, from + row * pitch, bytes);
   }
 }
 
@@ -31,28 +40,29 @@ BQ_INLINE void gather_row(int64_t bytes, uint8_t *restrict to, const uint8_t *re
 // element, so it cannot change an amax.
 BQ_INLINE void stage_input(int bytes, bq_window *input, int64_t rows, int64_t cols, int64_t width,
                            uint8_t *stage) {
+  const bq_window from = *input;
   const bq_view to = {stage, width * bytes};
-  if (is_crosswise(input)) {
-    const bq_window columns = {input->data, input->across, bytes, 0, input->dtype, false};
+  if (is_adjacent(&from)) {
+    const bq_ahead ahead = {(uintptr_t)from.data + (uintptr_t)from.ahead, from.down};
+    const bool lies_apart = from.ahead && from.down > cols * bytes;
+    for (int64_t row = 0; lies_apart && row < rows; row++) prefetch(ahead, row, 0, cols * bytes);
+    copy_short_rows(to, from.data, from.down, rows, cols * bytes);
+  } else if (is_crosswise(&from)) {
     // The pieces below this one follow in these columns.
-    for (int64_t col = 0; col < cols; col++) {
-      prefetch((bq_ahead){(uintptr_t)input->data, input->across}, col, 3 * BQ_CACHE_LINE,
-               rows * bytes);
+    const bq_ahead ahead = {(uintptr_t)from.data + 3 * BQ_CACHE_LINE, from.across};
+    for (int64_t col = 0; col < cols; col++) prefetch(ahead, col, 0, rows * bytes);
+    turn_elements(bytes, &(bq_window){.data = from.data, .down = from.across, .across = bytes}, to,
+                  cols, rows);
+  } else {
+    for (int64_t row = 0; row < rows; row++) {
+      gather_row(bytes, stage + row * to.pitch, from.data + row * from.down, from.across, cols);
     }
-    turn_elements(bytes, &columns, to, cols, rows);
   }
-  for (int64_t row = 0; row < rows; row++) {
-    const uint8_t *from = input->data + row * input->down;
-    uint8_t *start = bq_view_at(to, row, 0).data;
-    if (!is_crosswise(input)) {
-      if (is_adjacent(input) && input->ahead)
-        prefetch((bq_ahead){(uintptr_t)from, 0}, 0, input->ahead, cols * bytes);
-      gather_row(bytes, start, from, input->across, cols);
-    }
-    const int64_t end = row + 1 < rows ? width : bq_round_up(rows * width, BATCH) - row * width;
-    gather_row(bytes, start + cols * bytes, from, 0, end - cols);
+  for (int64_t row = 0; width > cols && row < rows; row++) {
+    gather_row(bytes, stage + row * to.pitch + cols * bytes, from.data, 0, width - cols);
   }
-  *input = (bq_window){stage, to.pitch, bytes, 0, input->dtype, false};
+  gather_row(bytes, stage + rows * to.pitch, from.data, 0, -(rows * width) & (BATCH - 1));
+  *input = (bq_window){.data = stage, .down = to.pitch, .across = bytes, .dtype = from.dtype};
 }
 
 // A piece is whole batches wide, or narrower than one. Then its rows are staged back to back,
@@ -78,9 +88,7 @@ static void evaluate_piece(bq_evaluation *piece, int64_t share) {
     piece->cols = piece->sums ? width : bq_round_up(rows * width, BATCH);
   }
   run_routine(piece);
-  for (int64_t row = 0; is_narrow && !piece->amax && row < rows; row++) {
-    memcpy(bq_view_at(to, row, 0).data, stage + row * width * bytes, (size_t)(cols * bytes));
-  }
+  if (is_narrow && !piece->amax) copy_short_rows(to, stage, width * bytes, rows, cols * bytes);
 }
 
 // Evaluates these columns in pieces of up to `height` rows.
@@ -111,6 +119,8 @@ static void evaluate(const bq_evaluation *whole) {
     if (is_crosswise(&whole->inputs[i])) widest = BQ_LARGEST_BATCH;
   }
   for (int64_t left = 0, cols; left < whole->cols; left += cols) {
+    // The last batch moves back to end at the edge, unless that would add some values twice.
+    if (!whole->sums && whole->cols >= BATCH) left = bq_min(left, whole->cols - BATCH);
     const int64_t rest = whole->cols - left;
     cols = rest < BATCH ? rest : (in_place ? rest : bq_min(rest, widest)) & -BATCH;
     const int64_t width = whole->sums ? bq_round_up(cols, BATCH) : cols;

@@ -5,7 +5,7 @@
 #include "../casts/tiles/access.h"
 #include "tiles.h"
 
-// A batch stays in registers from step to step, so it leaves half of AVX2's for the operations.
+// A batch stays in registers from step to step. It takes half of AVX2's.
 enum { VECTORS = BQ_LANES > 8 ? BQ_LARGEST_BATCH / BQ_LANES : 8, BATCH = VECTORS * BQ_LANES };
 
 BQ_INLINE bq_f32 f32_load(const float *from) { return f32_from_bits(u32_load(from)); }
@@ -30,7 +30,6 @@ BQ_INLINE bq_f32 operate(uint32_t opcode, bq_f32 a, bq_f32 b, bq_f32 c) {
   }
 }
 
-// The compiler drops the loads of operands that the opcode does not take.
 BQ_INLINE void operate_on_batch(uint32_t opcode, int32_t dtype, const bq_arena *arena,
                                 const linked_step *step, int64_t col, bq_f32 *batch) {
   const bool has_b =
@@ -57,10 +56,11 @@ BQ_INLINE const uint8_t *start_row(const bq_window *input, int64_t row, int64_t 
   return start;
 }
 
-BQ_INLINE void prefetch_batch(const bq_window *input, const uint8_t *row, int64_t col,
-                              int64_t bytes) {
-  prefetch((bq_ahead){(uintptr_t)row, 0}, 0, col * input->across + input->ahead + BQ_CACHE_LINE - 1,
-           bytes);
+BQ_INLINE void prefetch_batch(const bq_evaluation *part, const bq_arena *arena, int index,
+                              int64_t col, int64_t bytes) {
+  const bq_window *input = &part->inputs[index];
+  const int64_t distance = col * input->across + input->ahead + BQ_CACHE_LINE - 1;
+  prefetch((bq_ahead){(uintptr_t)arena->places[index], 0}, 0, distance, bytes);
 }
 
 BQ_INLINE void store_batch(int32_t dtype, bool canonical, uint8_t *to, int64_t col,
@@ -123,14 +123,18 @@ static void run_routine(const bq_evaluation *part) {
   bq_f32 batch[VECTORS];
   EACH(i, VECTORS) batch[i] = f32_splat(0.0f);
   for (int64_t row = 0, cols = part->cols; row < part->rows; row++) {
-    for (int i = 0; i < part->input_count; i++) arena->places[i] = start_row(&part->inputs[i], row, cols);
+    for (int i = 0; i < part->input_count; i++) {
+      arena->places[i] = start_row(&part->inputs[i], row, cols);
+    }
     uint8_t *to = bq_view_at(part->to, row, 0).data;
     int64_t col = 0;
     goto *(step = steps)->code;
     EACH_OPERATION(OPERATION)
-    keep: store_batch(BQ_FLOAT32, false, (uint8_t *)arena->slots[step->b - BQ_FIRST_SLOT], 0, batch); NEXT_STEP;
-    prefetch_short: prefetch_batch(&part->inputs[step->b], arena->places[step->b], col, 2 * BATCH); NEXT_STEP;
-    prefetch_long: prefetch_batch(&part->inputs[step->b], arena->places[step->b], col, 4 * BATCH); NEXT_STEP;
+    keep:
+      EACH(i, VECTORS) f32_store(arena->slots[step->b - BQ_FIRST_SLOT] + i * BQ_LANES, batch[i]);
+      NEXT_STEP;
+    prefetch_short: prefetch_batch(part, arena, step->b, col, 2 * BATCH); NEXT_STEP;
+    prefetch_long: prefetch_batch(part, arena, step->b, col, 4 * BATCH); NEXT_STEP;
     sum: add_batch(part, row, col, batch); NEXT_STEP;
     measure: raise_largest(largest, batch); NEXT_BATCH;
     store_bfloat16: store_batch(BQ_BFLOAT16, true, to, col, batch); NEXT_BATCH;

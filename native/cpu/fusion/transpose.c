@@ -105,13 +105,23 @@ static void align_tiles(tiling *t) {
   }
 }
 
+// Whether an input's neighbours lie along this axis, and not along the last.
+static bool has_input_along(const tiling *t, int axis) {
+  for (int i = 0; i < t->job->sources.input_count; i++) {
+    const int64_t bytes = input_bytes(t->job, i);
+    if (t->strides[i][axis] == bytes && t->strides[i][LAST] > bytes) return true;
+  }
+  return false;
+}
+
 static void shape_tiles(tiling *t) {
   const int64_t bytes = t->element_bytes, elements = TILE_BYTES / bytes;
   for (int axis = 0; axis <= LAST; axis++) t->extents[axis] = 1;
   t->across = nearest_axis(t, LAST);
   if (t->across == LAST) {
     t->down = LAST - 1;
-    t->extents[LAST] = bq_min(t->shape[LAST], elements);
+    const bool is_square = t->job->program && has_input_along(t, t->down);
+    t->extents[LAST] = bq_min(t->shape[LAST], is_square ? elements / MOST_COPIED_ROWS : elements);
     t->extents[t->down] = bq_min(elements / t->extents[LAST], MOST_COPIED_ROWS);
     return;
   }

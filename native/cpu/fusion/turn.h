@@ -11,6 +11,19 @@
    : (bytes) == 4 ? function(4, __VA_ARGS__) \
                   : function(8, __VA_ARGS__))
 
+// For a few cache lines at most, where calling memcpy would take longer than copying.
+BQ_INLINE void copy_short(uint8_t *to, const uint8_t *from, int64_t bytes) {
+  enum { PIECE = 16 };
+  if (bytes < PIECE) {
+    memcpy(to, from, (size_t)bytes);
+    return;
+  }
+  for (int64_t at = 0; at < bytes; at += PIECE) {
+    const int64_t start = bq_min(at, bytes - PIECE);
+    memcpy(to + start, from + start, PIECE);
+  }
+}
+
 // The last block along each axis moves back to end at the edge.
 BQ_INLINE void turn_elements(int bytes, const bq_window *window, bq_view to, int64_t rows,
                              int64_t cols) {
@@ -101,6 +114,10 @@ BQ_INLINE void turn_lines(int bytes, bq_turning t, uint8_t *buffer) {
     bq_window strip = t.from;
     strip.data += col * strip.across;
     const bq_view to = bq_view_at(t.to, col, 0);
+    if (length < BQ_CACHE_LINE) {  // Rows this short gain nothing from the buffer.
+      turn_strip(bytes, strip, to, t.rows, count, &next);
+      continue;
+    }
     if (to.pitch == length) {  // The strip's rows are one.
       turn_strip(bytes, strip, (bq_view){buffer, length}, t.rows, count, &next);
       write_row(t.streams, to.data, buffer, count * length, &next);
