@@ -215,7 +215,8 @@ static void turn_tile(const tiling *t, int64_t band, bq_evaluation *tile, uint8_
                         .overlaps_before = t->overlap && band > 0,
                         .overlaps_after = t->overlap && band + 1 < t->counts[LAST]};
   // Memory should be busy while a tile is turned, so that is when one input is prefetched.
-  if (first->across == t->element_bytes && tile->cols * first->across < LONG_ROW) {
+  const int64_t length = tile->cols * t->element_bytes;
+  if (first->across == t->element_bytes && length < bq_min(first->down, LONG_ROW)) {
     turning.ahead = (bq_ahead){(uintptr_t)first->data + (uintptr_t)first->ahead + BQ_CACHE_LINE - 1,
                                first->down};
     first->ahead = 0;
