@@ -134,10 +134,8 @@ def described(tensors):
 
 
 def checkout_environment():
-    return {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(str(ROOT / p) for p in ("spec", "bindings")),
-    }
+    paths = [str(ROOT / "spec"), str(ROOT / "bindings"), os.environ.get("PYTHONPATH", "")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def python(*arguments, **options):

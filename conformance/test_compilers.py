@@ -16,11 +16,12 @@ from test_other_cpus import require_tools
 
 RECKLESS = "-Ofast -ffast-math -funsafe-math-optimizations -ffp-contract=fast -march=native -flto"
 FLAGS = {"O0": "-O0", "O3": "-O3", "reckless": RECKLESS}
+BUILDS = [(compiler, flags) for compiler in ("gcc", "clang") for flags in FLAGS]
+BUILDS += [(compiler, "O3") for compiler in os.environ.get("MORE_COMPILERS", "").split()]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", FLAGS)
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize(("compiler", "flags"), BUILDS)
 def test_every_kernel_gives_the_specs_bytes(compiler, flags, tmp_path):
     require_tools(compiler, "make")
     settings = [f"CC={compiler}", f"CFLAGS={FLAGS[flags]}", f"LDFLAGS={FLAGS[flags]}"]
@@ -28,7 +29,7 @@ def test_every_kernel_gives_the_specs_bytes(compiler, flags, tmp_path):
     make = ["make", "-s", "-C", models.ROOT, "NVCC=", f"BUILD={tmp_path}", *settings]
     subprocess.run(make, check=True)
     library = {"BLOCKQUANT_LIBRARY": os.fspath(tmp_path / "libblockquant.so")}
-    step = "17" if flags == "O0" else "5"
+    step = {"O0": "17", "O3": "1", "reckless": "5"}[flags]  # a miscompilation may show in one case
     environment = models.checkout_environment() | library
     subprocess.run([sys.executable, __file__, step], env=environment, check=True)
 

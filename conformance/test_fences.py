@@ -4,14 +4,12 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import fences
 from blockquant.library import LIBRARY_PATH
-
-ROOT = Path(__file__).parents[1]
+from models import ROOT, checkout_environment
 
 # Takes the amax of a matrix that is said to lie `shift` elements from where it does.
 PROGRAM = """
@@ -32,11 +30,9 @@ for shift in (0, {shift}):
 
 
 def stray(side, shift):
-    path = os.pathsep.join(str(ROOT / each) for each in ("spec", "bindings", "conformance"))
     command = [sys.executable, "-c", PROGRAM.format(side=side, shift=shift)]
-    ended = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
-    )
+    where = {"env": checkout_environment(), "cwd": ROOT / "conformance"}
+    ended = subprocess.run(command, capture_output=True, text=True, **where)
     assert ended.stdout == "0\n", "only the call that strays may fail, and it must"
     return ended
 

@@ -169,7 +169,7 @@ BQ_INLINE bq_block_scale bq_choose_scale(const bq_recipe *recipe, bq_format form
   } else {
     nan_scale = BQ_NAN_BITS;
     bq_f32 factor = f32_max(format.max_value / amax, f32_splat(BQ_LEAST_NORMAL));
-    factor = f32_select(factor > BQ_LARGEST, f32_splat(bq_largest_finite(dtype)), factor);
+    factor = f32_select(bq_is_finite(factor), factor, f32_splat(bq_largest_finite(dtype)));
     factor = f32_select((amax == 0.0f) | (amax > BQ_LARGEST), f32_splat(1.0f), factor);
     if (recipe->scale_rule == BQ_SCALE_POWER_OF_TWO) {
       scale.factor = f32_from_bits(f32_bits(factor) & BQ_EXPONENT_FIELD);

@@ -101,7 +101,7 @@ BQ_INLINE bq_f32 bq_break_ties(int32_t ties, bq_f32 value) {
   const bq_u32 bits = f32_bits(value);
   const bq_u32 moved = (ties == BQ_TIES_AWAY ? bits : bits - 1u) | 1u;
   const bq_f32 a = f32_abs(value);
-  return f32_select((a >= 0x1p-64f) & (a <= BQ_LARGEST), f32_from_bits(moved), value);
+  return f32_select((a >= 0x1p-64f) & bq_is_finite(a), f32_from_bits(moved), value);
 }
 
 // Last, on the code: whether a negative zero loses its sign.

@@ -22,6 +22,12 @@ BQ_INLINE bq_f32 bq_nan(void) { return f32_from_bits(u32_splat(BQ_NAN_BITS)); }
 
 BQ_INLINE bq_mask bq_is_nan(bq_f32 value) { return value != value; }
 
+// Of a value with a clear sign. It compares bits because gcc 13, once it has seen that a product or
+// a quotient is Inf, takes an operand to be Inf or zero, and forgets overflow.
+BQ_INLINE bq_mask bq_is_finite(bq_f32 magnitude) {
+  return u32_above(u32_splat(BQ_EXPONENT_FIELD), f32_bits(magnitude));
+}
+
 BQ_INLINE bq_f32 bq_with_canonical_nan(bq_f32 value) {
   return f32_select(bq_is_nan(value), bq_nan(), value);
 }

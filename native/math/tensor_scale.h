@@ -6,7 +6,7 @@
 
 // A factor that is not a positive normal number is replaced by 1.
 BQ_INLINE bq_tensor_scale bq_tensor_scale_from_factor(const bq_recipe *recipe, float factor) {
-  if (!(factor >= BQ_LEAST_NORMAL && factor <= BQ_LARGEST)) factor = 1.0f;
+  if (!(factor >= BQ_LEAST_NORMAL && bq_is_finite(factor))) factor = 1.0f;
   const float inverse = 1.0f / factor;
   const bool is_decode = recipe->tensor_rule == BQ_TENSOR_DECODE;
   const bq_tensor_scale scale = {factor, is_decode ? inverse : factor,
