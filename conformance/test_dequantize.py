@@ -1,5 +1,6 @@
 """Every dequantize, amax and convert_scales kernel against the spec, bit for bit."""
 
+import itertools
 import math
 
 import numpy as np
@@ -109,6 +110,15 @@ def check_amax(device, x, offset=0, gap=0, threads=None, **options):
 
     for kernel, out in each_kernel(device, "amax", call):
         assert_same_bits(out.read(), spec.amax(x, **options), kernel.name)
+
+
+@pytest.mark.parametrize("direction", ["row", "col"])
+def test_the_hadamard_transform_takes_shorter_strides_first(device, direction):
+    """Codes hide the order of the sums, but a float32 amax shows it."""
+    for first, later in itertools.combinations([1, 2, 4, 8], 2):
+        x = np.zeros((16, 16), np.float32)
+        (x if direction == "row" else x.T)[3, [0, later, later + first]] = 2**24, 1, 1
+        check_amax(device, x, hadamard=direction, hadamard_signs=0)
 
 
 @given(st.data())

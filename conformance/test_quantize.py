@@ -10,7 +10,7 @@ import blockquant_spec as spec
 import cases
 import strategies
 from devices import Guarded
-from harness import PAYLOAD, check_quantize, each_kernel, poisoned, with_arrays
+from harness import PAYLOAD, check_dequantize, check_quantize, each_kernel, poisoned, with_arrays
 
 each_recipe = pytest.mark.parametrize("recipe", cases.DISTINCT_RECIPES, ids=str)
 each_default_recipe = pytest.mark.parametrize("recipe", strategies.DEFAULT_RECIPES, ids=str)
@@ -65,6 +65,18 @@ def test_division_under_small_and_large_divisors(device, name, dtype):
         check_quantize(device, cases.ties(spec.recipe(name), amax, dtype), name, amax=amax)
 
 
+@pytest.mark.parametrize("zero_sign", ["negative", "not_positive"])
+@pytest.mark.parametrize("dtype", [cases.BFLOAT16, cases.FLOAT16], ids=str)
+def test_products_that_round_to_zero_in_the_inputs_dtype(device, zero_sign, dtype):
+    """Every small value under a large scale. Half the least subnormal ties to zero."""
+    patterns = cases.all_patterns(dtype)[:256].ravel()
+    small = patterns[patterns.view("u2") & 0x7FFF < np.array(1, dtype).view("u2")]
+    x = np.full((-(-small.size // 31), 32), 4096, dtype)
+    x[:, 1:] = np.resize(small, x[:, 1:].shape)
+    recipe = spec.recipe("mxfp4:compressed-tensors").replace(zero_sign=zero_sign)
+    check_along_both_axes(device, x, recipe)
+
+
 @each_recipe
 def test_scale_boundaries(device, recipe):
     for options in amax_options(recipe, (cases.AWKWARD_AMAX, 2688.0, 1e-37, 3e38)):
@@ -97,6 +109,15 @@ def test_stochastic_rounding_of_all_patterns(device, element, dtype):
         recipe = recipe.replace(element=element)
         (options,) = amax_options(recipe)
         check_along_both_axes(device, x, recipe, rounding="stochastic", seed=7, **options)
+
+
+@pytest.mark.parametrize("direction", ["row", "col", "transpose"])
+def test_each_hadamard_sign_alone(device, direction):
+    x = cases.random_values((32, 48), cases.BFLOAT16, 0, "normal")
+    for bit in range(16):
+        options = {"direction": direction, "hadamard": direction, "hadamard_signs": 1 << bit}
+        check_quantize(device, x, "mxfp8", **options)
+        check_dequantize(device, spec.quantize(x, "mxfp8", **options), cases.FLOAT32)
 
 
 @each_default_recipe
