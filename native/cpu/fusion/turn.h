@@ -30,10 +30,14 @@ BQ_INLINE void turn_elements(int bytes, const bq_window *window, bq_view to, int
   const bq_window from = *window;
   const int64_t height = BQ_PART_BYTES / bytes, width = VECTOR_BYTES / bytes;
   if (height < 2 || rows < height || cols < width || from.across != bytes) {
-    for (int64_t row = 0; row < rows; row++) {
-      for (int64_t col = 0; col < cols; col++) {
-        memcpy(bq_view_at(to, col, row * bytes).data,
-               from.data + row * from.down + col * from.across, (size_t)bytes);
+    const bool is_tall = rows > cols;  // The inner loop is the longer.
+    const int64_t from_steps[2] = {from.down, from.across}, to_steps[2] = {bytes, to.pitch};
+    const int64_t from_step = from_steps[!is_tall], to_step = to_steps[!is_tall];
+    for (int64_t line = 0; line < bq_min(rows, cols); line++) {
+      const uint8_t *source = from.data + line * from_steps[is_tall];
+      uint8_t *target = to.data + line * to_steps[is_tall];
+      for (int64_t i = 0; i < bq_max(rows, cols); i++) {
+        memcpy(target + i * to_step, source + i * from_step, (size_t)bytes);
       }
     }
     return;
