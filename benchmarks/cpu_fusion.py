@@ -174,7 +174,8 @@ def main() -> None:
             best = best_seconds({peer: baseline} | calls, args.rounds, clock)
             cells = [f"{best[i] * 1e3:.1f} ms, {ratio.format(best[peer] / best[i])}" for i in isas]
             lines.append([name, f"{best[peer] * 1e3:.1f} ms", *cells])
-        print_table(f"{section}, {args.threads} thread(s)", ["", peer, *isas], lines)
+        if lines:
+            print_table(f"{section}, {args.threads} thread(s)", ["", peer, *isas], lines)
 
 
 if __name__ == "__main__":
