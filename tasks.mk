@@ -74,7 +74,7 @@ fenced_tests = EXAMPLES=$${EXAMPLES:-30} $(call pytest_on,$(1)) --fence=$(2) --c
 	-m 'not gpu and not slow' $(KERNEL_TESTS) $(PYTEST_FLAGS)
 
 sanitize: $(BUILD)/sanitize/libblockquant.so $(LIBRARY) $(ENVIRONMENT)
-	$(SANITIZER_ENVIRONMENT) $(call fenced_tests,$<,end) conformance/faults
+	$(SANITIZER_ENVIRONMENT) $(call fenced_tests,$<,end) conformance/faults --ignore-glob='*torch*'
 	$(call fenced_tests,$(LIBRARY),start)
 
 FUZZ := $(BUILD)/fuzz

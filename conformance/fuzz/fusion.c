@@ -108,7 +108,18 @@ static int64_t offset_of(const tensor_shape *shape, const int32_t *order, const 
   return offset;
 }
 
+// A program that was accepted reads only values that exist, even where it does not use them.
+static void check_program(const bq_expression *x) {
+  for (uint32_t at = 0; at < (uint32_t)x->length; at++) {
+    const bq_instruction step = x->program[at];
+    if (step.opcode == BQ_OP_INPUT) CHECK(step.a < (uint32_t)x->input_count);
+    if (step.opcode == BQ_OP_SCALAR) CHECK(step.a < (uint32_t)x->scalar_count);
+    if (bq_operand_count(step.opcode)) CHECK(step.a < at && step.b < at && step.c < at);
+  }
+}
+
 static float *evaluate(const bq_expression *x, const tensor_shape *shape, const int32_t *order) {
+  check_program(x);
   float *results = filled_with(0, shape->elements * 4), values[BQ_MAX_INSTRUCTIONS];
   for (int64_t position = 0; position < shape->elements; position++) {
     for (int32_t at = 0; at < x->length; at++) {
