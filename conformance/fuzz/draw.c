@@ -84,11 +84,13 @@ int32_t field32(int64_t valid) {
 
 int64_t field64(int64_t valid) { return spoils() ? hostile(valid, INT64_MAX, 62) : valid; }
 
-int64_t size_field(int64_t bytes) {
-  const bool is_short = one_in(16) && mood == HOSTILE;
-  may_be_refused |= is_short;
-  return field64(bytes - is_short);
+bool is_off_by_one(void) {
+  const bool is_off = one_in(16) && mood == HOSTILE;
+  may_be_refused |= is_off;
+  return is_off;
 }
+
+int64_t size_field(int64_t bytes) { return field64(bytes - is_off_by_one()); }
 
 const void *or_null(const void *valid) { return spoils() && one_in(2) ? NULL : valid; }
 

@@ -30,6 +30,9 @@ int64_t field64(int64_t valid);
 int64_t size_field(int64_t bytes);  // a buffer's, which is often one byte short
 const void *or_null(const void *valid);
 
+// Whether to give the first value past a limit. That is the likeliest to slip through a check.
+bool is_off_by_one(void);
+
 // Contents come from a seed, so that one input byte stands for one choice.
 void fill_bytes(void *start, int64_t bytes);
 void fill_floats(void *start, int64_t bytes, int32_t dtype);

@@ -78,6 +78,13 @@ static const bq_instruction *draw_program(bq_expression *x) {
     operands[which] = (uint32_t)field32(operands[which]);
     program[at] = (bq_instruction){opcode, operands[0], operands[1], operands[2]};
   }
+  if (length && is_off_by_one()) {
+    const int32_t at = below(length);
+    const uint32_t opcode = program[at].opcode;
+    program[at].a = (uint32_t)(opcode == BQ_OP_INPUT    ? x->input_count
+                               : opcode == BQ_OP_SCALAR ? x->scalar_count
+                                                        : at);
+  }
   return or_null(program);
 }
 
