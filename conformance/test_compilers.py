@@ -14,7 +14,7 @@ import test_cpu_paths
 from blockquant import selftest
 from test_other_cpus import require_tools
 
-RECKLESS = "-Ofast -ffast-math -funsafe-math-optimizations -ffp-contract=fast -march=native -flto"
+RECKLESS = "-Ofast -ffast-math -funsafe-math-optimizations -ffp-contract=fast -march=native"
 FLAGS = {"O0": "-O0", "O3": "-O3", "reckless": RECKLESS}
 BUILDS = [(compiler, flags) for compiler in ("gcc", "clang") for flags in FLAGS]
 BUILDS += [(compiler, "O3") for compiler in os.environ.get("MORE_COMPILERS", "").split()]
@@ -24,7 +24,9 @@ BUILDS += [(compiler, "O3") for compiler in os.environ.get("MORE_COMPILERS", "")
 @pytest.mark.parametrize(("compiler", "flags"), BUILDS)
 def test_every_kernel_gives_the_specs_bytes(compiler, flags, tmp_path):
     require_tools(compiler, "make")
-    settings = [f"CC={compiler}", f"CFLAGS={FLAGS[flags]}", f"LDFLAGS={FLAGS[flags]}"]
+    # clang's link-time optimization takes minutes.
+    given = FLAGS[flags] + " -flto" * ((compiler, flags) == ("gcc", "reckless"))
+    settings = [f"CC={compiler}", f"CFLAGS={given}", f"LDFLAGS={given}"]
     settings += ["WERROR=" if flags == "reckless" else "WERROR=1"]  # clang warns of the overrides
     make = ["make", "-s", "-C", models.ROOT, "NVCC=", f"BUILD={tmp_path}", *settings]
     subprocess.run(make, check=True)
