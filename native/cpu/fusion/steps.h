@@ -63,6 +63,11 @@ BQ_INLINE void prefetch_batch(const bq_evaluation *part, const bq_arena *arena, 
   prefetch((bq_ahead){(uintptr_t)arena->places[index], 0}, 0, distance, bytes);
 }
 
+// A function of its own, since clang cannot unroll a loop that a computed jump enters.
+BQ_INLINE void keep_batch(bq_arena *arena, const linked_step *step, const bq_f32 *batch) {
+  EACH(i, VECTORS) f32_store(arena->slots[step->b - BQ_FIRST_SLOT] + i * BQ_LANES, batch[i]);
+}
+
 BQ_INLINE void store_batch(int32_t dtype, bool canonical, uint8_t *to, int64_t col,
                            const bq_f32 *batch) {
   EACH(i, VECTORS) store_values(dtype, canonical, to, col + i * BQ_LANES, batch[i]);
@@ -130,9 +135,7 @@ static void run_routine(const bq_evaluation *part) {
     int64_t col = 0;
     goto *(step = steps)->code;
     EACH_OPERATION(OPERATION)
-    keep:
-      EACH(i, VECTORS) f32_store(arena->slots[step->b - BQ_FIRST_SLOT] + i * BQ_LANES, batch[i]);
-      NEXT_STEP;
+    keep: keep_batch(arena, step, batch); NEXT_STEP;
     prefetch_short: prefetch_batch(part, arena, step->b, col, 2 * BATCH); NEXT_STEP;
     prefetch_long: prefetch_batch(part, arena, step->b, col, 4 * BATCH); NEXT_STEP;
     sum: add_batch(part, row, col, batch); NEXT_STEP;
