@@ -33,7 +33,7 @@ class Fault(NamedTuple):
 
     @property
     def needs_gpu(self) -> bool:
-        return self.file.startswith("native/gpu/")
+        return self.file.startswith(GPU)
 
     def planted_text(self, root: Path) -> str:
         text = (root / self.file).read_text("utf-8")
@@ -43,7 +43,7 @@ class Fault(NamedTuple):
 
 
 MATH, CASTS, MATMUL = "native/math/", "native/cpu/casts/", "native/cpu/matmul/"
-SPEC = "spec/blockquant_spec/"
+GPU, SPEC = "native/gpu/", "spec/blockquant_spec/"
 
 # fmt: off
 FAULTS = [
@@ -109,6 +109,24 @@ FAULTS = [
           "test_pack.py"),
     Fault("acc in a second chunk of K", MATMUL + "mmt4d.c",
           "step ? job->out : job->acc", "step && !job->acc ? job->out : job->acc", "test_mmt4d.py"),
+
+    Fault("tie of the quick E2M1 rounding", GPU + "converters.cuh",
+          "12.375f * kE2m1Shrink", "12.376f * kE2m1Shrink",
+          "test_quantize.py -m gpu -k 'ties and nvfp4'"),
+    Fault("padding in a line's second word", GPU + "tile_writer.cuh",
+          "words.y & real.y", "words.y", "test_quantize.py -m gpu -k swizzled"),
+    Fault("tail bits of a row", GPU + "quantize_rows.cuh",
+          "((1u << min(left, 8)) - 1)", "0xFF", "test_quantize.py -m gpu -k any_shape"),
+    Fault("order of dbias's partial sums", GPU + "prologue.cuh",
+          "partial_sums[i][threadIdx.x]", "partial_sums[i ^ 1][threadIdx.x]",
+          "test_planned_kernels.py -k test_fused_quantization"),
+    Fault("last chunk of a transposed row", GPU + "transpose.cuh",
+          "head + byte + 16 > bytes", "head + byte + 16 >= bytes",
+          "test_planned_kernels.py -k within_its_arrays"),
+    Fault("rows past a decoded matrix", GPU + "dequantize_columns.cu",
+          "row >= job.x.rows", "row > job.x.rows", "test_dequantize.py -m gpu -k every_layout"),
+    Fault("stale amax of a second direction", GPU + "lay_out_members.cu",
+          " = *bq_measured_amax(&job, index, 1) = 0.0f", " = 0.0f", "test_grouped.py -m gpu"),
 
     Fault("F16C taken for granted", "native/cpu/features.c",
           "return c & bit_F16C;", "return true;", "test_other_cpus.py -k each_of_their_features"),
