@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import scales
 from ..floats import ONE
-from . import clusters, search
+from . import clusters, matching, search
 from .evidence import Evidence, Mismatches, Sample
 from .hypotheses import Hypothesis, departure_of, family
 from .report import AGREES, Departure, MismatchMap, Report
@@ -24,7 +24,7 @@ def diagnose(
 ) -> Report:
     """Match recipes on `evidence`, then see whether that account holds on the edge cases too."""
     asked = evidence[0].geometry.recipe
-    exact = search.exact_recipes(evidence)
+    exact = matching.exact_recipes(evidence)
     names = {each.recipe.name for each in exact}
     none = Mismatches(np.zeros(evidence[0].grid, np.bool_), np.zeros(evidence[0].grid, np.uint8))
     report = Report(
@@ -40,7 +40,7 @@ def diagnose(
     if report.matches:
         account = exact[0]
     else:
-        finding = search.nearest(evidence, [asked] if exact else search.candidates(evidence))
+        finding = search.nearest(evidence, [asked] if exact else matching.candidates(evidence))
         account = _describe(report, evidence, finding, exact[0] if exact else None)
     report.scale_layout = account.layout
     report.edge_cases = {each.name: _edge_outcome(each, account) for each in edge_cases}
@@ -60,7 +60,9 @@ def _describe(
         account = exact._replace(base=base)
     # A stray layout is a departure, so the counts are those that a consumer would see.
     accepted = [
-        each for each in search.common_layouts(evidence) if search.is_accepted(each, evidence[0])
+        each
+        for each in matching.common_layouts(evidence)
+        if matching.is_accepted(each, evidence[0])
     ]
     keeps_layout = account.layout in (*accepted, "padded") or not accepted
     plain = Hypothesis(base, base, layout=account.layout if keeps_layout else accepted[0])
@@ -126,7 +128,7 @@ def _departures(evidence: Sequence[Evidence], account: Hypothesis) -> Iterator[D
     if account.layout in STRAY_LAYOUTS:
         name = "padding" if account.layout == "padded" else "scale_layout"
         yield Departure(name, STRAY_LAYOUTS[account.layout][1])
-    elif not search.is_accepted(account.layout, evidence[0]):
+    elif not matching.is_accepted(account.layout, evidence[0]):
         claimed = evidence[0].options.scale_layout
         yield Departure("scale_layout", f"the layout is {account.layout!r}, not {claimed!r}")
     for detail in _dirty_padding(evidence, account):
@@ -232,6 +234,6 @@ def _matches_by_dtype(evidence: Sequence[Evidence]) -> Iterator[str]:
     """A kernel that converts its input to one dtype matches on that dtype alone."""
     dtypes = dict.fromkeys(each.dtype.name for each in evidence)
     for dtype in dtypes if len(dtypes) > 1 else ():
-        if exact := search.exact_recipes([each for each in evidence if each.dtype.name == dtype]):
+        if exact := matching.exact_recipes([each for each in evidence if each.dtype.name == dtype]):
             names = ", ".join(each.recipe.name for each in exact)
             yield f"On {dtype} input alone, the bytes are those of {names}."

@@ -14,9 +14,9 @@ from ..quantized import Quantized
 from ..recipes import Recipe
 from .diagnosis import diagnose
 from .evidence import Evidence, Options
+from .matching import exact_recipes
 from .probes import DTYPES, probes
 from .report import Report
-from .search import exact_recipes
 
 
 class Answer(NamedTuple):

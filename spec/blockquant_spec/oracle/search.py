@@ -1,4 +1,4 @@
-"""The recipes that give some bytes exactly, or else the fewest departures that account for them.
+"""The fewest departures from a recipe that account for some bytes.
 
 Hypotheses compete on a small sample of blocks. The winner is compared with every block, and the
 blocks that refute it join the sample, until a winner survives or nothing better turns up.
@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from ..floats import Floats
 from ..recipes import CHOICES, SCALE_RULES, TENSOR_RULES, Recipe
 from .evidence import Evidence, Mismatches, Sample, with_offset
-from .hypotheses import Hypothesis, arithmetic, family
-from .storage import STRAY_LAYOUTS
+from .hypotheses import Hypothesis
+from .matching import common_layouts, is_accepted, rounding_fields
 
 MOST_CHANGES = 3  # to the arithmetic; departures in storage come on top
 _FIRST_SAMPLE = 8192  # elements
@@ -38,77 +38,6 @@ class Finding(NamedTuple):
     @property
     def is_exact(self) -> bool:
         return not any(each.blocks.any() for each in self.mismatches)
-
-
-def candidates(evidence: Sequence[Evidence]) -> list[Recipe]:
-    """The recipes that could have been asked for these bytes, the caller's own first."""
-    recipes = family(evidence[0].geometry.recipe)
-    for each in evidence:
-        if (given := each.options.given) and given.argument != "amax":
-            recipes = [r for r in recipes if f"{r.tensor_scale_kind}_scale" == given.argument]
-    return recipes
-
-
-def common_layouts(evidence: Sequence[Evidence]) -> list[str]:
-    """The layouts that fit every tensor's scales, the claimed one first."""
-    layouts = [
-        layout
-        for layout in evidence[0].scales.layouts
-        if all(layout in each.scales.layouts for each in evidence)
-    ]
-    if not layouts:
-        sizes = "; ".join(f"{each.name}: {', '.join(each.scales.layouts)}" for each in evidence)
-        raise ValueError(f"the scales' sizes fit no single layout ({sizes}); expected one for all")
-    return sorted(layouts, key=lambda layout: layout != evidence[0].options.scale_layout)
-
-
-def is_accepted(layout: str, evidence: Evidence) -> bool:
-    return layout not in STRAY_LAYOUTS and evidence.options.scale_layout in (None, layout)
-
-
-def exact_recipes(evidence: Sequence[Evidence]) -> list[Hypothesis]:
-    """Every candidate that gives all of these bytes, with the layout under which it does."""
-    if any(each.codes.dirty_padding("low_first") for each in evidence):
-        return []
-    layouts = [
-        layout
-        for layout in common_layouts(evidence)
-        if is_accepted(layout, evidence[0])
-        and not any(each.scales.dirty_padding(layout) for each in evidence)
-    ]
-    recipes = [
-        recipe
-        for recipe in candidates(evidence)
-        if not any(each.tensor_scale_differs(recipe) for each in evidence)
-    ]
-    alive = {arithmetic(recipe): layouts for recipe in recipes if layouts}
-    for each in evidence:
-        for span in each.chunks():
-            alive = _survivors(Sample(each, span), alive)
-            if not alive:
-                return []
-    return [
-        Hypothesis(recipe, recipe, layout=alive[arithmetic(recipe)][0])
-        for recipe in recipes
-        if arithmetic(recipe) in alive
-    ]
-
-
-def _survivors(sample: Sample, alive: dict[Recipe, list[str]]) -> dict[Recipe, list[str]]:
-    survivors = {}
-    codes_agree: dict[tuple[Any, ...], bool] = {}
-    for recipe, layouts in alive.items():
-        bits, factor = sample.expected_scales(Hypothesis(recipe, recipe))
-        layouts = [each for each in layouts if np.array_equal(bits, sample.observed_scales(each))]
-        if not layouts:
-            continue
-        key = (factor.tobytes(), *_rounding(recipe), sample.statistics(recipe)[1].tobytes())
-        if key not in codes_agree:
-            codes = sample.expected_codes(recipe, factor)
-            codes_agree[key] = np.array_equal(codes, sample.observed_codes("low_first"))
-        if codes_agree[key]:
-            survivors[recipe] = layouts
-    return survivors
 
 
 def nearest(evidence: Sequence[Evidence], bases: Sequence[Recipe]) -> Finding:
@@ -311,7 +240,7 @@ class _Contest:
             factors = [each.expected_scales(hypothesis)[1] for each in self._samples]
             self._factors[factor_key] = factors
         factors = self._factors[factor_key]
-        key = (*(each.tobytes() for each in factors), *_rounding(recipe))
+        key = (*(each.tobytes() for each in factors), *rounding_fields(recipe))
         if key not in self._codes:
             wrong = dict.fromkeys(self._order_cost, 0)
             for sample, factor in zip(self._samples, factors, strict=True):
@@ -332,12 +261,6 @@ def _usual_offset(expected: NDArray[Any], observed: NDArray[Any]) -> int:
 def _scaling(recipe: Recipe) -> tuple[Any, ...]:
     """With the tensor scale, this decides the stored scales of finite blocks."""
     return recipe.scale_rule, recipe.square, recipe.min_scale, recipe.zero_scale, recipe.work_dtype
-
-
-def _rounding(recipe: Recipe) -> tuple[Any, ...]:
-    """With the factors, this decides the codes of finite blocks."""
-    work_dtype = recipe.work_dtype if recipe.scale_format == "e8m0" else None
-    return recipe.apply.startswith("x/"), work_dtype, recipe.ties, recipe.zero_sign
 
 
 def _without_current(choices: dict[str, Any], base: Recipe) -> dict[str, list[Any]]:

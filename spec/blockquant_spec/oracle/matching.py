@@ -1,0 +1,88 @@
+"""The recipes that give some bytes exactly."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..recipes import Recipe
+from .evidence import Evidence, Sample
+from .hypotheses import Hypothesis, arithmetic, family
+from .storage import STRAY_LAYOUTS
+
+
+def candidates(evidence: Sequence[Evidence]) -> list[Recipe]:
+    """The recipes that could have been asked for these bytes, the caller's own first."""
+    recipes = family(evidence[0].geometry.recipe)
+    for each in evidence:
+        if (given := each.options.given) and given.argument != "amax":
+            recipes = [r for r in recipes if f"{r.tensor_scale_kind}_scale" == given.argument]
+    return recipes
+
+
+def common_layouts(evidence: Sequence[Evidence]) -> list[str]:
+    """The layouts that fit every tensor's scales, the claimed one first."""
+    layouts = [
+        layout
+        for layout in evidence[0].scales.layouts
+        if all(layout in each.scales.layouts for each in evidence)
+    ]
+    if not layouts:
+        sizes = "; ".join(f"{each.name}: {', '.join(each.scales.layouts)}" for each in evidence)
+        raise ValueError(f"the scales' sizes fit no single layout ({sizes}); expected one for all")
+    return sorted(layouts, key=lambda layout: layout != evidence[0].options.scale_layout)
+
+
+def is_accepted(layout: str, evidence: Evidence) -> bool:
+    return layout not in STRAY_LAYOUTS and evidence.options.scale_layout in (None, layout)
+
+
+def exact_recipes(evidence: Sequence[Evidence]) -> list[Hypothesis]:
+    """Every candidate that gives all of these bytes, with the layout under which it does."""
+    if any(each.codes.dirty_padding("low_first") for each in evidence):
+        return []
+    layouts = [
+        layout
+        for layout in common_layouts(evidence)
+        if is_accepted(layout, evidence[0])
+        and not any(each.scales.dirty_padding(layout) for each in evidence)
+    ]
+    recipes = [
+        recipe
+        for recipe in candidates(evidence)
+        if not any(each.tensor_scale_differs(recipe) for each in evidence)
+    ]
+    alive = {arithmetic(recipe): layouts for recipe in recipes if layouts}
+    for each in evidence:
+        for span in each.chunks():
+            alive = _survivors(Sample(each, span), alive)
+            if not alive:
+                return []
+    return [
+        Hypothesis(recipe, recipe, layout=alive[arithmetic(recipe)][0])
+        for recipe in recipes
+        if arithmetic(recipe) in alive
+    ]
+
+
+def _survivors(sample: Sample, alive: dict[Recipe, list[str]]) -> dict[Recipe, list[str]]:
+    survivors = {}
+    codes_agree: dict[tuple[Any, ...], bool] = {}
+    for recipe, layouts in alive.items():
+        bits, factor = sample.expected_scales(Hypothesis(recipe, recipe))
+        layouts = [each for each in layouts if np.array_equal(bits, sample.observed_scales(each))]
+        if not layouts:
+            continue
+        key = (factor.tobytes(), *rounding_fields(recipe), sample.statistics(recipe)[1].tobytes())
+        if key not in codes_agree:
+            codes = sample.expected_codes(recipe, factor)
+            codes_agree[key] = np.array_equal(codes, sample.observed_codes("low_first"))
+        if codes_agree[key]:
+            survivors[recipe] = layouts
+    return survivors
+
+
+def rounding_fields(recipe: Recipe) -> tuple[Any, ...]:
+    """With the factors, this decides the codes of finite blocks."""
+    work_dtype = recipe.work_dtype if recipe.scale_format == "e8m0" else None
+    return recipe.apply.startswith("x/"), work_dtype, recipe.ties, recipe.zero_sign
