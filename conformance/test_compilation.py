@@ -133,6 +133,7 @@ def test_a_damaged_or_foreign_entry_is_replaced(cache):
     whole, inode = entry.read_bytes(), entry.stat().st_ino
     compile_transpose()
     assert entry.stat().st_ino == inode, "a sound entry was written again"
+    assert HEADER.unpack_from(whole)[:2] == (b"bqcubin\0", 1)
     version, build, source, code = 8, 16, HEADER.size + 9, len(whole) - 100
     for damaged in [
         b"",

@@ -1,5 +1,6 @@
 """A program as text, which saved models hold."""
 
+import numpy as np
 import pytest
 from hypothesis import given
 
@@ -27,9 +28,37 @@ def test_version_1_keeps_its_meaning():
     """Saved models hold this text, so it is never to be edited."""
     text = "1;2;0.0,1.0,0.1,1.1;0 1;leaf 0,leaf 1,add 0 1,constant 0,maximum 2 3,leaf 2,leaf 3,"
     assert program_from(f"{text}add 5 6,multiply 4 7") == spec.trace(lambda x, b: ops.reglu(x + b))
-    names = "negate abs to_bfloat16 to_float16 exp tanh sigmoid add subtract multiply divide"
-    names += " minimum maximum less less_equal equal not_equal fma where"
-    assert set(names.split()) <= set(OPERAND_COUNTS)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "function"),
+    [
+        ("constant 1069547520", lambda a, b, c: 1.5),
+        ("negate 0", lambda a, b, c: -a),
+        ("abs 0", lambda a, b, c: abs(a)),
+        ("to_bfloat16 0", lambda a, b, c: ops.cast(a, "bfloat16")),
+        ("to_float16 0", lambda a, b, c: ops.cast(a, "float16")),
+        ("exp 0", lambda a, b, c: ops.exp(a)),
+        ("tanh 0", lambda a, b, c: ops.tanh(a)),
+        ("sigmoid 0", lambda a, b, c: ops.sigmoid(a)),
+        ("add 0 1", lambda a, b, c: a + b),
+        ("subtract 0 1", lambda a, b, c: a - b),
+        ("multiply 0 1", lambda a, b, c: a * b),
+        ("divide 0 1", lambda a, b, c: a / b),
+        ("minimum 0 1", lambda a, b, c: ops.minimum(a, b)),
+        ("maximum 0 1", lambda a, b, c: ops.maximum(a, b)),
+        ("less 0 1", lambda a, b, c: a < b),
+        ("less_equal 0 1", lambda a, b, c: a <= b),
+        ("equal 0 1", lambda a, b, c: a == b),
+        ("not_equal 0 1", lambda a, b, c: a != b),
+        ("fma 0 1 2", ops.fma),
+        ("where 0 1 2", ops.where),
+    ],
+)
+def test_each_opcode_of_version_1_keeps_its_meaning(instruction, function):
+    inputs = tuple(np.float32([[-1.001, 0, 2.3, 3], [0.7, 5, 2.3, -4], [9, 8, 7, 6]]))
+    program = program_from(f"1;3;0,1,2;;leaf 0,leaf 1,leaf 2,{instruction}")
+    assert (spec.evaluate(program, inputs) == spec.evaluate(function, inputs)).all()
 
 
 @pytest.mark.parametrize(

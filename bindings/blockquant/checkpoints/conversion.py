@@ -27,6 +27,7 @@ from .steps import Pieces, Step, Worker
 from .tensor_files import CheckpointError, durable_file, write_tensors
 
 TARGETS = (COMPRESSED_TENSORS, MODELOPT, DENSE)
+PROVENANCE_VERSION = 1
 
 Shards = dict[str, list[Step]]
 
@@ -205,7 +206,12 @@ def _metadata(source: Checkpoint, plan: Plan, configs: dict[str, Any]) -> dict[s
     metadata.pop(SECTION, None)
     if SECTION in configs.get(CONFIG_FILE, {}):
         metadata[SECTION] = json.dumps(configs[CONFIG_FILE][SECTION])
-    provenance = {"version": __version__, "action": plan.action, "recipe": plan.recipe}
+    provenance = {
+        "version": PROVENANCE_VERSION,
+        "blockquant": __version__,
+        "action": plan.action,
+        "recipe": plan.recipe,
+    }
     return metadata | {"blockquant": json.dumps(provenance)}
 
 

@@ -17,6 +17,7 @@ from blockquant_spec.partition import Partition
 from blockquant_spec.stochastic import MEMBER_LIMIT, OFFSET_LIMIT, POSITION_LIMIT, SEED_LIMIT
 
 _FIELDS = tuple(recipes.CHOICES)
+_RECIPE_TEXT_VERSION = "1"
 
 OPTIONS = (
     "str recipe, str direction, str scale_layout, str hadamard, int hadamard_signs, "
@@ -155,20 +156,27 @@ def group_sizes(
 
 
 def recipe_text(recipe: Recipe) -> str:
-    """A named recipe's name. A composed one is spelled out, so that a saved graph stands alone."""
+    """A named recipe's name. A composed one is spelled out, so that a saved graph stands alone.
+
+    That is `version;field=value,...;name`. A field that is newer than the text takes its default.
+    """
     if recipe.name in RECIPES and RECIPES[recipe.name] is recipe:
         return recipe.name
-    values = [f"{getattr(recipe, field)}" for field in _FIELDS[1:]]
-    return ";".join([recipe.name, recipe.element.name.upper(), *values])
+    fields = [f"element={recipe.element.name.upper()}"]
+    fields += [f"{field}={getattr(recipe, field)}" for field in _FIELDS[1:]]
+    return ";".join([_RECIPE_TEXT_VERSION, ",".join(fields), recipe.name])
 
 
 @lru_cache(maxsize=256)
 def recipe_from(text: str) -> Recipe:
-    name, *values = text.rsplit(";", len(_FIELDS))
-    if len(values) != len(_FIELDS):
+    if text.count(";") < 2:
         return recipes.recipe(text)
+    version, listing, name = text.split(";", 2)
+    checks.choice("the recipe's version", version, (_RECIPE_TEXT_VERSION,))
     fields = {}
-    for field, value in zip(_FIELDS, values, strict=True):
+    for each in listing.split(","):
+        field, _, value = each.partition("=")
+        checks.choice("the recipe's field", field, _FIELDS)
         accepted = {str(each): each for each in recipes.CHOICES[field]}
         checks.choice(field, value, accepted)
         fields[field] = accepted[value]
