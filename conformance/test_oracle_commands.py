@@ -65,8 +65,8 @@ def test_the_vectors_have_the_documented_layout(run):
     assert run("explain v.safetensors --strict")[0] == 0
 
     status, text = run(command)
-    assert status == 2 and "--overwrite" in text
-    assert run(f"{command} --overwrite")[0] == 0
+    assert status == 2 and "--force" in text
+    assert run(f"{command} --force")[0] == 0
 
 
 def test_exit_status_and_json(run):

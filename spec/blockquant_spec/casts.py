@@ -65,7 +65,7 @@ def amax(x: Any, *, hadamard: str | None = None, hadamard_signs: int = DEFAULT_S
 @in_default_float_mode
 def dequantize(q: Quantized | Grouped, dtype: Any = "float32") -> NDArray[Any]:
     """The values that q stands for, in the shape and orientation of the quantized tensor."""
-    result_type = float_type(dtype, "dtype")
+    result_type = float_type("float32" if dtype is None else dtype, "dtype")
     if isinstance(q, Grouped):
         result = np.zeros(q.shape, result_type)
         for view, member in zip(q.partition.split(result, q.member_shapes()), q, strict=True):

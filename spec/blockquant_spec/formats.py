@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from types import MappingProxyType
 
 import numpy as np
 
@@ -102,4 +103,6 @@ E3M2 = ElementFormat("e3m2", 6, 2, -2, 28.0)
 E2M1 = ElementFormat("e2m1", 4, 1, 0, 6.0)
 INT8 = ElementFormat("int8", 8, 6, 0, 127 / 64, twos_complement=True)
 
-FORMATS = {each.name: each for each in globals().values() if isinstance(each, ElementFormat)}
+FORMATS = MappingProxyType(
+    {each.name: each for each in globals().values() if isinstance(each, ElementFormat)}
+)

@@ -10,6 +10,42 @@ from typing import Any, TypeAlias
 from .floats import float_name
 from .tracing import Value, apply, lift
 
+__all__ = [
+    "abs",
+    "cast",
+    "clamp",
+    "clamped_swiglu",
+    "dgelu",
+    "dquick_gelu",
+    "drelu",
+    "dsigmoid",
+    "dsilu",
+    "dsquared_relu",
+    "dtanh",
+    "exp",
+    "fma",
+    "geglu",
+    "gelu",
+    "glu",
+    "halves",
+    "max",
+    "maximum",
+    "min",
+    "minimum",
+    "neg",
+    "quick_geglu",
+    "quick_gelu",
+    "reglu",
+    "relu",
+    "sigmoid",
+    "silu",
+    "squared_reglu",
+    "squared_relu",
+    "swiglu",
+    "tanh",
+    "where",
+]
+
 Operand: TypeAlias = Value | float
 
 # GELU's tanh form, 0.5 x (1 + tanh(u)), is x sigmoid(2u), which keeps its precision for x < 0.

@@ -11,6 +11,7 @@ from .oracle.storage import to_numpy
 from .recipes import Recipe
 from .scaled_matmul import ScaledProduct
 
+__all__ = ["assert_conforms", "assert_equal", "assert_within_bound"]
 __tracebackhide__ = True  # pytest then shows the caller's line
 
 

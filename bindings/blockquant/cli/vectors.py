@@ -27,15 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scale-layout", choices=SCALE_LAYOUTS, default="linear", help="(default: linear)"
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
+    parser.add_argument("--force", action="store_true", help="replace FILE if it exists")
 
 
 def run(args: argparse.Namespace) -> int:
     path: Path = args.file
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"FILE is {path}; expected a file's name in a folder that exists")
-    if path.exists() and not (args.overwrite and path.is_file()):
-        raise ValueError(f"{path} exists; --overwrite replaces a regular file")
+    if path.exists() and not (args.force and path.is_file()):
+        raise ValueError(f"{path} exists; --force replaces a regular file")
     inputs = probes(recipe(args.recipe), args.dtype or DTYPES, args.direction)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".vectors-") as folder:
         partial = Path(folder, path.name)
