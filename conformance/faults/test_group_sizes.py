@@ -6,7 +6,7 @@ import pytest
 import blockquant as bq
 import blockquant_spec as spec
 import cases
-from devices import assert_same_bits
+from devices import POISON, Guarded, assert_same_bits
 from harness import assert_same_result, each_kernel
 
 from .calls import HOST, Call, each_backends_call, unchanged, with_each_array
@@ -37,6 +37,23 @@ def test_an_empty_member_takes_no_room(device, rows):
         for member, part in zip(g, np.split(x, np.cumsum(rows)), strict=False):
             assert_same_result(HOST, member, spec.quantize(part, "mxfp8", scale_layout="128x4"))
     check_decoding(device, g)
+
+
+@pytest.mark.parametrize("rows", [[128, 0, 128], [0, 128], [0, 0]], ids=str)
+@pytest.mark.parametrize("direction", ["row", "col", "transpose"])
+def test_an_empty_member_writes_nothing(device, rows, direction):
+    x = cases.random_values((256, 128), cases.BFLOAT16, 0)
+    for call in grouped_calls(x, "mxfp8", rows, direction=direction, scale_layout="128x4"):
+        inputs, want = call.placed(device.put), call.expected
+
+        def run(call=call, inputs=inputs):
+            out = with_each_array(call.expected, lambda a: Guarded(device, a.shape, a.dtype).array)
+            return call(inputs, out=out)
+
+        for kernel, g in each_kernel(device, call.op, run):
+            call.check(device, g, kernel.name)
+            assert (device.get(g.data)[want.data_offsets[-1] :] == POISON).all(), kernel.name
+            assert (device.get(g.scales)[want.scale_offsets[-1] :] == POISON).all(), kernel.name
 
 
 @each_backends_call

@@ -57,7 +57,7 @@ def test_the_least_values_in_every_operation(device, make, value):
     make(np.full((144, 160), value, cases.BFLOAT16)).check_each_kernel(device)
 
 
-@pytest.mark.parametrize("recipe", ["mxfp8", "mxfp8:ocp"])
+@pytest.mark.parametrize("recipe", [name for name in spec.RECIPES if name.startswith("mxfp8")])
 def test_a_scale_that_underflows_is_the_least_and_not_nan(device, recipe):
     x = np.full((1, 32), 2.0**-130, np.float32)
     q = quantized_every_way(device, x, recipe)
