@@ -4,8 +4,8 @@ import re
 import sys
 from xml.etree import ElementTree
 
-# Hardware that CI may lack, and the sweeps that run only on request.
-ALLOWED = re.compile(r"GPU|CUDA|nvcc|this CPU|AVX|VNNI|--exhaustive", re.IGNORECASE)
+# Hardware that CI may lack, and its compiler.
+ALLOWED = re.compile(r"GPU|CUDA|nvcc|this CPU", re.IGNORECASE)
 NEVER_ALLOWED = re.compile(r"qemu|aarch64-linux|NVRTC|could not import '(?!cupy)", re.IGNORECASE)
 
 # Each of these must be part of the name of a test that passed.
