@@ -21,14 +21,19 @@ X = cases.random_values((64, 64), cases.BFLOAT16, 0)
 both_libraries = pytest.mark.parametrize("library", [spec, bq], ids=lambda module: module.__name__)
 
 
+def arguments_of(function):
+    how_to_run = ("noop", "plan", "prepare", "out", "stream", "threads")
+    return [name for name in inspect.signature(function).parameters if name not in how_to_run]
+
+
 @pytest.mark.parametrize(
-    "name", ["quantize", "quantize_grouped", "amax", "dequantize", "convert_scales"]
+    "name", [name for name in spec.__all__ if inspect.isfunction(getattr(bq, name, None))]
 )
 def test_the_spec_takes_the_same_arguments(name):
-    ours, theirs = (list(inspect.signature(getattr(each, name)).parameters) for each in (bq, spec))
-    assert [
-        each for each in ours if each not in ("noop", "plan", "out", "stream", "threads")
-    ] == theirs
+    theirs = arguments_of(getattr(spec, name))
+    if theirs[-1] == "options":
+        theirs[-1:] = arguments_of(spec.quantize)[2:]
+    assert arguments_of(getattr(bq, name)) == theirs
 
 
 VIEWS = {

@@ -191,6 +191,12 @@ def test_torch_func_takes_fake_quantize():
     assert_same(torch.func.vmap(gradient)(x), (weights.expand(x.shape), np.stack(want)))
 
 
+def test_a_composed_recipe_can_be_compiled():
+    x = randn(8, 64)
+    got = compiled(lambda x: bt.dequantize(bt.quantize(x, COMPOSED)))(x)
+    assert_same(got, spec.dequantize(spec.quantize(host(x), COMPOSED)))
+
+
 def test_an_exported_program_can_be_saved_with_a_composed_recipe():
     class Model(torch.nn.Module):
         def forward(self, x):
