@@ -172,8 +172,8 @@ def copy_tree(source: Path, target: Path, *left_out: str) -> None:
 
 
 def run(folder: Path, *command: str) -> subprocess.CompletedProcess[str]:
-    dropped = ("BLOCKQUANT_LIBRARY", "PYTHONPATH")
-    environment = {name: value for name, value in os.environ.items() if name not in dropped}
+    # pytest puts the copy's own packages before any that PYTHONPATH names.
+    environment = {name: os.environ[name] for name in os.environ.keys() - {"BLOCKQUANT_LIBRARY"}}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
