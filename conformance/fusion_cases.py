@@ -40,21 +40,29 @@ NUMBERS = st.sampled_from([0.5, -3.0, 0.1, 1.0, 0.0, -0.0, 1e-40, 7e4, np.inf, n
 
 
 class Function(NamedTuple):
-    """Each step appends a value, from values counted back from the latest."""
+    """Each step appends a value, from values counted back from the latest.
+
+    Every input counts, so the shape is that of them all. Those that the result would not read join
+    an operand of the last step, which leaves other operands, and the ending, as they were drawn.
+    """
 
     constants: list
     steps: list
 
     def __call__(self, *arguments):
-        values = [ops.cast(each, "float32") for each in (*self.constants, *arguments)]
-        for name, distances in self.steps:
-            count, operation = OPERATIONS[name]
-            values.append(operation(*(values[~each % len(values)] for each in distances[:count])))
-        # Every input counts, so the shape is that of them all.
-        result = values[-1]
-        for argument in arguments:
-            result = ops.where(1, result, argument)
-        return result
+        values = [*self.constants, *arguments]
+        reads = [set() for _ in self.constants] + [{index} for index in range(len(arguments))]
+        steps = [(*OPERATIONS[name], distances) for name, distances in self.steps]
+        steps = steps or [(1, lambda x: x, (0,))]
+        for step, (count, operation, distances) in enumerate(steps, 1):
+            positions = [~each % len(values) for each in distances[:count]]
+            operands = [ops.cast(values[each], "float32") for each in positions]
+            reads.append(set().union(*(reads[each] for each in positions)))
+            for index, argument in enumerate(arguments):
+                if step == len(steps) and index not in reads[-1]:
+                    operands[0] = ops.where(1, operands[0], argument)
+            values.append(operation(*operands))
+        return values[-1]
 
 
 functions = st.builds(

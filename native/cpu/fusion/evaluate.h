@@ -1,5 +1,5 @@
 // Evaluates an expression over any rectangle. What steps.h cannot read or write in place goes
-// through a stage, a piece at a time. Include a lanes_<isa>.h first.
+// through a stage, a piece at a time. Include an instruction set's lanes first.
 #pragma once
 
 #include "steps.h"

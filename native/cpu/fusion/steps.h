@@ -1,4 +1,5 @@
-// Runs a routine on rows of whole batches of adjacent elements. Include a lanes_<isa>.h first.
+// Runs a routine on rows of whole batches of adjacent elements.
+// Include an instruction set's lanes first.
 #pragma once
 
 #include "../../math/expression.h"
