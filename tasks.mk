@@ -63,7 +63,9 @@ $(BUILD)/sanitize/libblockquant.so: FORCE
 
 # Python is not instrumented, so ASan is preloaded, with the C++ library whose `throw` it wraps.
 # Output is not captured, since a report ends the process.
-SANITIZER_ENVIRONMENT = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:abort_on_error=1 \
+# gcc 13 misaligns AVX-512's locals in the frames that it makes to detect a use after return.
+ASAN_SETTINGS := detect_leaks=0:detect_stack_use_after_return=0:allocator_may_return_null=1
+SANITIZER_ENVIRONMENT = ASAN_OPTIONS=$(ASAN_SETTINGS):abort_on_error=1 \
 	UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1 \
 	LD_PRELOAD="$(shell gcc -print-file-name=libasan.so) libstdc++.so.6"
 

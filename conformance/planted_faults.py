@@ -116,7 +116,7 @@ FAULTS = [
     Fault("padding in a line's second word", GPU + "tile_writer.cuh",
           "words.y & real.y", "words.y", "test_quantize.py -m gpu -k swizzled"),
     Fault("tail bits of a row", GPU + "quantize_rows.cuh",
-          "((1u << min(left, 8)) - 1)", "0xFF", "test_quantize.py -m gpu -k any_shape"),
+          "((1u << min(left, 8)) - 1)", "0xFF", "faults/test_padding.py -m gpu -k spare_bits"),
     Fault("order of dbias's partial sums", GPU + "prologue.cuh",
           "partial_sums[i][threadIdx.x]", "partial_sums[i ^ 1][threadIdx.x]",
           "test_planned_kernels.py -k test_fused_quantization"),

@@ -286,4 +286,4 @@ def test_ops_is_a_module_of_blockquant():
     from blockquant.ops import relu
 
     assert relu is spec.ops.relu
-    assert set(vars(bq.ops)) >= {name for name in vars(spec.ops) if not name.startswith("_")}
+    assert set(vars(bq.ops)) >= set(spec.ops.__all__)

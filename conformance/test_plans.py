@@ -4,6 +4,7 @@ import dataclasses
 import math
 import pickle
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -200,6 +201,15 @@ def test_plans_of_fused_quantization():
         plan_of_fused(plan=Plan(tma_load=True, vector_bytes=2))
     with pytest.raises(ValueError, match="packed members"):
         plan_of_fused(plan=Plan(tma_load=True), group_rows=[1], group_cols=16)
+
+
+def test_a_fused_call_that_a_cards_shared_memory_cannot_hold_is_refused():
+    x, ada = aligned_empty(LARGE, FLOAT32), Card(89, False, 128, 99 << 10)
+    plan = partial(bq.plan_for, bq.quantize_fused, ops.relu, [x], dbias=True)
+    many_scales = bq.recipe("fp8_1x128").replace(block=16)
+    assert plan("fp8_1x128", card=ada).kernel == plan(many_scales, card=Card.A100).kernel == "tiles"
+    with pytest.raises(bq.UnsupportedError, match="shared memory does not hold a tile"):
+        plan(many_scales, card=ada)
 
 
 def test_planning_runs_nothing_and_then_calls_run_again():

@@ -132,8 +132,11 @@ def test_hadamard_of_extreme_values(device, recipe, dtype):
 @pytest.mark.parametrize("block", [16, 32, 64, 128])
 @pytest.mark.parametrize("layout", ["128x4", "8x4", "amd"])
 def test_each_swizzled_layout_around_its_padding(device, layout, block):
-    recipe = spec.recipe("mxfp8").replace(block=block)
-    for seed, shape in enumerate([(1, 1), (9, 130), (129, 1030), (256, 1024), (385, 640)]):
+    """The scale of this recipe's zero block is not zero, unlike padding."""
+    recipe = spec.recipe("nvfp4:modelopt").replace(block=block)
+    for seed, shape in enumerate(
+        [(1, 1), (9, 130), (70, 200), (129, 1030), (256, 1024), (385, 640)]
+    ):
         x = cases.random_values(shape, cases.BFLOAT16, seed)
         for direction in ("row", ("row", "col"), "transpose"):
             check_quantize(device, x, recipe, direction=direction, scale_layout=layout)

@@ -84,10 +84,22 @@ def test_the_low_nibble_comes_first_in_integers_too():
     assert results_everywhere(HOST, Call("pack_int4", a, [[1.0]], 0)).data.flat[0] == 0x21
 
 
+def test_the_other_nibble_order_is_stated_and_converts_both_ways(device):
+    data, scales = device.put(np.full((1, 16), 0x21, "u1")), device.put(np.full((1, 1), 127, "u1"))
+    for order, values in [("low_first", [0.5, 1]), ("high_first", [1, 0.5])]:
+        q = bq.Quantized("mxfp4", (1, 32), data, scales, nibble_order=order)
+        assert device.get(bq.dequantize(q))[0].tolist() == values * 16
+        assert np.array_equal(device.get(q.packed(order)), device.get(data))
+    with pytest.raises(ValueError, match="nibble_order is 'big'"):
+        q.packed("big")
+    with pytest.raises(ValueError, match="E4M3 codes have 8 bits"):
+        bq.Quantized("mxfp8", (1, 16), data, scales, nibble_order="high_first")
+
+
 def test_the_other_nibble_order_is_named_and_not_accepted():
     x = cases.random_values((8, 64), cases.FLOAT32, 0)
     q = spec.quantize(x, "mxfp4")
-    report = spec.explain(x, q.data << 4 | q.data >> 4, q.scales, "mxfp4")
+    report = spec.explain(x, q.packed("high_first"), q.scales, "mxfp4")
     assert (report.matches, report.differences) == (False, ["nibble_order"])
 
 

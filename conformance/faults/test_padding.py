@@ -49,6 +49,15 @@ def test_every_byte_is_written(device, make, shape):
     make(cases.random_values(shape, cases.BFLOAT16, 0)).check_each_kernel(device, output=prefilled)
 
 
+@pytest.mark.parametrize(("name", "byte"), [("mxfp4", 0x08), ("mxfp6_e2m3", 0x20)])
+@pytest.mark.parametrize("direction", ["row", "col", "transpose"])
+def test_spare_bits_are_zero_where_a_zeros_code_is_not(device, name, byte, direction):
+    recipe = spec.recipe(name).replace(zero_sign="not_positive")
+    call = Call("quantize", np.zeros((1, 1), cases.BFLOAT16), recipe, direction=direction)
+    assert call.expected.data.tolist() == [[byte]]
+    call.check_each_kernel(device)
+
+
 def test_4_bit_weights_are_padded_with_zeros():
     call = Call("quantize_int4", np.full((1, 1), 15, np.float32))
     assert call.expected.data.ravel().tolist() == [15] + [0] * 127

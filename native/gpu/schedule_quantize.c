@@ -104,6 +104,13 @@ bq_status bq_schedule_fused(const bq_card *card, const bq_fused_job *job, const 
   }
   if (cast->grouped && cast->groups.arrangement == BQ_PACKED) to_load = NO_ONE_PITCH;
   BQ_TRY(schedule_cast(card, cast, job->dbias, to_load, plan));
+  // Only then does the kernel need all of BQ_BYTES_BESIDE_STAGE.
+  if (!room && job->dbias && bq_scale_bytes(&cast->recipe) == 4 && cast->recipe.block < 64) {
+    return bq_fail(BQ_UNSUPPORTED,
+                   "the card's shared memory does not hold a tile of this dtype with dbias and "
+                   "float32 scales for blocks of %d",
+                   cast->recipe.block);
+  }
 
   // Loads that are in flight fill registers: this many for each 8 elements.
   int registers = 0;

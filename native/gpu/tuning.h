@@ -43,7 +43,7 @@ struct TileTuning {
   static_assert(kThreads * kBlocksPerMultiprocessor <= 1536, "sm_86 must hold them");
 };
 
-// What a plan holds is chosen in schedule.c.
+// What a plan holds is chosen in schedule_transpose.c.
 struct TransposeTuning {
   // Tiles are visited down bands of this many, so that the output is written in long runs.
   static constexpr int kBand = 128;

@@ -47,6 +47,7 @@ class Quantized(Described):
 
     `shape` is the shape of the tensor that was quantized, whatever the direction.
     `hadamard_signs` is None unless that tensor was transformed first.
+    `nibble_order` describes the given `data`; the attribute always has the low nibble first.
     """
 
     # What `quantize_fused` was asked for besides.
@@ -63,6 +64,8 @@ class Quantized(Described):
         direction: str = "row",
         scale_layout: str = "linear",
         hadamard_signs: int | None = None,
+        *,
+        nibble_order: str = "low_first",
     ) -> None:
         if not isinstance(shape, Iterable):
             raise TypeError(f"shape is {shape!r}; expected a sequence of integers")
@@ -76,6 +79,7 @@ class Quantized(Described):
         )
         self.geometry = geometry
         self.data = self._checked("data", data, "uint8", geometry.data_shape)
+        self.data = self.packed(nibble_order)  # the swap is its own inverse
         self.scales = self._checked("scales", scales, geometry.scales_dtype, geometry.scales_shape)
         self.tensor_scale = self._checked_tensor_scale(tensor_scale)
 
@@ -104,6 +108,18 @@ class Quantized(Described):
     def codes(self) -> Any:
         """One code per byte, oriented like `data`."""
         return unpack_codes(self.data, self.recipe.element.bits, self.geometry.codes_shape[1])
+
+    def packed(self, nibble_order: str) -> Any:
+        """`data` itself for "low_first", or a copy with each byte's first 4-bit code on top."""
+        checks.choice("nibble_order", nibble_order, ("low_first", "high_first"))
+        if nibble_order == "low_first":
+            return self.data
+        if (element := self.recipe.element).bits != 4:
+            raise ValueError(
+                f"nibble_order is 'high_first', but {element} codes have {element.bits} bits; "
+                "expected 'low_first'"
+            )
+        return self.data << 4 | self.data >> 4
 
     def _checked(self, argument: str, array: Any, dtype: str, shape: tuple[int, ...]) -> Any:
         if not hasattr(array, "dtype"):
