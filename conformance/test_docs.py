@@ -3,6 +3,8 @@
 import re
 import shutil
 import subprocess
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +26,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     if any("import torch" in example for example in examples(page)):
         pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "example"}
+    # torch.compile looks a function's globals up by their module's name.
+    module = types.ModuleType(f"examples_of_{page.stem}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    names = vars(module)
     for example in examples(page):
         exec(compile(example, page.name, "exec"), names)
 

@@ -96,6 +96,13 @@ def blocks_of(*values):
     return spec.quantize(x.reshape(1, -1), "mxfp8")
 
 
+def test_nan_is_admitted_only_where_partial_sums_can_overflow():
+    nan = np.full((1, 1), np.nan, np.float32)
+    for size, overflows in [(2.0**70, True), (2.0**60, False)]:
+        c = spec.scaled_matmul(blocks_of(size, -size), blocks_of(size, size))
+        assert (c[0, 0], c.admits(nan)[0, 0]) == (0, overflows)
+
+
 def test_sums_that_float64_gets_wrong():
     ones = blocks_of(1, 1, 1)
     assert spec.scaled_matmul(blocks_of(2.0**90, 1, -(2.0**90)), ones)[0, 0] == 1

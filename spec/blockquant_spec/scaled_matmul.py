@@ -39,7 +39,7 @@ class ScaledProduct(np.ndarray[Any, Any]):
 
     @in_default_float_mode
     def admits(self, result: Any) -> NDArray[np.bool_]:
-        """Which elements of a GEMM's result are within the bound. NaN must meet NaN."""
+        """Which elements of a GEMM's result are within the bound. An exact NaN must meet NaN."""
         if not hasattr(self, "bound"):
             raise TypeError("a slice or a copy of a product has no bound; expected the whole")
         observed, name = to_numpy("result", result)
@@ -52,7 +52,8 @@ class ScaledProduct(np.ndarray[Any, Any]):
         observed, exact = observed.astype(np.float64), np.asarray(self).astype(np.float64)
         with np.errstate(invalid="ignore"):
             same = (observed == exact) | (np.isnan(observed) & np.isnan(exact))
-            return same | (np.abs(observed - exact) <= self.bound)
+            # Where partial sums may overflow, they may do so both ways and give NaN.
+            return same | (np.abs(observed - exact) <= self.bound) | np.isinf(self.bound)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else np.asarray(array)
