@@ -56,16 +56,19 @@ override CFLAGS := $(CFLAGS:-Ofast=-O3)
 REQUIRED_LDFLAGS := $(if $(filter -Ofast,$(CC) $(LDFLAGS)),-O3) -fno-fast-math -fno-unsafe-math-optimizations
 LIBRARIES := -pthread -lm -ldl
 
+# Ubuntu's default checks on memcpy keep the kernels' loops from being vectorized.
+$(BUILD)/isas/%.o $(BUILD)/native/cpu/%.o: KERNEL_CFLAGS := -U_FORTIFY_SOURCE
+
 $(BUILD)/%.c.o: %.c $(BUILD)/c.flags
 	@mkdir -p $(@D)
-	$(CC) $(CFLAGS) $(REQUIRED_CFLAGS) $(WARNINGS) -MMD -MP -c $< -o $@
+	$(CC) $(CFLAGS) $(REQUIRED_CFLAGS) $(KERNEL_CFLAGS) $(WARNINGS) -MMD -MP -c $< -o $@
 
 # The stem is <instruction set>/<family>.
 .SECONDEXPANSION:
 $(BUILD)/isas/%.o: native/cpu/$$(*F)/for_isa.c $(BUILD)/c.flags
 	@mkdir -p $(@D)
-	$(CC) $(CFLAGS) $(REQUIRED_CFLAGS) $(WARNINGS) $(call isa_flags,$(*D)) -DBQ_ISA=$(*D) \
-		'-DBQ_ISA_FILE="../isas/$(*D).h"' '-DBQ_ISA_TILES=$(TILES.$(*D))' -MMD -MP -c $< -o $@
+	$(CC) $(CFLAGS) $(REQUIRED_CFLAGS) $(KERNEL_CFLAGS) $(WARNINGS) $(call isa_flags,$(*D)) \
+		-DBQ_ISA=$(*D) '-DBQ_ISA_FILE="../isas/$(*D).h"' '-DBQ_ISA_TILES=$(TILES.$(*D))' -MMD -MP -c $< -o $@
 
 # ---- The kernel sources that NVRTC compiles. Neither this nor the scheduler needs nvcc. ----
 
