@@ -5,15 +5,14 @@ import shutil
 import subprocess
 import sys
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import blockquant_spec as spec
 from blockquant.library import HEADER_PATH, LIBRARY_PATH
+from models import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -30,8 +30,8 @@ from devices import Host
 from emulation import calls_sent_to
 from faults.calls import CALLS, X
 from harness import check_dequantize, check_quantize, check_quantize_grouped
+from models import ROOT
 
-ROOT = Path(__file__).resolve().parents[1]
 HOST = Host()
 ARM_COMPILER = "cc" if platform.machine() == "aarch64" else "aarch64-linux-gnu-gcc"
 

@@ -12,11 +12,17 @@ from fusion_cases import any_primitive
 
 torch = pytest.importorskip("torch")
 
-from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 
 import blockquant.torch as bt  # noqa: E402
 from blockquant.torch.programs import program_text  # noqa: E402
-from torch_results import assert_same, compiled, host, put, randn  # noqa: E402
+from torch_results import (  # noqa: E402
+    assert_same,
+    check_one_graph_serves_every_shape,
+    compiled,
+    host,
+    put,
+    randn,
+)
 
 PAIR = ("row", "transpose")
 EXTRAS = {"unquantized": True, "dbias": True}
@@ -173,13 +179,7 @@ def step_inputs(rows, cols, device):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_graph_serves_every_shape(backend, device):
-    counter, counts = CompileCounterWithBackend(backend), []
-    run = compiled(step, counter, dynamic=True)
-    for shape in ((40, 70), (129, 200), (256, 64)):
-        inputs = step_inputs(*shape, device)
-        assert_same(run(bt, *inputs), step(spec, *host(inputs)))
-        counts.append(counter.frame_count)
-    assert 0 < counts[0] == counts[-1]  # older torch restarts the first compilation
+    check_one_graph_serves_every_shape(step, step_inputs, backend, device)
 
 
 class BiasGelu(torch.autograd.Function):

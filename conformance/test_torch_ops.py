@@ -14,7 +14,14 @@ from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import blockquant.torch as bt  # noqa: E402
-from torch_results import assert_same, compiled, host, put, randn  # noqa: E402
+from torch_results import (  # noqa: E402
+    assert_same,
+    check_one_graph_serves_every_shape,
+    compiled,
+    host,
+    put,
+    randn,
+)
 
 PAIR = ("row", "transpose")
 COMPOSED = spec.recipe("nvfp4:modelopt").replace(name="mine;1", block=32, ties="away")
@@ -137,13 +144,7 @@ def step_inputs(rows, cols, device):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_graph_serves_every_shape(backend, device):
-    counter, counts = CompileCounterWithBackend(backend), []
-    run = compiled(step, counter, dynamic=True)
-    for shape in ((40, 70), (129, 200), (256, 64)):
-        inputs = step_inputs(*shape, device)
-        assert_same(run(bt, *inputs), step(spec, *host(inputs)))
-        counts.append(counter.frame_count)
-    assert 0 < counts[0] == counts[-1]  # older torch restarts the first compilation
+    check_one_graph_serves_every_shape(step, step_inputs, backend, device)
 
 
 def test_an_integer_offset_does_not_recompile_at_every_step():

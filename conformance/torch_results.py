@@ -2,7 +2,10 @@
 
 import numpy as np
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
+import blockquant.torch as bt
+import blockquant_spec as spec
 from blockquant_spec.oracle.storage import to_numpy
 from devices import assert_same_bits
 
@@ -55,3 +58,14 @@ def assert_same(got, want):
             ours, theirs = (host(getattr(each, name, None)) for each in (got, want))
             if ours is not None or theirs is not None:
                 assert_same_bits(ours, theirs, f"{name} of {want!r}")
+
+
+def check_one_graph_serves_every_shape(step, step_inputs, backend, device):
+    """`step(library, *inputs)` is compiled once, and gives the spec's results at each shape."""
+    counter, counts = CompileCounterWithBackend(backend), []
+    run = compiled(step, counter, dynamic=True)
+    for shape in ((40, 70), (129, 200), (256, 64)):
+        inputs = step_inputs(*shape, device)
+        assert_same(run(bt, *inputs), step(spec, *host(inputs)))
+        counts.append(counter.frame_count)
+    assert 0 < counts[0] == counts[-1]  # older torch restarts the first compilation
