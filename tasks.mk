@@ -69,14 +69,12 @@ SANITIZER_ENVIRONMENT = ASAN_OPTIONS=$(ASAN_SETTINGS):abort_on_error=1 \
 	UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1 \
 	LD_PRELOAD="$(shell gcc -print-file-name=libasan.so) libstdc++.so.6"
 
-KERNEL_TESTS := $(patsubst %,conformance/test_%.py,abi bindings cpu_paths dequantize expressions \
-	fences fusion_abi grouped int4 int4_weights matmul_abi mmt4d pack plans quantize quantize_fused \
-	transpose)
+KERNEL_TESTS := conformance/api conformance/gpu conformance/kernels conformance/tools
 fenced_tests = EXAMPLES=$${EXAMPLES:-30} $(call pytest_on,$(1)) --fence=$(2) --capture=sys \
 	-m 'not gpu and not slow' $(KERNEL_TESTS) $(PYTEST_FLAGS)
 
 sanitize: $(BUILD)/sanitize/libblockquant.so $(LIBRARY) $(ENVIRONMENT)
-	$(SANITIZER_ENVIRONMENT) $(call fenced_tests,$<,end) conformance/faults --ignore-glob='*torch*'
+	$(SANITIZER_ENVIRONMENT) $(call fenced_tests,$<,end) conformance/pitfalls --ignore-glob='*torch*'
 	$(call fenced_tests,$(LIBRARY),start)
 
 FUZZ := $(BUILD)/fuzz

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 import blockquant as bq
 import blockquant_spec as spec
-from blockquant_spec.casts import scale_matrix
+from blockquant_spec.casts.quantize import scale_matrix
 from timing import best_seconds, print_table
 
 COLS = 7168

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import blockquant_spec as spec
-from blockquant_spec.casts import scale_matrix
+from blockquant_spec.casts.quantize import scale_matrix
 
 Job = Callable[[], Any]
 BAND = 128  # rows that are checked: whole blocks in every direction

@@ -28,8 +28,8 @@ import numpy as np
 import blockquant as bq
 import blockquant_spec as spec
 import matmul_peers as peers
-from blockquant_spec.tiled_matmul import MMT4D_TYPES
-from blockquant_spec.tiling import NIBBLE_TYPES
+from blockquant_spec.products.mmt4d import MMT4D_TYPES
+from blockquant_spec.products.tiling import NIBBLE_TYPES
 from matmul_peers import GROUP, Calls, Problem, Ready
 from timing import best_seconds, print_table
 

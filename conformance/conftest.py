@@ -3,8 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-import devices
-import fences
+from support import devices, fences
 
 # Seeded, so that a failure repeats. EXAMPLES=2000 searches longer.
 settings.register_profile(
@@ -58,7 +57,7 @@ def fence(request):
         if side := request.config.getoption("--fence"):
             patch.setattr(devices.Host, "fence", side)
             patch.setattr(
-                "blockquant.places.NumpyPlace.empty",
+                "blockquant._arrays.places.NumpyPlace.empty",
                 lambda _, shape, dtype, zeroed=False: fences.array(shape, dtype, side, zeroed),
             )
         yield side

@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from blockquant_spec import Grouped, Quantized, Recipe, arguments, checks
-from blockquant_spec.float_mode import in_default_float_mode
-from blockquant_spec.floats import float_type
-from blockquant_spec.geometry import DIRECTIONS, RUN, Geometry
-from blockquant_spec.hadamard import DEFAULT_SIGNS
+from blockquant_spec import Grouped, Quantized, Recipe
+from blockquant_spec._support import cast_arguments, checks
+from blockquant_spec._support.float_mode import in_default_float_mode
+from blockquant_spec._support.floats import float_type
+from blockquant_spec.casts.geometry import DIRECTIONS, RUN, Geometry
+from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
 
-from . import operands, repeats
+from ._arrays.places import Place, is_on_gpu, locate
+from ._native import call_cache, operands
+from ._native.library import check, ffi, lib
+from ._native.operands import Side
 from .dispatch import context
 from .grouped_casts import dequantize_members
-from .library import check, ffi, lib
-from .operands import Side
-from .places import Place, is_on_gpu, locate
 from .plans import Plan, plan_struct
 
 _NO_OPTIONS = ("nearest", 0, 0, (0, 0), 0)
@@ -58,7 +59,7 @@ def quantize(
         plan,
     )
     scalars = (amax, encode_scale, decode_scale, seed, offset, noop, stream)
-    if out is not None and repeats.repeat(x, settings, scalars, out):
+    if out is not None and call_cache.repeat(x, settings, scalars, out):
         return out
 
     x, view, place = locate("x", x, stream)
@@ -66,7 +67,9 @@ def quantize(
         recipe, view.shape, direction, scale_layout, hadamard, hadamard_signs
     )
     sides = request.sides
-    given = arguments.given_scales(request.recipe, len(sides), amax, encode_scale, decode_scale)
+    given = cast_arguments.given_scales(
+        request.recipe, len(sides), amax, encode_scale, decode_scale
+    )
     keep: list[Any] = []
     geometry = sides[0].geometry
     matrix = operands.input_matrix(x, view, place, geometry.rows, geometry.cols, keep)
@@ -86,7 +89,7 @@ def quantize(
     if out is not None:
         for result in results:
             result.shape = request.shape
-        repeats.remember(structs, keep, x, view, place, settings, scalars, results)
+        call_cache.remember(structs, keep, x, view, place, settings, scalars, results)
     return tuple(results) if request.is_pair else results[0]
 
 
@@ -107,7 +110,7 @@ def amax(
     checks.choice("hadamard", hadamard, (None, *DIRECTIONS))
     signs = checks.integer("hadamard_signs", hadamard_signs, 1 << RUN)
     keep: list[Any] = []
-    matrix = operands.input_matrix(x, view, place, *arguments.matrix_shape(view.shape), keep)
+    matrix = operands.input_matrix(x, view, place, *cast_arguments.matrix_shape(view.shape), keep)
     transform = ffi.NULL
     if hadamard is not None:
         transform = operands.new_quantized(DIRECTIONS.index(hadamard), 0, True, signs)

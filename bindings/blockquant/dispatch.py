@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from blockquant_spec import checks
+from blockquant_spec._support import checks
 
-from .library import Struct, UnsupportedError, check, ffi, lib, text
-from .places import Place
+from ._arrays.places import Place
+from ._native.library import Struct, UnsupportedError, check, ffi, lib, text
 
 _new_context = Struct("bq_context")
 _forced: ContextVar[Mapping[str, Any]] = ContextVar("forced", default=MappingProxyType({}))

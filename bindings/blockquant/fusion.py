@@ -5,16 +5,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from blockquant_spec import Grouped, Program, Recipe, arguments, signatures
-from blockquant_spec.hadamard import DEFAULT_SIGNS
-from blockquant_spec.signatures import Shape
+from blockquant_spec import Grouped, Program, Recipe
+from blockquant_spec._support import cast_arguments, fused_arguments
+from blockquant_spec._support.fused_arguments import Shape
+from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
 
-from . import casts, grouped_casts, operands
+from . import casts, grouped_casts
+from ._arrays.places import NumpyPlace, Place, locate
+from ._native import operands
+from ._native.expressions import Expression, expression, row_major_strides, strided
+from ._native.library import Struct, check, ffi, lib
+from ._native.operands import FLOAT_TYPES
 from .dispatch import context
-from .expressions import Expression, expression, row_major_strides, strided
-from .library import Struct, check, ffi, lib
-from .operands import FLOAT_TYPES
-from .places import NumpyPlace, Place, locate
 from .plans import Plan, plan_struct
 
 _new_array = Struct("bq_array")
@@ -33,9 +35,9 @@ def transpose(
 ) -> Any:
     """A row-major copy of x, whose axis i is x's axis axes[i]. None reverses the axes."""
     x, view, place = locate("x", x, stream)
-    signatures.check_element_size(x.dtype)
-    signatures.check_rank("x", view.shape)
-    order = signatures.permutation(axes, len(view.shape))
+    fused_arguments.check_element_size(x.dtype)
+    fused_arguments.check_rank("x", view.shape)
+    order = fused_arguments.permutation(axes, len(view.shape))
     shape, size = tuple(view.shape[axis] for axis in order), x.dtype.itemsize
     keep: list[Any] = []
     address, strides = strided("x", x, view, size, place, keep)
@@ -73,7 +75,7 @@ def transpose_fused(
     """
     keep: list[Any] = []
     x = expression(function, inputs, dtype, stream, keep)
-    order = signatures.permutation(axes, len(x.shape))
+    order = fused_arguments.permutation(axes, len(x.shape))
     shape = tuple(x.shape[axis] for axis in order)
     if out is None:
         out = x.place.empty(shape, x.dtype)
@@ -129,10 +131,10 @@ def quantize_fused(
     keep: list[Any] = []
     x = expression(function, inputs, dtype, stream, keep)
     place, zeroed = x.place, noop is not None
-    parts = signatures.groups_of(x.shape, grouped, group_rows, group_cols, dbias)
+    parts = fused_arguments.groups_of(x.shape, grouped, group_rows, group_cols, dbias)
     shape = x.shape if parts is None else (0, 0)
     request = operands.request(recipe, shape, direction, scale_layout, hadamard, hadamard_signs)
-    given = arguments.given_scales(
+    given = cast_arguments.given_scales(
         request.recipe, len(request.sides), amax, encode_scale, decode_scale
     )
     if parts is None:

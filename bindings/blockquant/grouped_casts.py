@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from blockquant_spec import Grouped, Recipe, arguments
-from blockquant_spec.float_mode import in_default_float_mode
-from blockquant_spec.geometry import Geometry
-from blockquant_spec.hadamard import DEFAULT_SIGNS
-from blockquant_spec.partition import Partition, partition
+from blockquant_spec import Grouped, Recipe
+from blockquant_spec._support import cast_arguments
+from blockquant_spec._support.float_mode import in_default_float_mode
+from blockquant_spec.casts.geometry import Geometry
+from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
+from blockquant_spec.casts.partition import Partition, partition
 
-from . import operands
+from ._arrays.places import Place, View, is_on_gpu, locate
+from ._native import operands
+from ._native.library import Struct, check, lib
+from ._native.operands import Side
 from .dispatch import context
-from .library import Struct, check, lib
-from .operands import Side
-from .places import Place, View, is_on_gpu, locate
 from .plans import Plan, plan_struct
 
 _new_groups = Struct("bq_groups")
@@ -62,7 +63,9 @@ def quantize_grouped(
     parts = partition(shape, group_rows, group_cols)
     request = operands.request(recipe, (0, 0), direction, scale_layout, hadamard, hadamard_signs)
     sides = request.sides
-    given = arguments.given_scales(request.recipe, len(sides), amax, encode_scale, decode_scale)
+    given = cast_arguments.given_scales(
+        request.recipe, len(sides), amax, encode_scale, decode_scale
+    )
     keep: list[Any] = []
     matrix = operands.input_matrix(x, view, place, *_matrix_shape(shape, parts), keep)
     random = (rounding, seed, offset, origin, member)
@@ -140,7 +143,9 @@ def dequantize_members(call: Any, g: Grouped, out: View, place: Place) -> None:
 
 
 def _matrix_shape(shape: tuple[int, ...], parts: Partition) -> tuple[int, int]:
-    return (1, parts.capacity) if parts.arrangement == "packed" else arguments.matrix_shape(shape)
+    return (
+        (1, parts.capacity) if parts.arrangement == "packed" else cast_arguments.matrix_shape(shape)
+    )
 
 
 def _check_host_sizes(

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from blockquant_spec import Int4Weights, checks, int4_weights
-from blockquant_spec.int4 import INT4_RECIPES, int4_parts, int4_product_shape
-from blockquant_spec.int4_weights import CODE_TILE, PARAMETER_TILE, checked_weights
+from blockquant_spec import Int4Weights
+from blockquant_spec._support import checks
+from blockquant_spec.products.int4 import INT4_RECIPES, int4_parts, int4_product_shape
+from blockquant_spec.records import int4_weights
+from blockquant_spec.records.int4_weights import CODE_TILE, PARAMETER_TILE, checked_weights
 
-from . import operands
+from ._arrays.places import HOST, NumpyPlace
+from ._native import operands
+from ._native.library import Struct, check, ffi, lib
 from .dispatch import context
-from .library import Struct, check, ffi, lib
-from .places import HOST, NumpyPlace
 from .tiling import locate_on_cpu, output, pack, unpack
 
 _new_weights = Struct("bq_int4_weights")

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar
 
-from blockquant_spec import checks
+from blockquant_spec._support import checks
 
+from ._native.library import Struct, check, ffi, lib
 from .dispatch import planning
-from .library import Struct, check, ffi, lib
 
 _KERNELS = (None, "rows", "tiles", "gather")
 _SWITCHES = (None, False, True)

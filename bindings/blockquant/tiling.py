@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from blockquant_spec import checks, tiling
-from blockquant_spec.tiled_matmul import MMT4D_TYPES, product_of
+from blockquant_spec._support import checks
+from blockquant_spec.products import tiling
+from blockquant_spec.products.mmt4d import MMT4D_TYPES, product_of
 
+from ._arrays.places import HOST, NumpyPlace, Place, View, locate
+from ._native.library import Struct, UnsupportedError, check, ffi, lib
 from .dispatch import context
-from .library import Struct, UnsupportedError, check, ffi, lib
-from .places import HOST, NumpyPlace, Place, View, locate
 
 _new_tiling = Struct("bq_tiling")
 _new_shape = Struct("bq_mmt4d_shape")

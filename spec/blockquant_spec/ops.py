@@ -7,8 +7,8 @@ gives 1 or 0. A derivative is that of the activation alone: multiply it by the g
 import math
 from typing import Any, TypeAlias
 
-from .floats import float_name
-from .tracing import Value, apply, lift
+from ._support.floats import float_name
+from .fusion.tracing import Value, apply, lift
 
 __all__ = [
     "abs",

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .float_mode import in_default_float_mode
+from ._support.float_mode import in_default_float_mode
+from .casts.recipes import Recipe
 from .oracle import Report, check, explain
 from .oracle.storage import to_numpy
-from .recipes import Recipe
-from .scaled_matmul import ScaledProduct
+from .products.scaled_matmul import ScaledProduct
 
 __all__ = ["assert_conforms", "assert_equal", "assert_within_bound"]
 __tracebackhide__ = True  # pytest then shows the caller's line

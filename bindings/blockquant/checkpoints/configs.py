@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from blockquant_spec import __version__
 
+from .._io.tensor_files import CheckpointError
 from .dialects import COMPRESSED_TENSORS, MODELOPT, Layout
 from .sources import CONFIG_FILE, Checkpoint, read_json
-from .tensor_files import CheckpointError
 
 MODELOPT_FILE = "hf_quant_config.json"
 SECTION = "quantization_config"

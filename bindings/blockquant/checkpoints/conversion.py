@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from blockquant_spec import Recipe, __version__, checks
-from blockquant_spec.float_mode import in_default_float_mode
-from blockquant_spec.floats import float_type
+from blockquant_spec import Recipe, __version__
+from blockquant_spec._support import checks
+from blockquant_spec._support.float_mode import in_default_float_mode
+from blockquant_spec._support.floats import float_type
 
+from .._arrays.devices import open_device
+from .._io.tensor_files import CheckpointError, durable_file, write_tensors
 from . import plans
 from .configs import MODELOPT_FILE, SECTION, config_files, declared_method
-from .devices import open_device
 from .dialects import COMPRESSED_TENSORS, DENSE, MODELOPT, quantized_layers
 from .inspection import INVALID_TENSOR_SCALE, NAN_SCALE, dialect_of, findings
 from .patterns import Patterns
@@ -24,7 +26,6 @@ from .ranks import Ranks
 from .sources import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, Checkpoint, open_checkpoint
 from .staging import Staging
 from .steps import Pieces, Step, Worker
-from .tensor_files import CheckpointError, durable_file, write_tensors
 
 TARGETS = (COMPRESSED_TENSORS, MODELOPT, DENSE)
 PROVENANCE_VERSION = 1

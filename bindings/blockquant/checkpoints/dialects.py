@@ -8,8 +8,8 @@ import numpy as np
 
 from blockquant_spec import RECIPES, Quantized, Recipe
 
+from .._io.tensor_files import FLOAT_DTYPES, Entry, StoredTensor
 from .sources import Checkpoint
-from .tensor_files import FLOAT_DTYPES, Entry, StoredTensor
 
 COMPRESSED_TENSORS, MODELOPT, GPT_OSS, DENSE = "compressed-tensors", "modelopt", "gpt-oss", "dense"
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from blockquant_spec import E4M3
-from blockquant_spec.float_mode import in_default_float_mode
-from blockquant_spec.floats import LARGEST, LEAST_NORMAL, Bytes
-from blockquant_spec.scales import E4M3_NAN, E8M0_NAN
+from blockquant_spec._support.float_mode import in_default_float_mode
+from blockquant_spec._support.floats import LARGEST, LEAST_NORMAL, Bytes
+from blockquant_spec.casts.scales import E4M3_NAN, E8M0_NAN
 
+from .._io.tensor_files import BAND_BYTES
 from .configs import declared_method
 from .dialects import DENSE, GPT_OSS, QuantizedLayer, quantized_layers, scalar_of
 from .roles import fused_groups
 from .sources import CONFIG_FILE, Checkpoint, open_checkpoint
-from .tensor_files import BAND_BYTES
 
 # The kinds of finding with which the weights have no finite values.
 NAN_SCALE, INVALID_TENSOR_SCALE = "nan_scale", "invalid_tensor_scale"

@@ -4,9 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from blockquant_spec import RECIPES, Recipe, recipes
-from blockquant_spec.floats import type_name
+from blockquant_spec import RECIPES, Recipe
+from blockquant_spec._support.floats import type_name
+from blockquant_spec.casts import recipes
 
+from .._io.tensor_files import FLOAT_DTYPES, CheckpointError, StoredTensor
 from . import steps
 from .configs import Scheme, declares_weights_only, has_fp8_cache
 from .dialects import DENSE, LAYOUTS, MODELOPT, Layout, QuantizedLayer, scalar_of
@@ -14,7 +16,6 @@ from .patterns import Patterns
 from .roles import Roles, fused_groups, module_of
 from .sources import Checkpoint
 from .steps import Step
-from .tensor_files import FLOAT_DTYPES, CheckpointError, StoredTensor
 
 _CACHE_SCALE = re.compile(r"(.*\.)(?:([kv])_proj\.\2|(?<!_proj\.)([kv]))_scale")
 

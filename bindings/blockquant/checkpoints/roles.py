@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from .._io.tensor_files import FLOAT_DTYPES, StoredTensor
 from .sources import Checkpoint
-from .tensor_files import FLOAT_DTYPES, StoredTensor
 
 # Each is matched against a module's whole name.
 _EMBEDDING = re.compile(

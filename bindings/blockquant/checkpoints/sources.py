@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .tensor_files import PICKLE_REFUSAL, CheckpointError, StoredTensor, read_header
+from .._io.tensor_files import PICKLE_REFUSAL, CheckpointError, StoredTensor, read_header
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"

@@ -10,8 +10,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from .._io.tensor_files import CheckpointError
 from .sources import Checkpoint
-from .tensor_files import CheckpointError
 
 
 class Staging:

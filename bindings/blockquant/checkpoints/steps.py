@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from blockquant_spec import Quantized, Recipe
 
 from .. import casts
-from .devices import Device
+from .._arrays.devices import Device
+from .._io.tensor_files import BAND_BYTES, FLOAT_DTYPES, Entry, StoredTensor
+from ..cli.measurement import is_finite
 from .dialects import GPT_OSS, Layout, QuantizedLayer, scalar_of
 from .inspection import nan_scale_count
-from .measurement import is_finite
-from .tensor_files import BAND_BYTES, FLOAT_DTYPES, Entry, StoredTensor
 
 Pieces = Iterator[tuple[str, NDArray[Any]]]
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from blockquant_spec.floats import FLOAT_TYPES
+from blockquant_spec._support.floats import FLOAT_TYPES
 
 from ..checkpoints import Conversion, convert
 from ..checkpoints.conversion import TARGETS

@@ -11,11 +11,11 @@ import json
 from pathlib import Path
 
 import blockquant_spec as spec
-from blockquant_spec.geometry import DIRECTIONS
-from blockquant_spec.layouts import SCALE_LAYOUTS
+from blockquant_spec.casts.geometry import DIRECTIONS
+from blockquant_spec.casts.layouts import SCALE_LAYOUTS
 from blockquant_spec.oracle.interface import Answer, explain_cases
 
-from ..vector_files import GIVEN_SCALES, Cases, read_cases
+from .._io.vector_files import GIVEN_SCALES, Cases, read_cases
 from .mismatch_map import MismatchPlot
 
 

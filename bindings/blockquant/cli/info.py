@@ -6,9 +6,9 @@ import textwrap
 
 from blockquant_spec import RECIPES, __version__
 
-from ..checkpoints.devices import cuda_obstacle
+from .._arrays.devices import cuda_obstacle
+from .._native.library import LIBRARY_PATH
 from ..dispatch import get_threads, kernels
-from ..library import LIBRARY_PATH
 from .text import counted, table
 
 

@@ -2,8 +2,8 @@
 
 import argparse
 
-from ..checkpoints.devices import FRAMEWORKS
-from ..library import lib
+from .._arrays.devices import FRAMEWORKS
+from .._native.library import lib
 
 MODEL_HELP = "a model folder, a safetensors file, or a hub name such as distilbert/distilgpt2"
 

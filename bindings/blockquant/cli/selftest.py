@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from blockquant_spec import __version__
 
-from ..checkpoints.devices import FRAMEWORKS, cuda_obstacle
+from .._arrays.devices import FRAMEWORKS, cuda_obstacle
 from ..dispatch import kernels
 from ..selftest import Outcome, check_kernels
 from .text import table

@@ -9,11 +9,11 @@ import tempfile
 from pathlib import Path
 
 from blockquant_spec import recipe
-from blockquant_spec.geometry import DIRECTIONS
-from blockquant_spec.layouts import SCALE_LAYOUTS
+from blockquant_spec.casts.geometry import DIRECTIONS
+from blockquant_spec.casts.layouts import SCALE_LAYOUTS
 from blockquant_spec.oracle.probes import DTYPES, probes
 
-from ..vector_files import write_vectors
+from .._io.vector_files import write_vectors
 from .text import byte_size, counted, printable
 
 

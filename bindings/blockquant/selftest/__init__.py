@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 import blockquant as bq
 import blockquant_spec as spec
 
-from ..checkpoints.devices import Device, open_device
+from .._arrays.devices import Device, open_device
 from . import casts, fusion, matmul
 from .cases import Case
 

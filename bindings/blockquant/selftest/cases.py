@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import blockquant_spec as spec
-from blockquant_spec.floats import FLOAT_TYPES
+from blockquant_spec._support.floats import FLOAT_TYPES
 
 
 class Case(NamedTuple):

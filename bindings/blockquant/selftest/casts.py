@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import blockquant_spec as spec
-from blockquant_spec.floats import FLOAT_TYPES
-from blockquant_spec.geometry import DIRECTIONS
+from blockquant_spec._support.floats import FLOAT_TYPES
+from blockquant_spec.casts.geometry import DIRECTIONS
 from blockquant_spec.oracle.hypotheses import arithmetic
 from blockquant_spec.oracle.probes import DTYPES, probes
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from blockquant_spec import ops
-from blockquant_spec.floats import FLOAT_TYPES
-from blockquant_spec.tracing import Value
+from blockquant_spec._support.floats import FLOAT_TYPES
+from blockquant_spec.fusion.tracing import Value
 
 from .cases import Case, any_bits, case, normal
 

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import blockquant_spec as spec
-from blockquant_spec.floats import FLOAT_TYPES
-from blockquant_spec.int4 import INT4_RECIPES
-from blockquant_spec.int4_weights import GROUP_SIZES
-from blockquant_spec.tiled_matmul import MMT4D_TYPES
+from blockquant_spec._support.floats import FLOAT_TYPES
+from blockquant_spec.products.int4 import INT4_RECIPES
+from blockquant_spec.products.mmt4d import MMT4D_TYPES
+from blockquant_spec.records.int4_weights import GROUP_SIZES
 
 from .cases import Case, any_bits, case, normal
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockquant_spec import Grouped, Quantized, Recipe, arguments, checks
-from blockquant_spec.floats import float_name
-from blockquant_spec.geometry import DIRECTIONS, Geometry
-from blockquant_spec.hadamard import DEFAULT_SIGNS
-from blockquant_spec.partition import Partition, partition
+from blockquant_spec import Grouped, Quantized, Recipe
+from blockquant_spec._support import cast_arguments, checks
+from blockquant_spec._support.floats import float_name
+from blockquant_spec.casts.geometry import DIRECTIONS, Geometry
+from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
+from blockquant_spec.casts.partition import Partition, partition
 
 from .operators import ops
 from .schema import (
@@ -106,7 +107,7 @@ def convert_scales(q: Quantized, scale_layout: str, *, threads: int | None = Non
     """blockquant.convert_scales."""
     if not isinstance(q, Quantized):
         raise TypeError(f"q is a {type(q).__name__}; expected a Quantized")
-    rows, cols = arguments.matrix_shape(q.shape)
+    rows, cols = cast_arguments.matrix_shape(q.shape)
     geometry = Geometry(q.recipe, rows, cols, q.direction, scale_layout, q.hadamard_signs)
     scales = checked_tensor("q.scales", q.scales).detach()
     scales = ops.convert_scales(scales, scale_layout, threads, *_description(q))

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockquant_spec import FORMATS, Grouped, Quantized, Recipe, arguments, recipes
-from blockquant_spec.geometry import Geometry
+from blockquant_spec import FORMATS, Grouped, Quantized, Recipe
+from blockquant_spec._support import cast_arguments
+from blockquant_spec.casts import recipes
+from blockquant_spec.casts.geometry import Geometry
 
 from .casts import checked_tensor
 
@@ -49,7 +51,7 @@ def from_views(
     storage = (direction, scale_layout, hadamard_signs)
     if torch.compiler.is_compiling():
         # The constructor's checks take a lock, which cannot be traced. Each kernel repeats them.
-        rows, cols = arguments.matrix_shape(shape)
+        rows, cols = cast_arguments.matrix_shape(shape)
         geometry = Geometry(recipe, rows, cols, *storage)
         return Quantized.of(geometry, tuple(shape), data, scales, tensor_scale)
     return Quantized(recipe, shape, data, scales, tensor_scale, *storage)

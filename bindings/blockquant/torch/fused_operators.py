@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 import blockquant as bq
-from blockquant_spec import Program, checks, signatures, trace
-from blockquant_spec.partition import partition
-from blockquant_spec.program_text import program_from
+from blockquant_spec import Program, trace
+from blockquant_spec._support import checks, fused_arguments
+from blockquant_spec.casts.partition import partition
+from blockquant_spec.fusion.program_text import program_from
 
 from .operators import define, group_arguments, quantize_shapes, zeroed_group
 from .schema import GROUPS, OPTIONS, Options, arrays_of, each_of, results_from
@@ -40,7 +41,7 @@ class _Expression(NamedTuple):
     def stand_in(self) -> Tensor:
         """A tensor with the shape, dtype and device of the value, in the memory of one element."""
         shapes = [tuple(getattr(each, "shape", ())) for each in self.inputs]
-        shape = signatures.result_shape(self.program.leaves, shapes)
+        shape = fused_arguments.result_shape(self.program.leaves, shapes)
         if not shape:
             raise ValueError("the expression reads no array; expected a result with an axis")
         if all(type(size) is int for size in shape):
@@ -107,12 +108,12 @@ def _transpose(x: Tensor, axes: Sequence[int], threads: int | None) -> Tensor:
 
 
 def _transpose_shape(x: Tensor, axes: Sequence[int], threads: int | None) -> Tensor:
-    return x.new_empty([x.shape[axis] for axis in signatures.permutation(axes, x.ndim)])
+    return x.new_empty([x.shape[axis] for axis in fused_arguments.permutation(axes, x.ndim)])
 
 
 def _keep_inverse(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, axes, ctx.threads = inputs
-    order = signatures.permutation(axes, x.ndim)
+    order = fused_arguments.permutation(axes, x.ndim)
     ctx.inverse = [order.index(axis) for axis in range(x.ndim)]
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockquant_spec import Program, Recipe, signatures
-from blockquant_spec.float_mode import in_default_float_mode
-from blockquant_spec.tracing import is_number
+from blockquant_spec import Program, Recipe
+from blockquant_spec._support import fused_arguments
+from blockquant_spec._support.float_mode import in_default_float_mode
+from blockquant_spec.fusion.tracing import is_number
 
 from .casts import checked_tensor, earlier_arrays
 from .fused_operators import ops
@@ -38,7 +39,7 @@ def quantize_fused(
     extras = (bool(unquantized), bool(dbias))
     groups = flatten_groups(group_rows, group_cols, cumulative)
     rows, cols = group_sizes(*groups[:4])
-    parts = signatures.groups_of(shape, grouped, rows, cols, dbias)
+    parts = fused_arguments.groups_of(shape, grouped, rows, cols, dbias)
     wanted, flat = flatten_options(shape if parts is None else (0, 0), device, recipe, **options)
     if parts is None:
         create, overwrite, groups = ops.quantize_fused, ops.quantize_fused_into, ()
@@ -53,7 +54,7 @@ def quantize_fused(
 
 def transpose(x: Tensor, axes: Any = None, *, threads: int | None = None) -> Tensor:
     """blockquant.transpose. Its gradient is the inverse transpose."""
-    order = signatures.permutation(axes, checked_tensor("x", x).ndim)
+    order = fused_arguments.permutation(axes, checked_tensor("x", x).ndim)
     return ops.transpose(x, list(order), threads)
 
 
@@ -67,7 +68,9 @@ def transpose_fused(
 ) -> Tensor:
     """blockquant.transpose_fused. No gradient passes through it."""
     expression, shape, _ = _flatten_expression(function, inputs, dtype)
-    return ops.transpose_fused(*expression, list(signatures.permutation(axes, len(shape))), threads)
+    return ops.transpose_fused(
+        *expression, list(fused_arguments.permutation(axes, len(shape))), threads
+    )
 
 
 def _flatten_expression(
@@ -76,7 +79,7 @@ def _flatten_expression(
     """An operator's first arguments, and the shape and device of the expression's value."""
     tensors: list[Tensor | None] = []
     numbers = []
-    for index, each in enumerate(signatures.input_list(inputs)):
+    for index, each in enumerate(fused_arguments.input_list(inputs)):
         if isinstance(each, Tensor):
             tensors.append(each.detach())
         elif isinstance(each, (torch.SymInt, torch.SymFloat)) or is_number(each):
@@ -88,8 +91,8 @@ def _flatten_expression(
             )
     shapes = [() if each is None else tuple(each.shape) for each in tensors]
     dtypes = [None if each is None else each.dtype for each in tensors]
-    dtype = getattr(torch, signatures.result_dtype(shapes, dtypes, dtype))
+    dtype = getattr(torch, fused_arguments.result_dtype(shapes, dtypes, dtype))
     text = program_text(function, len(tensors))
-    shape = signatures.result_shape(leaves_of(text, len(tensors)), shapes)
+    shape = fused_arguments.result_shape(leaves_of(text, len(tensors)), shapes)
     devices = [each.device for each in tensors if each is not None and each.ndim]
     return (text, tensors, numbers, dtype), shape, devices[0]

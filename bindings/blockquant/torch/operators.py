@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 import blockquant as bq
-from blockquant_spec import Grouped, Quantized, arguments, checks
-from blockquant_spec.geometry import Geometry
-from blockquant_spec.partition import Partition, partition
+from blockquant_spec import Grouped, Quantized
+from blockquant_spec._support import cast_arguments, checks
+from blockquant_spec.casts.geometry import Geometry
+from blockquant_spec.casts.partition import Partition, partition
 
 from .schema import (
     GROUPS,
@@ -103,7 +104,7 @@ def _quantize_grouped_into(out: list[Tensor], x: Tensor, *flat: Any) -> None:
 
 
 def _geometry(shape: Sequence[int], recipe: str, *storage: Any) -> Geometry:
-    return Geometry(recipe_from(recipe), *arguments.matrix_shape(shape), *storage)
+    return Geometry(recipe_from(recipe), *cast_arguments.matrix_shape(shape), *storage)
 
 
 def _dequantize(

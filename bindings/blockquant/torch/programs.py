@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from blockquant_spec.program_text import program_from
-from blockquant_spec.tracing import Leaf, Program, Value, lift, trace
+from blockquant_spec.fusion.program_text import program_from
+from blockquant_spec.fusion.tracing import Leaf, Program, Value, lift, trace
 
 _Node = tuple[str, tuple[Any, ...], Any]  # a Value, with positions for its operands
 

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from blockquant_spec import RECIPES, Grouped, Quantized, Recipe, arguments, checks, recipes
-from blockquant_spec.geometry import Geometry
-from blockquant_spec.hadamard import DEFAULT_SIGNS
-from blockquant_spec.partition import Partition
-from blockquant_spec.stochastic import MEMBER_LIMIT, OFFSET_LIMIT, POSITION_LIMIT, SEED_LIMIT
+from blockquant_spec import RECIPES, Grouped, Quantized, Recipe
+from blockquant_spec._support import cast_arguments, checks
+from blockquant_spec.casts import recipes
+from blockquant_spec.casts.geometry import Geometry
+from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
+from blockquant_spec.casts.partition import Partition
+from blockquant_spec.casts.stochastic import MEMBER_LIMIT, OFFSET_LIMIT, POSITION_LIMIT, SEED_LIMIT
 
 _FIELDS = tuple(recipes.CHOICES)
 _RECIPE_TEXT_VERSION = "1"
@@ -78,7 +80,7 @@ class Options(NamedTuple):
         }
 
     def geometries(self, shape: Sequence[int]) -> tuple[Geometry, ...]:
-        return arguments.geometries(
+        return cast_arguments.geometries(
             recipe_from(self.recipe),
             shape,
             _directions(self.direction),
@@ -110,11 +112,13 @@ def flatten_options(
 ) -> tuple[tuple[Geometry, ...], tuple[Any, ...]]:
     """The geometry of each result for an input of this shape, and the arguments in OPTIONS."""
     recipe = recipes.recipe(recipe)
-    wanted = arguments.geometries(recipe, shape, direction, scale_layout, hadamard, hadamard_signs)
-    given = arguments.given_scales(recipe, len(wanted), amax, encode_scale, decode_scale)
+    wanted = cast_arguments.geometries(
+        recipe, shape, direction, scale_layout, hadamard, hadamard_signs
+    )
+    given = cast_arguments.given_scales(recipe, len(wanted), amax, encode_scale, decode_scale)
     names = [each.argument for each in given if each is not None]
     checks.choice("rounding", rounding, ("nearest", "stochastic"))
-    if not arguments.is_pair(origin) or len(origin) != 2:
+    if not cast_arguments.is_pair(origin) or len(origin) != 2:
         raise TypeError(f"origin is {origin!r}; expected (row, column)")
     seed, seed_tensor = _counter("seed", seed, SEED_LIMIT)
     if noop is not None and not isinstance(noop, Tensor):
@@ -230,25 +234,25 @@ def results_from(
 
 
 def each_of(results: Any) -> Sequence[Any]:
-    return results if arguments.is_pair(results) else (results,)
+    return results if cast_arguments.is_pair(results) else (results,)
 
 
-def _scale(given: arguments.GivenScale | None) -> tuple[float | None, Tensor | None]:
+def _scale(given: cast_arguments.GivenScale | None) -> tuple[float | None, Tensor | None]:
     if given is None:
         return None, None
     value = given.value
     if isinstance(value, Tensor):
         return None, value.detach()
-    if arguments.is_pair(value) or getattr(value, "size", 1) != 1:  # one for each member
+    if cast_arguments.is_pair(value) or getattr(value, "size", 1) != 1:  # one for each member
         return None, torch.tensor(value, dtype=torch.float64, device="cpu")
-    return float(value) if isinstance(value, float) else arguments.scale_number(given), None
+    return float(value) if isinstance(value, float) else cast_arguments.scale_number(given), None
 
 
 def _sizes(sizes: Any) -> tuple[Tensor | None, int | None]:
     """One axis's sizes as a tensor, or the size that all members have."""
     if sizes is None or isinstance(sizes, Tensor):
         return sizes, None
-    if arguments.is_pair(sizes) or getattr(sizes, "ndim", 0) > 0:
+    if cast_arguments.is_pair(sizes) or getattr(sizes, "ndim", 0) > 0:
         return torch.tensor(sizes, dtype=None if len(sizes) else torch.int64, device="cpu"), None
     return None, sizes
 

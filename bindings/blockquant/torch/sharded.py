@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from blockquant_spec import Quantized, Recipe, arguments, checks
-from blockquant_spec.geometry import Geometry
-from blockquant_spec.stochastic import POSITION_LIMIT
+from blockquant_spec import Quantized, Recipe
+from blockquant_spec._support import cast_arguments, checks
+from blockquant_spec.casts.geometry import Geometry
+from blockquant_spec.casts.stochastic import POSITION_LIMIT
 
 from . import casts
 from .schema import flatten_options
@@ -34,7 +35,7 @@ def quantize_sharded(
     `shard_rows` lists every rank's rows. Without it the ranks exchange their shapes first, which
     synchronizes the host.
     """
-    rows, cols = arguments.matrix_shape(casts.checked_tensor("shard", shard).shape)
+    rows, cols = cast_arguments.matrix_shape(casts.checked_tensor("shard", shard).shape)
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if shard_rows is None:
         shapes = _exchange_shapes(shard.shape, str(shard.dtype), group)
@@ -116,7 +117,7 @@ def _whole_amax(
 ) -> dict[str, Any]:
     """The `amax` option, with one all-reduce for the directions that were given no scale."""
     scales = [options.get(name) for name in ("amax", "encode_scale", "decode_scale")]
-    given = arguments.given_scales(wanted[0].recipe, len(wanted), *scales)
+    given = cast_arguments.given_scales(wanted[0].recipe, len(wanted), *scales)
     named = [each.argument for each in given if each is not None]
     if len(named) == len(wanted):
         return {}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ..geometry import Geometry
+from ..casts.geometry import Geometry
 
 Mask = NDArray[np.bool_]
 

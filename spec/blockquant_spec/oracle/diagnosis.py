@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from .. import scales
-from ..floats import ONE
+from .._support.floats import ONE
+from ..casts import scales
 from . import clusters, matching, search
 from .evidence import Evidence, Mismatches, Sample
 from .hypotheses import Hypothesis, departure_of, family

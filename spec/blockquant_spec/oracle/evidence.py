@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import arguments, casts, scales
-from ..arguments import GivenScale
-from ..floats import ONE, Bytes, Floats
-from ..geometry import Geometry
-from ..recipes import Recipe
-from ..scales import TensorScale
+from .._support import cast_arguments
+from .._support.cast_arguments import GivenScale
+from .._support.floats import ONE, Bytes, Floats
+from ..casts import quantize as casts
+from ..casts import scales
+from ..casts.geometry import Geometry
+from ..casts.recipes import Recipe
+from ..casts.scales import TensorScale
 from .hypotheses import Hypothesis
 from .storage import StoredCodes, StoredScales, to_numpy
 
@@ -46,7 +48,7 @@ def input_array(x: Any) -> NDArray[Any]:
     if array.itemsize == 1:
         raise TypeError(f"x's dtype is {name}; expected float32, bfloat16 or float16")
     array = casts.float_array(array)
-    if 0 in arguments.matrix_shape(array.shape):
+    if 0 in cast_arguments.matrix_shape(array.shape):
         raise ValueError(f"x has shape {array.shape}; expected at least one element")
     return array
 
@@ -58,7 +60,7 @@ class Evidence:
         self, name: str, x: Any, output: tuple[Any, Any, Any], recipe: Recipe, options: Options
     ) -> None:
         x = input_array(x)
-        shape = arguments.matrix_shape(x.shape)
+        shape = cast_arguments.matrix_shape(x.shape)
         self.name, self.dtype, self.options = name, x.dtype, options
         self.geometry = Geometry(
             recipe, *shape, options.direction, "linear", options.hadamard_signs
@@ -129,7 +131,10 @@ class Evidence:
             elif source == "stored":
                 is_amax, value = recipe.tensor_scale_kind == "amax", self.tensor_scale
             elif given := self.options.given:
-                is_amax, value = given.argument == "amax", np.float32(arguments.scale_number(given))
+                is_amax, value = (
+                    given.argument == "amax",
+                    np.float32(cast_arguments.scale_number(given)),
+                )
             self._tensors[key] = (
                 scales.tensor_scale_from_amax(recipe, value, self.dtype)
                 if is_amax

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from ..recipes import RECIPES, Recipe
+from ..casts.recipes import RECIPES, Recipe
 
 # The name of the departure that a change of each Recipe field is.
 _DEPARTURES = {

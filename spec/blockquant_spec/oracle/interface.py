@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import arguments, recipes
-from ..float_mode import in_default_float_mode
-from ..formats import FORMATS
-from ..geometry import DIRECTIONS, Geometry
-from ..quantized import Quantized
-from ..recipes import Recipe
+from .._support import cast_arguments
+from .._support.float_mode import in_default_float_mode
+from ..casts import recipes
+from ..casts.formats import FORMATS
+from ..casts.geometry import DIRECTIONS, Geometry
+from ..casts.recipes import Recipe
+from ..records.quantized import Quantized
 from .diagnosis import diagnose
 from .evidence import Evidence, Options
 from .matching import exact_recipes
@@ -102,7 +103,7 @@ def explain_cases(
 
     def evidence_of(name: str) -> Evidence:
         x, output, given = answers[name]
-        (scale,) = arguments.given_scales(recipe, 1, *given)
+        (scale,) = cast_arguments.given_scales(recipe, 1, *given)
         options = Options(direction, scale_layout, scale, hadamard_signs)
         return Evidence(name, x, output, recipe, options)
 
@@ -168,8 +169,8 @@ def _check_options(recipe: Recipe, direction: str, scale_layout: str | None) -> 
 def _output(result: Any) -> tuple[Any, Any, Any]:
     if isinstance(result, Quantized):
         result = (result.data, result.scales, result.tensor_scale)
-    if not arguments.is_pair(result) or len(result) not in (2, 3):
-        size = f" of {len(result)}" if arguments.is_pair(result) else ""
+    if not cast_arguments.is_pair(result) or len(result) not in (2, 3):
+        size = f" of {len(result)}" if cast_arguments.is_pair(result) else ""
         raise TypeError(
             f"their_quantize returned a {type(result).__name__}{size}; expected (data, scales) or "
             "(data, scales, tensor_scale)"

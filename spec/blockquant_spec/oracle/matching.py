@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..recipes import Recipe
+from ..casts.recipes import Recipe
 from .evidence import Evidence, Sample
 from .hypotheses import Hypothesis, arithmetic, family
 from .storage import STRAY_LAYOUTS

@@ -7,11 +7,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import casts, scales
-from ..float_mode import in_default_float_mode
-from ..floats import FLOAT_TYPES, ONE, float_type
-from ..formats import E4M3, ElementFormat
-from ..recipes import Recipe
+from .._support.float_mode import in_default_float_mode
+from .._support.floats import FLOAT_TYPES, ONE, float_type
+from ..casts import quantize as casts
+from ..casts import scales
+from ..casts.formats import E4M3, ElementFormat
+from ..casts.recipes import Recipe
 from .evidence import ORDINARY_RANGE
 
 DTYPES = tuple(FLOAT_TYPES)

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..geometry import Geometry
+from ..casts.geometry import Geometry
 from .evidence import Mismatches
 from .reproducer import Reproducer
 

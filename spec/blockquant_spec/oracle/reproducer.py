@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import scales
-from ..floats import ONE
-from ..recipes import Recipe
+from .._support.floats import ONE
+from ..casts import scales
+from ..casts.recipes import Recipe
 from .evidence import Evidence, Mismatches, Sample
 from .hypotheses import Hypothesis
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..floats import Floats
-from ..recipes import CHOICES, SCALE_RULES, TENSOR_RULES, Recipe
+from .._support.floats import Floats
+from ..casts.recipes import CHOICES, SCALE_RULES, TENSOR_RULES, Recipe
 from .evidence import Evidence, Mismatches, Sample, with_offset
 from .hypotheses import Hypothesis
 from .matching import common_layouts, is_accepted, rounding_fields

@@ -9,12 +9,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import checks
-from ..floats import FLOAT_TYPES, Bytes, type_name
-from ..formats import ElementFormat
-from ..geometry import Geometry
-from ..layouts import BLOCK_MAJOR, SCALE_LAYOUTS, ScaleLayout
-from ..packing import unpack_codes
+from .._support import checks
+from .._support.floats import FLOAT_TYPES, Bytes, type_name
+from ..casts.bit_packing import unpack_codes
+from ..casts.formats import ElementFormat
+from ..casts.geometry import Geometry
+from ..casts.layouts import BLOCK_MAJOR, SCALE_LAYOUTS, ScaleLayout
 
 # Arrangements that no consumer expects, each with what it is.
 STRAY_LAYOUTS = {

@@ -1,0 +1,1 @@
+"""The array frameworks that a call can take its operands from."""

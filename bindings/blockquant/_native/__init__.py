@@ -1,0 +1,1 @@
+"""The C library, and the structs that its calls take."""

@@ -1,0 +1,145 @@
+"""What one recipe does to one weight matrix: its error, its size and its speed."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import blockquant_spec as spec
+from blockquant_spec import Quantized, Recipe
+
+from .._arrays.devices import Device
+from ..casts import dequantize, quantize
+from ..dispatch import last_kernel
+
+_CHUNK_ELEMENTS = 1 << 18  # so that temporaries stay in the cache
+_SAMPLED_ROWS = 16
+_TIMINGS = 3
+_GPU_CALLS_PER_TIMING = 10  # to spread the cost of waiting for the device
+
+
+@dataclass(frozen=True)
+class Measurement:
+    signal: float  # the sum of the squares of the weights
+    noise: float  # and of the errors
+    input_bytes: int
+    output_bytes: int
+    elements: int
+    seconds: float
+    kernel: str
+    checked_rows: int
+    matches_spec: bool
+
+    @property
+    def snr_db(self) -> float:
+        """Infinite if there is no error, and NaN if a value decodes to NaN."""
+        if self.noise == 0:
+            return math.inf
+        return 10 * (math.log10(self.signal) - math.log10(self.noise))
+
+
+def total(parts: list[Measurement]) -> Measurement:
+    return Measurement(
+        signal=sum(part.signal for part in parts),
+        noise=sum(part.noise for part in parts),
+        input_bytes=sum(part.input_bytes for part in parts),
+        output_bytes=sum(part.output_bytes for part in parts),
+        elements=sum(part.elements for part in parts),
+        seconds=sum(part.seconds for part in parts),
+        kernel=", ".join(sorted({part.kernel for part in parts})),
+        checked_rows=sum(part.checked_rows for part in parts),
+        matches_spec=all(part.matches_spec for part in parts),
+    )
+
+
+class Subject:
+    """A finite matrix, with what every recipe's measurement needs."""
+
+    def __init__(self, x: NDArray[Any], device: Device, threads: int | None) -> None:
+        self._x, self._device, self._threads = x, device, threads
+        self._uploaded = device.upload(x)
+        self._amax, self._signal = 0.0, 0.0
+        for rows in self._chunks(1):
+            wide = x[rows].astype(np.float32)
+            self._amax = max(self._amax, float(spec.amax(wide)))
+            self._signal += _sum_of_squares(wide)
+
+    def measure(self, recipe: Recipe, check_all: bool) -> Measurement:
+        on_device = quantize(self._uploaded, recipe, threads=self._threads)
+        kernel = last_kernel()
+        seconds = min(self._time(on_device) for _ in range(_TIMINGS))
+        q = self._device.download_quantized(on_device)
+
+        tile = recipe.block if recipe.square else 1
+        bands = list(self._chunks(tile) if check_all else self._samples(tile))
+        return Measurement(
+            signal=self._signal,
+            noise=sum(self._noise(q, rows) for rows in self._chunks(tile)),
+            input_bytes=self._x.nbytes,
+            output_bytes=q.nbytes,
+            elements=self._x.size,
+            seconds=seconds,
+            kernel=kernel,
+            checked_rows=sum(rows.stop - rows.start for rows in bands),
+            matches_spec=all(self._matches_spec(q, rows) for rows in bands),
+        )
+
+    def _time(self, out: Quantized) -> float:
+        calls = 1 if self._device.name == "cpu" else _GPU_CALLS_PER_TIMING
+        self._device.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            quantize(self._uploaded, out.recipe, out=out, threads=self._threads)
+        self._device.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    def _noise(self, q: Quantized, rows: slice) -> float:
+        error = dequantize(rows_of(q, rows), threads=1)
+        error -= self._x[rows].astype(np.float32, copy=False)
+        return _sum_of_squares(error)
+
+    def _matches_spec(self, q: Quantized, rows: slice) -> bool:
+        amax = self._amax if q.recipe.tensor_rule else None
+        ours, expected = rows_of(q, rows), spec.quantize(self._x[rows], q.recipe, amax=amax)
+        return (
+            ours.data.tobytes() == expected.data.tobytes()
+            and ours.scales.tobytes() == expected.scales.tobytes()
+            and bool(ours.tensor_scale == expected.tensor_scale)
+        )
+
+    def _chunks(self, tile: int) -> Iterator[slice]:
+        rows, cols = self._x.shape
+        step = max(_CHUNK_ELEMENTS // cols // tile, 1) * tile
+        return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
+
+    def _samples(self, tile: int) -> Iterator[slice]:
+        """Whole tiles, spread evenly from the first to the last."""
+        rows = len(self._x)
+        tiles = np.linspace(0, (rows - 1) // tile, max(_SAMPLED_ROWS // tile, 2)).round()
+        firsts = sorted({int(each) * tile for each in tiles})
+        return (slice(first, min(first + tile, rows)) for first in firsts)
+
+
+def rows_of(q: Quantized, rows: slice) -> Quantized:
+    """Whole tiles of a row-wise result with linear scales."""
+    data, lines = q.data[rows], q.geometry.lines_per_scale
+    scales = q.scales[rows.start // lines : -(-rows.stop // lines)]
+    return Quantized(q.recipe, (len(data), q.shape[-1]), data, scales, q.tensor_scale)
+
+
+def is_finite(x: NDArray[Any]) -> bool:
+    """Compares bit patterns, which is many times faster than np.isfinite and allocates nothing."""
+    signed, unsigned = (np.dtype(f"{kind}{x.itemsize}") for kind in "iu")
+    infinities = np.array([np.inf, -np.inf], x.dtype)
+    return bool(
+        x.view(signed).max(initial=0) < infinities.view(signed)[0]
+        and x.view(unsigned).max(initial=0) < infinities.view(unsigned)[1]
+    )
+
+
+def _sum_of_squares(values: NDArray[np.float32]) -> float:
+    return float(np.einsum("ij,ij->", values, values, dtype=np.float64))

@@ -1,0 +1,1 @@
+"""The C and Python interfaces, their limits and the stored formats."""

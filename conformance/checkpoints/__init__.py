@@ -1,0 +1,1 @@
+"""`convert`, `inspect` and `report`."""

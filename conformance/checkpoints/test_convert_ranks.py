@@ -1,0 +1,53 @@
+"""`convert` under torchrun, as two gloo processes on loopback."""
+
+import socket
+
+import numpy as np
+import pytest
+
+from blockquant.checkpoints import convert
+from support import models
+
+pytest.importorskip("torch")
+
+# The command, but saying which files each rank writes.
+TRACED = """
+import os, sys
+from blockquant.checkpoints import conversion
+from blockquant.cli import main
+
+def traced(path, *arguments, write=conversion.write_tensors):
+    os.write(1, f"rank {os.environ['RANK']} writes {path.name}\\n".encode())
+    write(path, *arguments)
+
+conversion.write_tensors = traced
+sys.exit(main())
+"""
+
+
+def torchrun(monkeypatch, *arguments):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}")
+    return models.python("-m", "torch.distributed.run", *launcher, *arguments)
+
+
+def test_ranks_divide_the_shards_and_write_the_same_files(tmp_path, monkeypatch):
+    source = models.save(tmp_path / "source", *models.llama(), shards=4)
+    convert(source, tmp_path / "alone")
+    (tmp_path / "traced.py").write_text(TRACED)
+    result = torchrun(monkeypatch, tmp_path / "traced.py", "convert", source, tmp_path / "shared")
+    assert result.returncode == 0, result.stderr
+    assert models.files_in(tmp_path / "shared") == models.files_in(tmp_path / "alone")
+    counts = [result.stdout.count(f"rank {rank} writes") for rank in (0, 1)]
+    assert min(counts) > 0 and sum(counts) == 4 and result.stdout.count("Wrote") == 1
+
+
+def test_a_failure_on_the_second_rank_is_reported_once_and_leaves_nothing(tmp_path, monkeypatch):
+    # The smaller shard is the second rank's.
+    tensors = {"a.weight": np.ones((8, 32), "f4"), "b.weight": np.full((4, 32), np.nan, "f4")}
+    source = models.save(tmp_path / "source", tensors, shards=2)
+    result = torchrun(monkeypatch, "-m", "blockquant", "convert", source, tmp_path / "out")
+    assert result.returncode != 0 and result.stderr.count("b.weight holds NaN or Inf") == 1
+    assert list(tmp_path.iterdir()) == [source]

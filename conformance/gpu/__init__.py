@@ -1,0 +1,1 @@
+"""Planning, run-time compilation and streams."""

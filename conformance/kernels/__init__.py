@@ -1,0 +1,1 @@
+"""Every row of the kernel tables against the spec."""

@@ -1,0 +1,214 @@
+"""Grouped quantization: the spec's layout, and every kernel against it."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import blockquant as bq
+import blockquant_spec as spec
+from support import cases, strategies
+from support.devices import Host
+from support.harness import (
+    GROUP_FIELDS,
+    PAYLOAD,
+    SHARED_FIELDS,
+    assert_same_result,
+    check_dequantize,
+    check_quantize_grouped,
+    each_kernel,
+    poisoned,
+    with_arrays,
+)
+from support.strategies import as_tuple
+
+CASES = ["uniform", "rows", "cols", "packed rows", "packed cols", "both"]
+member_sizes = st.one_of(st.just(0), st.integers(0, 40), strategies.sizes.filter(lambda n: n < 300))
+
+
+@st.composite
+def groups(draw, case):
+    """x, a recipe, the options, and the members as separate matrices."""
+    recipe = draw(strategies.recipes)
+    options = draw(strategies.options(recipe))
+    count = draw(st.integers(0, 6))
+    common = strategies.fit_to_hadamard(draw(member_sizes), draw(member_sizes), options)
+    rows_vary, cols_vary = ("rows" in case or case == "both"), ("cols" in case or case == "both")
+    shapes = [
+        strategies.fit_to_hadamard(
+            draw(member_sizes) if rows_vary else common[0],
+            draw(member_sizes) if cols_vary else common[1],
+            options,
+        )
+        for _ in range(count)
+    ]
+    dtype, seed, flavour = map(draw, (strategies.dtypes, strategies.seeds, strategies.flavours))
+    members = [cases.random_values(s, dtype, seed + i, flavour) for i, s in enumerate(shapes)]
+
+    # Whatever lies past the last member must affect nothing.
+    spare, junk = draw(st.sampled_from([0, 1, 130])), draw(st.sampled_from([np.nan, np.inf, 6e4]))
+    if case == "uniform":
+        x = np.array(members, dtype).reshape(count, *common)
+    elif case == "rows":
+        x = np.concatenate([*members, np.full((spare, common[1]), junk, dtype)])
+    elif case == "cols":
+        x = np.concatenate([*members, np.full((common[0], spare), junk, dtype)], axis=1)
+    else:
+        x = np.concatenate([*(m.ravel() for m in members), np.full(spare, junk, dtype)])
+
+    options["cumulative"] = draw(st.booleans())
+    index_type = draw(st.sampled_from([np.int32, np.int64]))
+    for axis, (argument, varies) in enumerate(
+        [("group_rows", rows_vary), ("group_cols", cols_vary)]
+    ):
+        sizes = [shape[axis] for shape in shapes]
+        if varies:
+            options[argument] = np.array(
+                np.cumsum(sizes) if options["cumulative"] else sizes, index_type
+            )
+        elif case.startswith("packed"):
+            options[argument] = common[axis]
+    if isinstance(options.get("amax"), float) and draw(st.booleans()):
+        options["amax"] = np.arange(count, dtype=np.float32) * np.float32(1.3)
+    return x, recipe, options, members
+
+
+@pytest.mark.parametrize("case", CASES)
+@given(st.data())
+def test_each_member_is_quantized_by_itself(case, data):
+    x, recipe, options, members = data.draw(groups(case))
+    results = as_tuple(spec.quantize_grouped(x, recipe, **options))
+    alone = {
+        k: v for k, v in options.items() if k not in ("group_rows", "group_cols", "cumulative")
+    }
+    for index, member in enumerate(members):
+        own = alone | {"member": options.get("member", 0) + index}
+        if isinstance(alone.get("amax"), np.ndarray):
+            own["amax"] = alone["amax"][index]
+        for g, want in zip(results, as_tuple(spec.quantize(member, recipe, **own)), strict=True):
+            assert g[index].geometry == want.geometry
+            assert_same_result(Host(), g[index], want)
+    for g in results:
+        assert len(g) == len(list(g)) == len(members)
+        assert not (g.data_offsets % 16).any()
+        assert not (g.scale_offsets * g.scales.itemsize % 16).any()
+        assert g.data_offsets[-1] <= g.data.size
+        assert g.scale_offsets[-1] <= g.scales.size
+
+
+@pytest.mark.parametrize("case", CASES)
+@given(st.data())
+def test_kernels_match_the_spec(device, case, data):
+    x, recipe, options, _ = data.draw(groups(case))
+    placement = {
+        "out_offset": data.draw(strategies.offsets),
+        "gap": data.draw(strategies.gaps) * (x.ndim > 1),
+        "threads": data.draw(strategies.threads),
+    }
+    offset = data.draw(strategies.offsets)
+    check_quantize_grouped(device, x, recipe, x_offset=offset, **placement, **options)
+    g = as_tuple(spec.quantize_grouped(x, recipe, **options))[-1]
+    check_dequantize(device, g, x.dtype, q_offset=offset, **placement)
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
+def test_thousands_of_members(device, recipe):
+    rng = np.random.default_rng(0)
+    rows = rng.integers(0, 4, 4200) * rng.integers(0, 2, 4200)
+    rows[[0, 1, 2000, -1]] = 0, 300, 129, 0
+    x = cases.random_values((rows.sum() + 5, 160), cases.BFLOAT16, 0)
+    check_quantize_grouped(device, x, recipe, group_rows=rows, direction=("row", "transpose"))
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4", "fp8_1x128"])
+@pytest.mark.parametrize("rows", [[1280, 0, 128, 2560, 256], [1271, 0, 133, 2559, 261]], ids=str)
+def test_members_of_many_tiles(device, recipe, rows):
+    x = cases.random_values((4224, 2304 if device.name == "cuda" else 256), cases.BFLOAT16, 0)
+    direction = ("row", "col" if recipe == "mxfp8" else "transpose")
+    layout = strategies.scale_layouts(spec.recipe(recipe))[1]
+    options = {"group_rows": np.array(rows), "direction": direction, "scale_layout": layout}
+    check_quantize_grouped(device, x, recipe, **options)
+
+
+@pytest.mark.parametrize("rows", [[128, 0, 128], [0, 128], [0, 0], [1, 33, 44]], ids=str)
+def test_results_are_indexed_on_their_device(device, rows):
+    x = cases.random_values((256, 64), cases.BFLOAT16, 0)
+    g = bq.quantize_grouped(device.put(x), "nvfp4", group_rows=rows, direction="col")
+    for index, (member, end) in enumerate(zip(g, np.cumsum(rows), strict=True)):
+        want = spec.quantize(x[end - rows[index] : end], "nvfp4", direction="col")
+        assert_same_result(device, member, want)
+        assert_same_result(device, g[index - len(rows)], want)
+    assert not device.get(bq.dequantize(g))[sum(rows) :].any()
+    with pytest.raises(IndexError):
+        g[len(rows)]
+
+
+BAD_SIZES = [
+    ({"group_rows": [16, -16, 16]}, "negative|size -16"),
+    ({"group_rows": [32, 16, 48], "cumulative": True}, "negative|size -16"),
+    ({"group_rows": [2**62, 2**62, 2**62]}, r"2\^31"),
+    ({"group_rows": [-(2**63), 2**63 - 1, 0], "cumulative": True}, "negative|size -"),
+    ({"group_rows": [32, 32, 16]}, "capacity|need 80 rows"),
+    ({"group_rows": [2**31 - 16] * 3, "group_cols": [2**31 - 16] * 3}, "capacity|elements"),
+    ({"group_rows": [16, 8, 16]}, "multiple of 16"),
+]
+
+
+def guarded_group(device, sizes):
+    """x and poisoned outputs for a call with sizes like these."""
+    x = cases.random_values((64, 32), cases.BFLOAT16, 0)
+    options = {"direction": "col", "hadamard": "col"}
+    valid = {k: [0, 0, 0] if isinstance(v, list) else v for k, v in sizes.items()}
+    like = spec.quantize_grouped(x, "nvfp4", **options, **valid)
+    buffers = poisoned(device, like, PAYLOAD + GROUP_FIELDS + SHARED_FIELDS, 0)
+    return device.put(x), options | {"out": with_arrays(like, buffers)}, buffers
+
+
+@pytest.mark.parametrize(("sizes", "message"), BAD_SIZES, ids=str)
+def test_bad_sizes_on_the_host_are_an_error(device, sizes, message):
+    x, options, buffers = guarded_group(device, sizes)
+    with pytest.raises(ValueError, match=message):
+        bq.quantize_grouped(x, "nvfp4", **options, **sizes)
+    for buffer in buffers.values():
+        buffer.assert_untouched()
+
+
+@pytest.mark.parametrize(("sizes", "message"), BAD_SIZES, ids=str)
+def test_bad_sizes_on_a_gpu_set_the_status(gpu, sizes, message):
+    def call():
+        x, options, buffers = guarded_group(gpu, sizes)
+        moved = {k: gpu.put(np.array(v)) if isinstance(v, list) else v for k, v in sizes.items()}
+        return bq.quantize_grouped(x, "nvfp4", **options, **moved), buffers
+
+    for _, (g, buffers) in each_kernel(gpu, "quantize", call):
+        assert buffers["status"].read() != 0
+        for field in PAYLOAD:
+            buffers[field].assert_untouched()
+        for field in (*GROUP_FIELDS, "member_rows", "member_cols"):
+            assert not buffers[field].read().any()
+        with pytest.raises(ValueError, match=message):
+            g[0]
+
+
+def test_noop_flag(device):
+    sizes = {"group_rows": [16, 0, 32]}
+
+    def call():
+        x, options, buffers = guarded_group(device, sizes)
+        bq.quantize_grouped(x, "nvfp4", noop=device.put(np.ones(1, np.float32)), **options, **sizes)
+        return buffers
+
+    for _, buffers in each_kernel(device, "quantize", call):
+        for buffer in buffers.values():
+            buffer.assert_untouched()
+
+
+@pytest.mark.parametrize("layout", ["linear", "128x4"])
+@pytest.mark.parametrize("shapes", [[(1, 129)] * 9, [(129, 1)] * 9, [(1, 1)] * 40], ids=len)
+def test_buffers_hold_the_thinnest_members(device, layout, shapes):
+    x = cases.random_values((sum(map(math.prod, shapes)),), cases.FLOAT16, 0)
+    rows, cols = np.array(shapes).T
+    options = {"direction": ("row", "transpose"), "scale_layout": layout}
+    check_quantize_grouped(device, x, "nvfp4", group_rows=rows, group_cols=cols, **options)

@@ -1,0 +1,1 @@
+"""`explain`, `check` and their commands."""

@@ -1,0 +1,1 @@
+"""The manual, the examples, the build and the installation."""

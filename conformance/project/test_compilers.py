@@ -1,0 +1,65 @@
+"""The bytes depend neither on the compiler nor on a packager's flags."""
+
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+
+import blockquant as bq
+from blockquant import selftest
+from emulated.test_other_cpus import require_tools
+from kernels import test_cpu_paths
+from support import fusion_cases, models
+
+RECKLESS = "-Ofast -ffast-math -funsafe-math-optimizations -ffp-contract=fast -march=native"
+FLAGS = {"O0": "-O0", "O3": "-O3", "reckless": RECKLESS}
+BUILDS = [(compiler, flags) for compiler in ("gcc", "clang") for flags in FLAGS]
+BUILDS += [(compiler, "O3") for compiler in os.environ.get("MORE_COMPILERS", "").split()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("compiler", "flags"), BUILDS)
+def test_every_kernel_gives_the_specs_bytes(compiler, flags, tmp_path):
+    require_tools(compiler, "make")
+    # clang's link-time optimization takes minutes.
+    given = FLAGS[flags] + " -flto" * ((compiler, flags) == ("gcc", "reckless"))
+    settings = [f"CC={compiler}", f"CFLAGS={given}", f"LDFLAGS={given}"]
+    settings += ["WERROR=" if flags == "reckless" else "WERROR=1"]  # clang warns of the overrides
+    make = ["make", "-s", "-C", models.ROOT, "NVCC=", f"BUILD={tmp_path}", *settings]
+    subprocess.run(make, check=True)
+    library = {"BLOCKQUANT_LIBRARY": os.fspath(tmp_path / "libblockquant.so")}
+    step = {"O0": "17", "O3": "1", "reckless": "5"}[flags]  # a miscompilation may show in one case
+    environment = models.checkout_environment() | library
+    subprocess.run([sys.executable, __file__, step], env=environment, check=True)
+
+
+def thinned(cases, step):
+    """Without the largest. A prime step meets each dtype, direction and kind of input."""
+    return lambda: (
+        case
+        for index, case in enumerate(cases())
+        if index % step == 0 and math.prod(case.arguments[0].shape) < 1 << 20
+    )
+
+
+def check_the_loaded_library(step):
+    # Linking with fast math adds start-up code, which flushes subnormals in the whole process.
+    least_normal = sys.float_info.min
+    assert least_normal / 4 * 4 == least_normal, "loading the library changed the float mode"
+
+    for op in ("quantize", "dequantize", "convert_scales"):
+        selftest.CASES[op] = thinned(selftest.CASES[op], step)
+    for op in ("amax", "transpose"):
+        selftest.CASES[op] = thinned(selftest.CASES[op], 1)
+    outcomes = selftest.check_kernels([each for each in bq.kernels() if each.runnable])
+    assert {each.status for each in outcomes} == {"passed"}, [e for e in outcomes if e.detail]
+
+    fusion_cases.check_every_primitive(test_cpu_paths.HOST)
+    test_cpu_paths.test_the_deepest_calls_fit_a_stack_of_128_kib()
+    test_cpu_paths.test_transposes_fit_a_stack_of_128_kib_and_fused_quantization_256()
+
+
+if __name__ == "__main__":
+    check_the_loaded_library(int(sys.argv[1]))

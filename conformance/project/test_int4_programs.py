@@ -1,0 +1,35 @@
+"""The language model example and the matmul benchmark still run."""
+
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from support import models
+
+
+@pytest.mark.slow
+def test_the_swapped_model_equals_float32_on_the_same_4_bit_values():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    example = runpy.run_path(str(models.ROOT / "examples/distilgpt2_int4.py"))
+    torch.manual_seed(0)
+    sizes = {"n_layer": 2, "n_embd": 48, "n_head": 2, "vocab_size": 101}
+    config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)
+    model, tokens = transformers.GPT2LMHeadModel(config).eval(), torch.randint(101, (1, 20))
+    int4, rounded = (
+        example["swapped"](model, example[layer], 32, with_head=True)
+        for layer in ("Int4Linear", "rounded_linear")
+    )
+    assert sum(isinstance(layer, example["Int4Linear"]) for layer in int4.modules()) == 9
+    torch.testing.assert_close(int4(tokens).logits, rounded(tokens).logits, atol=1e-4, rtol=0)
+    perplexities = [example["perplexity"](each, tokens) for each in (int4, model)]
+    assert perplexities[0] == pytest.approx(perplexities[1], rel=0.05)
+    assert example["tokens_per_second"](int4, tokens) > 0
+
+
+def test_the_scaling_benchmark_reports_each_thread_count():
+    options = ["--rows", "1", "--threads", "3", "--megabytes", "1", "--seconds", "0"]
+    command = [sys.executable, models.ROOT / "benchmarks/matmul.py", "scaling", *options]
+    output = subprocess.check_output(command, env=models.checkout_environment(), text=True)
+    assert output.splitlines()[-1].count("x)") == 3

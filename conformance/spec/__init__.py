@@ -1,0 +1,1 @@
+"""The spec against outside references and values worked out by hand."""

@@ -1,0 +1,1 @@
+"""What the tests share: inputs, strategies, devices and the harness."""

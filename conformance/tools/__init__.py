@@ -1,0 +1,1 @@
+"""Scripts that check the suite and the GPU kernels from outside pytest."""

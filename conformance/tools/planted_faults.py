@@ -1,0 +1,259 @@
+"""Shows that the suite can fail: plants one-line faults, each in a temporary copy of the checkout.
+
+    python conformance/planted_faults.py                 every fault that this machine can show
+    python conformance/planted_faults.py 'spec/*' '*tie*'    those whose file or name matches
+
+A fault is caught by a test that fails with it and passes without. Its own tests run first, then
+the whole suite. The exit status is 1 unless all are caught.
+"""
+
+import argparse
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class Fault(NamedTuple):
+    name: str
+    file: str
+    old: str
+    new: str
+    tests: str  # pytest's arguments, from conformance/
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self.file.startswith(GPU)
+
+    def planted_text(self, root: Path) -> str:
+        text = (root / self.file).read_text("utf-8")
+        if (count := text.count(self.old)) != 1:
+            raise ValueError(f"{self.name}: {self.file} has {self.old!r} {count} times, not once")
+        return text.replace(self.old, self.new)
+
+
+MATH, CASTS, MATMUL = "native/math/", "native/cpu/casts/", "native/cpu/matmul/"
+GPU, SPEC = "native/gpu/", "spec/blockquant_spec/"
+
+# fmt: off
+FAULTS = [
+    Fault("stochastic half step", MATH + "elements.h",
+          "steps + random + random + 1u", "steps + random + random",
+          "test_quantize.py -k stochastic"),
+    Fault("scale's operation order", MATH + "block_scale.h",
+          "a * (tensor.encode * format.reciprocal)", "(a * tensor.encode) * format.reciprocal",
+          "test_quantize.py -k 'scale_boundaries and nvfp4'"),
+    Fault("log2f's slack below one", MATH + "block_scale.h",
+          "126u - field", "127u - field", "test_quantize.py -k scale_boundaries"),
+    Fault("least decode factor", MATH + "tensor_scale.h",
+          "f32_max(amax / range, BQ_LEAST_NORMAL)", "amax / range",
+          "test_quantize.py -k 'ties and nvfp4'"),
+    Fault("Philox key constant", MATH + "philox.h",
+          "0xBB67AE85u", "0xBB67AE87u", "test_quantize.py -k stochastic"),
+    Fault("top bit of the offset", MATH + "philox.h",
+          "offset >> 32 & 0xFFF", "offset >> 32 & 0x7FF", "test_quantize.py -k any_shape"),
+    Fault("Hadamard order", MATH + "hadamard.h",
+          "i ^ 1 << level", "i ^ 1 << (level < 2 ? level : 5 - level)",
+          "test_dequantize.py -k shorter_strides"),
+    Fault("bfloat16 tie", MATH + "floats.h",
+          "0x7FFFu + (bits >> 16 & 1u)", "0x8000u", "test_dequantize.py"),
+    Fault("last bit of an exp coefficient", MATH + "expression.h",
+          "0x1.5558AEp-5f", "0x1.5558B0p-5f", "test_transpose.py -k 'opcode or any_program'"),
+    Fault("AMD swizzle", "native/geometry.h",
+          "(b >> 2) * 2 + (l >> 4 & 1)", "(b >> 2) + (l >> 4 & 1) * 2",
+          "test_quantize.py -k swizzled"),
+    Fault("offset of a member's float scales", "native/members.h",
+          "scale_bytes == 4 ? scales_start / 4 : scales_start", "scales_start", "test_grouped.py"),
+    Fault("padding between members", "native/members.h",
+          "((uint8_t *)q->scales)[scales_start + at] = 0;", "", "test_grouped.py"),
+
+    Fault("tie of a subnormal product", CASTS + "tiles/encode.h",
+          "0x8001 : 1", "0x8000 : 1", "test_quantize.py -k round_to_zero"),
+    Fault("saturation at -2", CASTS + "tiles/encode.h",
+          "format.max_code + format.twos_complement", "format.max_code",
+          "test_quantize.py -k mxint8"),
+    Fault("tail bits of a transposed row", CASTS + "tiles/packing.h",
+          "(rows - count) * unpacked.pitch", "(rows - count) / 2 * unpacked.pitch",
+          "test_quantize.py -k any_shape"),
+    Fault("last Hadamard sign by column", CASTS + "tiles/hadamard.h",
+          "u32_splat(signs >> i << 31)", "u32_splat(signs >> bq_min(i, 14) << 31)",
+          "test_quantize.py -k each_hadamard_sign"),
+    Fault("least float16 NaN in an amax", CASTS + "tiles/maxima.h",
+          "0x03FF03FFu", "0x03FE03FFu", "test_dequantize.py -k amax"),
+    Fault("Inf does not spoil its block", CASTS + "non_finite.c",
+          "maxima[index] < BQ_EXPONENT_FIELD", "maxima[index] <= BQ_EXPONENT_FIELD",
+          "test_quantize.py -k special_values"),
+    Fault("padding of the last full band", CASTS + "stores.c",
+          "end <= full_lines", "end < full_lines", "test_quantize.py -k swizzled"),
+    Fault("dbias order across leading axes", "native/cpu/fusion/quantize.c",
+          "part.first_sum = walk->area.top + row;", "part.first_sum = walk->area.top;",
+          "test_quantize_fused.py"),
+    Fault("tie of an int4 zero point", MATMUL + "int4_weights.c",
+          "nearest_integer(below / divisor_for(*scale))", "(below / divisor_for(*scale) + 0.5f)",
+          "test_int4_weights.py"),
+    Fault("saturation of an activation", MATMUL + "int4_activations.h",
+          "nearest_integer(values[i] / divisor), INT16_MIN",
+          "nearest_integer(values[i] / divisor), -INT16_MAX", "test_int4.py"),
+    Fault("padding of an odd nibble", MATMUL + "pack.c",
+          "plain[(i + 1) * stride] : padding", "plain[(i + 1) * stride] : i < count ? 0 : padding",
+          "test_pack.py"),
+    Fault("acc in a second chunk of K", MATMUL + "mmt4d.c",
+          "step ? job->out : job->acc", "step && !job->acc ? job->out : job->acc", "test_mmt4d.py"),
+
+    Fault("tie of the quick E2M1 rounding", GPU + "converters.cuh",
+          "12.375f * kE2m1Shrink", "12.376f * kE2m1Shrink",
+          "test_quantize.py -m gpu -k 'ties and nvfp4'"),
+    Fault("padding in a line's second word", GPU + "tile_writer.cuh",
+          "words.y & real.y", "words.y", "test_quantize.py -m gpu -k swizzled"),
+    Fault("tail bits of a row", GPU + "quantize_rows.cuh",
+          "((1u << min(left, 8)) - 1)", "0xFF", "faults/test_padding.py -m gpu -k spare_bits"),
+    Fault("order of dbias's partial sums", GPU + "prologue.cuh",
+          "partial_sums[i][threadIdx.x]", "partial_sums[i ^ 1][threadIdx.x]",
+          "test_planned_kernels.py -k test_fused_quantization"),
+    Fault("last chunk of a transposed row", GPU + "transpose.cuh",
+          "head + byte + 16 > bytes", "head + byte + 16 >= bytes",
+          "test_planned_kernels.py -k within_its_arrays"),
+    Fault("rows past a decoded matrix", GPU + "dequantize_columns.cu",
+          "row >= job.x.rows", "row > job.x.rows", "test_dequantize.py -m gpu -k every_layout"),
+    Fault("stale amax of a second direction", GPU + "lay_out_members.cu",
+          " = *bq_measured_amax(&job, index, 1) = 0.0f", " = 0.0f", "test_grouped.py -m gpu"),
+
+    Fault("F16C taken for granted", "native/cpu/features.c",
+          "return c & bit_F16C;", "return true;", "test_other_cpus.py -k each_of_their_features"),
+    Fault("overlap of one byte", "native/kernels.c",
+          "second - first < (uint64_t)a->bytes", "second - first + 1 < (uint64_t)a->bytes",
+          "test_abi.py"),
+    Fault("offset at its limit", "native/operands.c",
+          "options->offset < BQ_OFFSET_LIMIT", "options->offset <= BQ_OFFSET_LIMIT", "test_abi.py"),
+    Fault("instruction that reads itself", "native/expressions.c",
+          "operands[i] < position", "operands[i] <= position", "test_fusion_abi.py"),
+    Fault("min_scale with E8M0 scales", "native/recipe_checks.c",
+          "!recipe->min_scale && !recipe->zero_scale", "!recipe->zero_scale", "test_abi.py"),
+
+    # The first tests of these call no kernel: the spec must stand without them.
+    Fault("spec's tie away from zero", SPEC + "formats.py",
+          "fraction >= 0.5 if", "fraction > 0.5 if", "test_spec.py -k 'not cpu'"),
+    Fault("spec's stochastic half step", SPEC + "formats.py",
+          "(255.5 - random", "(256 - random", "test_spec.py -k 'not cpu'"),
+    Fault("spec's operation order", SPEC + "scales.py",
+          "wanted = a * (g * r)", "wanted = (a * g) * r", "test_spec_rules.py"),
+    Fault("spec's even1 rule", SPEC + "scales.py",
+          "rounded_to_bits=1)", "rounded_to_bits=2)", "test_spec_rules.py"),
+    Fault("spec's codes of a NaN block", SPEC + "casts.py",
+          "codes[spoiled] = 0", "pass", "test_spec_rules.py"),
+    Fault("spec's Hadamard order", SPEC + "hadamard.py",
+          "in (1, 2, 4, 8)", "in (1, 2, 8, 4)", "test_spec_rules.py"),
+    Fault("spec's Philox constant", SPEC + "stochastic.py",
+          "0xCD9E8D57", "0xCD9E8D55", "test_spec.py -k 'not cpu'"),
+    Fault("spec's dbias order", SPEC + "fusion.py",
+          "for k in range(DBIAS_PARTIALS)", "for k in range(DBIAS_PARTIALS)[::-1]",
+          "test_quantize_fused.py -k order_of_dbias"),
+    Fault("spec's int4 zero point", SPEC + "int4.py",
+          "np.rint(_quotient(below, scales))", "np.floor(_quotient(below, scales) + 0.5)",
+          "test_int4_weights.py -k 'ties_to_even and spec'"),
+]
+# fmt: on
+
+
+def copy_tree(source: Path, target: Path, *left_out: str) -> None:
+    """Times are kept, so that make rebuilds only what a fault touches."""
+    ignore = shutil.ignore_patterns("__pycache__", *left_out)
+    shutil.copytree(source, target, symlinks=True, ignore=ignore)
+
+
+def run(folder: Path, *command: str) -> subprocess.CompletedProcess[str]:
+    # pytest puts the copy's own packages before any that PYTHONPATH names.
+    environment = {name: os.environ[name] for name in os.environ.keys() - {"BLOCKQUANT_LIBRARY"}}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def build(root: Path, make: list[str]) -> None:
+    if (result := run(root, "make", "--silent", *make)).returncode:
+        raise RuntimeError(f"the build failed:\n{result.stderr}")
+
+
+def first_failure(root: Path, tests: list[str]) -> list[str] | None:
+    """The arguments that repeat it: the test that failed, or `tests` if pytest crashed."""
+    # The table's own test would notice any fault's text.
+    flags = ["-xq", "-rfE", "--tb=no", "--ignore=test_planted_faults.py"]
+    result = run(root / "conformance", sys.executable, "-m", "pytest", *flags, *tests)
+    if result.returncode > 1:
+        raise RuntimeError(f"pytest {shlex.join(tests)} could not run:\n{result.stdout}")
+    failed = re.search(r"^(?:FAILED|ERROR) (\S+::\w+(?:\[.*?\](?= - |$))?)", result.stdout, re.M)
+    return None if result.returncode == 0 else [failed[1]] if failed else tests
+
+
+def is_caught(fault: Fault, sound: Path, make: list[str], whole_suite: bool) -> bool:
+    with tempfile.TemporaryDirectory(dir=sound.parent) as folder:
+        faulty = Path(folder, "faulty")
+        copy_tree(sound, faulty)
+        (faulty / fault.file).write_text(fault.planted_text(faulty), "utf-8")
+        build(faulty, make)
+        failure, verdict = first_failure(faulty, shlex.split(fault.tests)), "caught"
+        if not failure and whole_suite:
+            failure, verdict = first_failure(faulty, ["."]), "caught late"
+    if failure and first_failure(sound, failure):
+        raise RuntimeError(f"{shlex.join(failure)} fails without a fault too")
+    outcome = f"{verdict} by {shlex.join(failure)}" if failure else "SURVIVED"
+    print(f"{fault.name}: {outcome}", flush=True)
+    return failure is not None
+
+
+def has_gpu() -> bool:
+    return bool(shutil.which("nvidia-smi")) and "GPU" in run(ROOT, "nvidia-smi", "-L").stdout
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("patterns", nargs="*", default=["*"], help="globs of files or names")
+    parser.add_argument("--jobs", type=int, default=1, help="how many faults to try at once")
+    parser.add_argument("--build", type=Path, help="a build folder of this checkout to start from")
+    parser.add_argument("--make", default="", help="make's arguments; with --build, that build's")
+    parser.add_argument("--own-tests", action="store_true", help="do not go on to the whole suite")
+    options = parser.parse_args()
+
+    faults = [
+        fault
+        for fault in FAULTS
+        if any(
+            fnmatch(text, glob) for text in (fault.name, fault.file) for glob in options.patterns
+        )
+    ]
+    make = shlex.split(options.make)
+    if not options.build:
+        needs_nvcc = any(fault.needs_gpu for fault in faults) and has_gpu()
+        make = ["CFLAGS=-O1", *([] if needs_nvcc else ["NVCC="]), *make]
+    for fault in faults:
+        fault.planted_text(ROOT)
+
+    with tempfile.TemporaryDirectory() as folder:
+        sound = Path(folder, "sound")
+        copy_tree(ROOT, sound, ".git", ".venv", ".*_cache", "build", "target", "shared")
+        if options.build:
+            copy_tree(options.build, sound / "build")
+        build(sound, make)
+        if not (has_gpu() and "-DBQ_WITH_CUDA" in (sound / "build/c.flags").read_text()):
+            for fault in [each for each in faults if each.needs_gpu]:
+                print(f"{fault.name}: not planted, for want of a GPU or nvcc")
+                faults.remove(fault)
+        attempt = partial(is_caught, sound=sound, make=make, whole_suite=not options.own_tests)
+        with ThreadPoolExecutor(options.jobs) as pool:
+            caught = sum(pool.map(attempt, faults))
+    print(f"{caught} of {len(faults)} planted faults were caught")
+    return 0 if 0 < caught == len(faults) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

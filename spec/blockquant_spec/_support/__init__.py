@@ -1,0 +1,1 @@
+"""Argument checks and other plumbing. Nothing here defines a byte."""

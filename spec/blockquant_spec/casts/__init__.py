@@ -1,0 +1,1 @@
+"""The standard for casts: formats, recipes, scales, rounding and layouts."""

@@ -1,0 +1,1 @@
+"""The standard for expressions, transposes and fused calls."""

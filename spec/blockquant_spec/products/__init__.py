@@ -1,0 +1,1 @@
+"""The standard for matrix products and the data tiling that they use."""

@@ -1,0 +1,1 @@
+"""The results that hold quantized bytes, with what is needed to read them."""

@@ -1,0 +1,171 @@
+"""Packed 4-bit weights, in memory and in a file. The layout is the same on every CPU."""
+
+import math
+import os
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._support import checks
+from .._support.checks import MAX_ELEMENTS
+from .._support.floats import Bytes, Floats
+
+GROUP_SIZES = (32, 64, 128, 256)
+CODE_TILE = (32, 8)
+PARAMETER_TILE = (32, 1)
+
+FORMAT = "blockquant.int4"
+FORMAT_VERSION = 1
+
+_ARRAYS = ("data", "scales", "zeros")
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Int4Weights:
+    """An [N, K] matrix whose element is (code - zero) * scale, with one pair for each group.
+
+    A group is `group_size` neighbours in a row; a row's last group may be shorter. `data` is
+    pack(codes, (32, 8)), and `scales` and `zeros` are the [N, groups] arrays packed in tiles of
+    (32, 1). All three are numpy arrays, copied only if they do not start on a cache line.
+    """
+
+    shape: tuple[int, int]
+    group_size: int
+    data: Bytes
+    scales: Floats
+    zeros: Floats
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", weights_shape("shape", self.shape))
+        object.__setattr__(self, "group_size", checked_group_size(self.group_size))
+        for name, layout in zip(_ARRAYS, array_layouts(self.shape, self.group_size), strict=True):
+            object.__setattr__(self, name, _adopt(name, getattr(self, name), *layout))
+
+    @classmethod
+    def empty(cls, shape: tuple[int, int], group_size: int) -> "Int4Weights":
+        """Weights whose arrays are yet to be written."""
+        return cls(
+            shape, group_size, *(_aligned(*each) for each in array_layouts(shape, group_size))
+        )
+
+    @property
+    def groups(self) -> int:
+        """The number of groups in a row."""
+        return -(-self.shape[1] // self.group_size)
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self.scales.nbytes + self.zeros.nbytes
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a numpy .npz archive to exactly this path, replacing a file only when complete."""
+        target = Path(path)
+        partial = target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
+        try:
+            with partial.open("xb") as file:
+                np.savez(
+                    file,
+                    format=FORMAT,
+                    version=np.int64(FORMAT_VERSION),
+                    shape=np.array(self.shape, np.int64),
+                    group_size=np.int64(self.group_size),
+                    data=self.data,
+                    scales=self.scales,
+                    zeros=self.zeros,
+                )
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Int4Weights":
+        with open(path, "rb") as file:
+            try:
+                if not zipfile.is_zipfile(file):
+                    raise ValueError("it is not a whole .npz archive")
+                file.seek(0)
+                with np.load(file, allow_pickle=False) as archive:
+                    return cls._from_archive(archive)
+            except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+                raise ValueError(f"cannot load {os.fspath(path)} as Int4Weights: {error}") from None
+
+    @classmethod
+    def _from_archive(cls, archive: Any) -> "Int4Weights":
+        def field(name: str) -> NDArray[Any]:
+            if name not in archive:
+                raise ValueError(f"it has no {name!r} field")
+            return np.asarray(archive[name])
+
+        checks.choice("format", field("format").tolist(), (FORMAT,))
+        version = field("version").tolist()
+        if version != FORMAT_VERSION:
+            raise ValueError(f"version is {version!r}; this release reads {FORMAT_VERSION}")
+        return cls(field("shape").tolist(), field("group_size").tolist(), *map(field, _ARRAYS))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Int4Weights, (self.shape, self.group_size, self.data, self.scales, self.zeros)
+
+    def __repr__(self) -> str:
+        return f"Int4Weights(shape={self.shape}, group_size={self.group_size})"
+
+
+def weights_shape(argument: str, shape: Sequence[int]) -> tuple[int, int]:
+    if len(shape) != 2:
+        raise ValueError(f"{argument} is {tuple(shape)}; expected two axes, [outputs, inputs]")
+    rows, cols = (checks.integer(f"a size in {argument}", n, MAX_ELEMENTS + 1) for n in shape)
+    checks.element_count("the matrix of weights", (rows, cols))
+    return rows, cols
+
+
+def checked_group_size(group_size: Any) -> int:
+    size = int(group_size) if isinstance(group_size, np.integer) else group_size
+    checks.choice("group_size", size, GROUP_SIZES)
+    return size
+
+
+def checked_weights(weights: Any) -> Int4Weights:
+    if not isinstance(weights, Int4Weights):
+        raise TypeError(
+            f"weights is a {type(weights).__name__}; expected the Int4Weights that quantize_int4 "
+            "or pack_int4 returns"
+        )
+    return weights
+
+
+def array_layouts(shape: tuple[int, int], group_size: int) -> list[tuple[tuple[int, ...], str]]:
+    """The shape and dtype of data, scales and zeros."""
+    (rows, cols), (height, width) = shape, CODE_TILE
+    panels = -(-rows // height)
+    parameters = (panels, -(-cols // group_size), *PARAMETER_TILE), "float32"
+    return [((panels, -(-cols // width), height, width // 2), "uint8"), parameters, parameters]
+
+
+def _aligned(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + _CACHE_LINE, np.uint8)
+    return buffer[-buffer.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
+
+
+def _adopt(argument: str, array: Any, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    array = np.asarray(array)
+    if array.dtype.name != dtype or array.shape != shape:
+        raise ValueError(
+            f"{argument} is {array.dtype.name} of shape {array.shape}; expected {dtype} of shape "
+            f"{shape}"
+        )
+    if array.flags.c_contiguous and array.dtype.isnative and array.ctypes.data % _CACHE_LINE == 0:
+        return array
+    copy = _aligned(shape, dtype)
+    copy[...] = array
+    return copy
