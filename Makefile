@@ -44,11 +44,11 @@ $(eval $(subst ;,$(NEWLINE),$(shell echo 'BQ_ISAS(ROW)' | \
 	$(CC) $(CFLAGS) -E -P -imacros native/cpu/isas/table.h '-D$(ISA_ROW)' - | grep '^ *BASE' | tr -d '"')))
 isa_flags = $(if $(filter-out portable,$(1)),$(call isa_flags,$(BASE.$(1))) $(FLAGS.$(1)))
 
-SOURCES := $(filter-out %/for_isa.c,$(wildcard native/*.c native/cpu/*.c native/cpu/*/*.c native/gpu/*.c))
+SOURCES := $(filter-out %/for_isa.c,$(sort $(shell find native -name '*.c')))
 OBJECTS := $(ISA_PARTS:%=$(BUILD)/isas/%.o) $(SOURCES:%=$(BUILD)/%.o) $(BUILD)/embedded.o
 
 # These follow CFLAGS because the bytes depend on them: no fused or reordered float operations.
-REQUIRED_CFLAGS := -std=c11 -fno-fast-math -ffp-contract=off -fno-math-errno -fPIC \
+REQUIRED_CFLAGS := -std=c11 -Inative -fno-fast-math -ffp-contract=off -fno-math-errno -fPIC \
 	-fvisibility=hidden -pthread $(if $(NVCC),-DBQ_WITH_CUDA)
 # No later flag wholly undoes -Ofast. Linking with fast math would add code that flushes subnormals
 # in any process that loads the library.
@@ -68,21 +68,21 @@ $(BUILD)/%.c.o: %.c $(BUILD)/c.flags
 $(BUILD)/isas/%.o: native/cpu/$$(*F)/for_isa.c $(BUILD)/c.flags
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $(REQUIRED_CFLAGS) $(KERNEL_CFLAGS) $(WARNINGS) $(call isa_flags,$(*D)) \
-		-DBQ_ISA=$(*D) '-DBQ_ISA_FILE="../isas/$(*D).h"' '-DBQ_ISA_TILES=$(TILES.$(*D))' -MMD -MP -c $< -o $@
+		-DBQ_ISA=$(*D) '-DBQ_ISA_FILE="cpu/isas/$(*D).h"' '-DBQ_ISA_TILES=$(TILES.$(*D))' -MMD -MP -c $< -o $@
 
 # ---- The kernel sources that NVRTC compiles. Neither this nor the scheduler needs nvcc. ----
 
-EMBEDDED := $(sort $(wildcard native/*.h native/math/*.h native/gpu/*.cuh) native/gpu/choices.h native/gpu/tuning.h)
+EMBEDDED := $(sort native/blockquant.h $(wildcard native/core/*.h native/math/*.h native/gpu/plan/*.h) \
+	$(shell find $(addprefix native/gpu/,common casts fusion jit) -name '*.cuh'))
 
-# NVRTC looks a header up by its exact name, so each #include is given its path within native/.
+# NVRTC has no system headers, so the shim stands in for each of them.
 $(BUILD)/embedded.c: $(EMBEDDED)
 	@mkdir -p $(@D)
 	@echo '#include <stddef.h>' > $@
 	@echo 'const unsigned char bq_embedded_sources[] = {' >> $@
 	@for path in $(EMBEDDED:native/%=%); do \
 		printf '%s\000' $$path; \
-		sed -e "s|^#include \"\([a-z]\)|#include \"$${path%$${path##*/}}\1|" -e 's|^#include "\.\./|#include "|' \
-			-e 's|^#include <.*|#include "gpu/runtime_headers.cuh"|' native/$$path; \
+		sed 's|^#include <.*|#include "gpu/jit/std_shim.cuh"|' native/$$path; \
 		printf '\000'; \
 	done | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g' >> $@
 	@echo '}; const size_t bq_embedded_size = sizeof bq_embedded_sources;' >> $@
@@ -103,12 +103,12 @@ endif
 PTX_ARCH := $(patsubst %a,%,$(lastword $(CUDA_ARCHS)))
 CODE_FLAGS := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	-gencode arch=compute_$(PTX_ARCH),code=compute_$(PTX_ARCH)
-REQUIRED_NVCCFLAGS := -std=c++17 -O3 --fmad=false --ftz=false --prec-div=true $(CODE_FLAGS) \
+REQUIRED_NVCCFLAGS := -std=c++17 -Inative -O3 --fmad=false --ftz=false --prec-div=true $(CODE_FLAGS) \
 	$(addprefix -Xcompiler=,-fPIC -fvisibility=hidden -fno-exceptions $(WARNINGS)) \
 	$(if $(WERROR),-Werror all-warnings)
 # nvcc may be a wrapper script, so ask it where its toolkit is.
 CUDA_ROOT := $(shell $(NVCC) --dryrun -x cu -c /dev/null 2>&1 | sed -n 's/^.. TOP=//p')
-OBJECTS := $(patsubst %,$(BUILD)/%.o,$(wildcard native/gpu/*.cu)) $(OBJECTS)
+OBJECTS := $(patsubst %,$(BUILD)/%.o,$(sort $(shell find native -name '*.cu'))) $(OBJECTS)
 LIBRARIES += -L$(CUDA_ROOT)/lib64 -L$(CUDA_ROOT)/lib -lcudart_static -lstdc++ -lrt
 endif
 

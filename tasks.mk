@@ -92,7 +92,7 @@ FUZZ_OBJECTS := $(patsubst conformance/fuzz/%.c,$(FUZZ)/target/%.o,$(wildcard co
 
 $(FUZZ)/target/%.o: conformance/fuzz/%.c
 	@mkdir -p $(@D)
-	clang -std=c11 -O2 -g1 -ffp-contract=off $(WARNINGS) -Wno-unused-parameter \
+	clang -std=c11 -Inative -O2 -g1 -ffp-contract=off $(WARNINGS) -Wno-unused-parameter \
 		-Wno-missing-field-initializers -MMD -MP -c $< -o $@
 
 $(FUZZ)/fuzzer: $(FUZZ_OBJECTS) $(FUZZ)/libblockquant.so

@@ -1,5 +1,5 @@
 // Quantization, its inverse, the amax and scale conversion.
-#include "../../native/formats.h"
+#include "core/formats.h"
 #include "floats.h"
 #include "targets.h"
 

@@ -6,8 +6,8 @@
 
 #include <stddef.h>
 
-#include "../../native/blockquant.h"
-#include "../../native/inline.h"
+#include "blockquant.h"
+#include "core/base.h"
 
 void start_drawing(const uint8_t *bytes, size_t count);
 

@@ -4,9 +4,9 @@
 #include <math.h>
 #include <string.h>
 
-#include "../../native/math/scalar_lanes.h"
+#include "math/scalar_lanes.h"
 // The vocabulary comes first.
-#include "../../native/math/expression.h"
+#include "math/expression.h"
 
 static inline float load_float(const uint8_t *at, int32_t dtype) {
   uint32_t bits = (uint32_t)(at[0] | at[1] << 8);

@@ -1,6 +1,6 @@
 // Transposes and fused calls, against loops that take one element at a time. Only the arithmetic
 // of a single operation is the library's own; the Python suite holds that to the spec.
-#include "../../native/fusion_jobs.h"
+#include "core/fusion_jobs.h"
 #include "floats.h"
 #include "targets.h"
 

@@ -1,6 +1,6 @@
 #include "operands.h"
 
-#include "../../native/formats.h"
+#include "core/formats.h"
 
 int32_t draw_float_type(void) { return field32(ONE_OF(BQ_FLOAT32, BQ_BFLOAT16, BQ_FLOAT16)); }
 

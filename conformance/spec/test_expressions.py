@@ -218,7 +218,7 @@ def test_the_spec_and_the_header_agree():
     assert opcodes == {"input", "scalar", "constant", *evaluation.OPERATIONS}
     used = {each.opcode for each in spec.trace(fusion_cases.any_primitive).instructions}
     assert used >= set(evaluation.OPERATIONS)
-    for module in (tracing, signatures, fusion):
+    for module in (tracing, fused_arguments, fusion):
         for name in (name for name in vars(module) if name.startswith(("MAX_", "DBIAS_"))):
             assert getattr(lib, f"BQ_{name}") == getattr(module, name)
 

@@ -1,4 +1,4 @@
-#include "features.h"
+#include "cpu/features.h"
 
 #include <stdatomic.h>
 #include <stddef.h>

@@ -1,8 +1,8 @@
 // What this CPU and its operating system support.
 #pragma once
 
-#include "../inline.h"
-#include "isas/table.h"
+#include "core/base.h"
+#include "cpu/isas/table.h"
 
 // A CPU kernel's `needs`. The portable set is zero.
 #define BQ_ISA_NUMBER(isa, ...) BQ_ISA_##isa,

@@ -1,10 +1,10 @@
 // The CPU kernel table. Each family lists its own rows, fastest first.
-#include "../kernels.h"
-#include "casts/rows.h"
-#include "features.h"
-#include "float_mode.h"
-#include "fusion/rows.h"
-#include "matmul/rows.h"
+#include "core/dispatch.h"
+#include "cpu/casts/table_rows.h"
+#include "cpu/features.h"
+#include "cpu/float_mode.h"
+#include "cpu/fusion/table_rows.h"
+#include "cpu/matmul/table_rows.h"
 
 // clang-format off
 static const bq_kernel rows[] = {

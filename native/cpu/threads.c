@@ -1,5 +1,5 @@
 #define _GNU_SOURCE
-#include "threads.h"
+#include "cpu/threads.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -8,8 +8,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "../status.h"
-#include "float_mode.h"
+#include "core/status.h"
+#include "cpu/float_mode.h"
 
 // Waking a sleeper costs tens of microseconds, as much as a small call, so waiters poll first.
 enum { POLL_NANOSECONDS = 100000 };

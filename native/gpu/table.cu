@@ -1,7 +1,7 @@
 // The CUDA kernel table, and the sequence of launches behind each row.
-#include "../members.h"
-#include "launchers.h"
-#include "schedule.h"
+#include "core/groups.h"
+#include "gpu/casts/launchers.h"
+#include "gpu/plan/plan.h"
 
 namespace bq {
 namespace {

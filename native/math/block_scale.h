@@ -2,7 +2,7 @@
 // Include a lane vocabulary first.
 #pragma once
 
-#include "elements.h"
+#include "math/elements.h"
 
 // The upper level of a two-level recipe; tensor_scale.h derives it.
 typedef struct bq_tensor_scale {

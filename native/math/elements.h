@@ -4,7 +4,7 @@
 // positive maximum in a format without one. Pass a constant format where speed matters.
 #pragma once
 
-#include "floats.h"
+#include "math/floats.h"
 
 // Adding this to a number in [0, 2^23) rounds it to an integer, which lands in the low bits.
 #define BQ_INTEGER_BIAS 0x1p23f

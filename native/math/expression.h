@@ -5,7 +5,7 @@
 // makes it canonical.
 #pragma once
 
-#include "floats.h"
+#include "math/floats.h"
 
 #ifdef __CUDA_ARCH__
 

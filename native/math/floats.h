@@ -1,7 +1,7 @@
 // Float32 bit patterns, and rounding to the input types. Include a lane vocabulary first.
 #pragma once
 
-#include "../formats.h"
+#include "core/formats.h"
 
 #define BQ_SIGN_BIT 0x80000000u
 #define BQ_EXPONENT_FIELD 0x7F800000u  // also the bits of Inf

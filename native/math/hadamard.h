@@ -1,7 +1,7 @@
 // The 16-point Hadamard transform, on 16 values per lane. Include a lane vocabulary first.
 #pragma once
 
-#include "floats.h"
+#include "math/floats.h"
 
 BQ_INLINE void bq_flip_signs(bq_f32 run[BQ_RUN], uint32_t signs) {
   BQ_UNROLL

@@ -1,7 +1,7 @@
 // The random bytes of stochastic rounding. Include a lane vocabulary first.
 #pragma once
 
-#include "../job.h"
+#include "core/cast_job.h"
 
 // What is the same for a whole direction of one member. docs/numerics.md lays the counter out.
 typedef struct bq_random {

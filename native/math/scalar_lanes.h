@@ -11,7 +11,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "../inline.h"
+#include "core/base.h"
 
 #define BQ_LANES 1
 

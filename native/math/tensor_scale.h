@@ -1,8 +1,8 @@
 // The tensor scale of a two-level recipe. Include scalar_lanes.h first.
 #pragma once
 
-#include "../members.h"
-#include "block_scale.h"
+#include "core/groups.h"
+#include "math/block_scale.h"
 
 // A factor that is not a positive normal number is replaced by 1.
 BQ_INLINE bq_tensor_scale bq_tensor_scale_from_factor(const bq_recipe *recipe, float factor) {

@@ -1,9 +1,9 @@
 // The largest magnitude of a matrix, or of each member of a group.
 #include <stdatomic.h>
 
-#include "../../status.h"
-#include "regions.h"
-#include "rows.h"
+#include "core/status.h"
+#include "cpu/casts/regions.h"
+#include "cpu/casts/table_rows.h"
 
 // Floats without a sign order as their bits do.
 static void raise_to(float *amax, uint32_t bits) {

@@ -1,7 +1,7 @@
 // Scales from one layout to another, through a small array.
-#include "../threads.h"
-#include "rows.h"
-#include "stores.h"
+#include "cpu/casts/stores.h"
+#include "cpu/casts/table_rows.h"
+#include "cpu/threads.h"
 
 enum { LINES = 128, BLOCKS = 64, SCALES_PER_THREAD = 1 << 16 };
 

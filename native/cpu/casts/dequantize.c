@@ -1,7 +1,7 @@
 // Dequantization, tile by tile.
-#include "../../status.h"
-#include "rows.h"
-#include "stores.h"
+#include "core/status.h"
+#include "cpu/casts/stores.h"
+#include "cpu/casts/table_rows.h"
 
 typedef struct workspace {
   bq_scratch scratch;

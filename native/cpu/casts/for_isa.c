@@ -1,13 +1,13 @@
 // The tile functions of tiles.h, compiled for each instruction set.
 #include BQ_ISA_FILE
 // The lanes come first.
-#include "tiles/decode.h"
-#include "tiles/encode.h"
-#include "tiles/hadamard.h"
-#include "tiles/maxima.h"
-#include "tiles/packing.h"
-#include "tiles/random.h"
-#include "tiles/scales.h"
+#include "cpu/casts/tiles/decode.h"
+#include "cpu/casts/tiles/encode.h"
+#include "cpu/casts/tiles/hadamard.h"
+#include "cpu/casts/tiles/maxima.h"
+#include "cpu/casts/tiles/packing.h"
+#include "cpu/casts/tiles/random.h"
+#include "cpu/casts/tiles/scales.h"
 
 const bq_tile_functions BQ_OF_ISA(bq_tiles) = {
     .amax = tile_amax,

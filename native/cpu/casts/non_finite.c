@@ -1,8 +1,8 @@
-#include "non_finite.h"
+#include "cpu/casts/non_finite.h"
 
-#include "../isas/portable.h"
+#include "cpu/isas/portable.h"
 // The vocabulary comes first.
-#include "../../math/block_scale.h"
+#include "math/block_scale.h"
 
 // The elements of a block that lie within its tile.
 typedef struct block {

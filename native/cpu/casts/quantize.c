@@ -1,13 +1,13 @@
 // Quantization, tile by tile: maxima, scales, codes.
-#include "../../math/scalar_lanes.h"
+#include "math/scalar_lanes.h"
 // The vocabulary comes first.
-#include "../../math/philox.h"
-#include "../../math/tensor_scale.h"
-#include "../../status.h"
-#include "../threads.h"
-#include "non_finite.h"
-#include "rows.h"
-#include "stores.h"
+#include "core/status.h"
+#include "cpu/casts/non_finite.h"
+#include "cpu/casts/stores.h"
+#include "cpu/casts/table_rows.h"
+#include "cpu/threads.h"
+#include "math/philox.h"
+#include "math/tensor_scale.h"
 
 // Transposed codes are written in short pieces, and fetching the lines that those replace costs
 // more than encoding them. From this many bytes, the output would not stay in the caches anyway.

@@ -1,9 +1,9 @@
-#include "regions.h"
+#include "cpu/casts/regions.h"
 
 #include <inttypes.h>
 
-#include "../../status.h"
-#include "../threads.h"
+#include "core/status.h"
+#include "cpu/threads.h"
 
 enum {
   STRIP_COLS = 2048,  // the widest tile

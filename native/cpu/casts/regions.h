@@ -2,8 +2,8 @@
 // and a panel is tiles. A thread takes a region at a time; transposed codes move a panel at a time.
 #pragma once
 
-#include "../../members.h"
-#include "tiles.h"
+#include "core/groups.h"
+#include "cpu/casts/tiles.h"
 
 enum { BQ_PANEL_ROWS = 128 };
 

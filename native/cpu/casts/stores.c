@@ -1,4 +1,4 @@
-#include "stores.h"
+#include "cpu/casts/stores.h"
 
 bq_store bq_store_of(const bq_job *job, int side, const bq_member *member) {
   const bq_quantized *q = &job->sides[side];

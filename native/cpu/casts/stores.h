@@ -1,7 +1,7 @@
 // One direction of one member in the caller's buffers, and moving scales to and from there.
 #pragma once
 
-#include "regions.h"
+#include "cpu/casts/regions.h"
 
 typedef struct bq_store {
   const bq_quantized *q;

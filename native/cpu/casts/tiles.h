@@ -2,9 +2,9 @@
 // nearest cache. They know nothing of where it comes from, nor of tails, groups or threads.
 #pragma once
 
-#include "../../job.h"
-#include "../caches.h"
-#include "../isas/table.h"
+#include "core/cast_job.h"
+#include "cpu/caches.h"
+#include "cpu/isas/table.h"
 
 enum {
   // A tile's width is a multiple of this and of the block, so vectors never straddle its edge.

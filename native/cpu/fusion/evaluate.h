@@ -2,8 +2,8 @@
 // through a stage, a piece at a time. Include an instruction set's lanes first.
 #pragma once
 
-#include "steps.h"
-#include "turn.h"
+#include "cpu/fusion/steps.h"
+#include "cpu/fusion/transpose_tile.h"
 
 enum { STAGE_ELEMENTS = 4096 };  // shared by the inputs and the result
 

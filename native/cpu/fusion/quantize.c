@@ -1,10 +1,10 @@
 // Fused quantization: the casts' own loops, over tiles that an expression fills.
-#include "../../math/scalar_lanes.h"
+#include "math/scalar_lanes.h"
 // The vocabulary comes first.
-#include "../../math/expression.h"
-#include "../casts/regions.h"
-#include "../threads.h"
-#include "rows.h"
+#include "cpu/casts/regions.h"
+#include "cpu/fusion/table_rows.h"
+#include "cpu/threads.h"
+#include "math/expression.h"
 
 _Static_assert((int)BQ_PANEL_ROWS == BQ_DBIAS_BAND, "a panel's sums are a band's");
 

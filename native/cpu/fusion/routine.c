@@ -1,7 +1,7 @@
 // Turns a program into steps. A value stays in the registers if only the next step reads it, and
 // otherwise takes a slot of the arena, which may be a dead value's.
-#include "../../math/scalar_lanes.h"
-#include "tiles.h"
+#include "cpu/fusion/tiles.h"
+#include "math/scalar_lanes.h"
 
 // What is known about the result of an instruction.
 typedef struct value {

@@ -2,9 +2,9 @@
 // Include an instruction set's lanes first.
 #pragma once
 
-#include "../../math/expression.h"
-#include "../casts/tiles/access.h"
-#include "tiles.h"
+#include "cpu/casts/tiles/access.h"
+#include "cpu/fusion/tiles.h"
+#include "math/expression.h"
 
 // A batch stays in registers from step to step. It takes half of AVX2's.
 enum { VECTORS = BQ_LANES > 8 ? BQ_LARGEST_BATCH / BQ_LANES : 8, BATCH = VECTORS * BQ_LANES };

@@ -1,8 +1,8 @@
 // What an instruction set provides for expressions and transposes: functions on a rectangle.
 #pragma once
 
-#include "../../fusion_jobs.h"
-#include "../casts/tiles.h"
+#include "core/fusion_jobs.h"
+#include "cpu/casts/tiles.h"
 
 enum {
   BQ_LARGEST_BATCH = 64,  // elements that an expression is evaluated on at once

@@ -1,6 +1,6 @@
 // Transposes, plain and fused. A tile spans two axes, and the others are loops around it.
-#include "../threads.h"
-#include "rows.h"
+#include "cpu/fusion/table_rows.h"
+#include "cpu/threads.h"
 
 enum {
   LAST = BQ_MAX_AXES - 1,

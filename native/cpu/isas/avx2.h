@@ -7,7 +7,7 @@
 #define X86(name) _mm256_##name
 #define BQ_BLEND(mask, yes, no) \
   (bq_u32) _mm256_blendv_ps((bq_f32)(no), (bq_f32)(yes), (bq_f32)(mask))
-#include "common/x86_lanes.h"
+#include "cpu/isas/common/x86_lanes.h"
 
 BQ_INLINE void u32_multiply_wide(bq_u32 a, uint32_t b, bq_u32 *high, bq_u32 *low) {
   const x86_u64 even = X86_EVEN_PRODUCTS(a, b), odd = X86_ODD_PRODUCTS(a, b);
@@ -110,6 +110,6 @@ BQ_INLINE void u32_store_interleaved(void *to, const bq_u32 values[4]) {
 #define LANES 8
 // Twelve sums, two operands, a word and a product fill the sixteen registers.
 #define STAGED_ROWS 6
-#include "common/x86_products.h"
+#include "cpu/isas/common/x86_products.h"
 
 #endif

@@ -5,7 +5,7 @@
 
 #define BQ_LANES 16
 #define X86(name) _mm512_##name
-#include "common/x86_lanes.h"
+#include "cpu/isas/common/x86_lanes.h"
 
 // Indices from 16 up pick from b.
 BQ_INLINE bq_u32 avx512_pick(bq_u32 indices, bq_u32 a, bq_u32 b) {
@@ -114,6 +114,6 @@ BQ_INLINE void u32_store_interleaved(void *to, const bq_u32 values[4]) {
 #else
 
 #define LANES 16
-#include "common/x86_products.h"
+#include "cpu/isas/common/x86_products.h"
 
 #endif

@@ -7,7 +7,7 @@
 // An int16 is 256 times its signed high byte plus its unsigned low one. A step's words are the low
 // bytes of its even and odd elements, then the high bytes, which are summed apart.
 #define STEP_ORDER 0, 4, 8, 12, 2, 6, 10, 14, 1, 5, 9, 13, 3, 7, 11, 15
-#include "common/arm_products.h"
+#include "cpu/isas/common/arm_products.h"
 
 BQ_INLINE lanes nibble_operand(lanes codes, int index) { return code_quad(codes, index); }
 

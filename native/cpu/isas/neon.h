@@ -6,7 +6,7 @@
 #include <arm_neon.h>
 
 #define BQ_LANES 4
-#include "common/vector_lanes.h"
+#include "cpu/isas/common/vector_lanes.h"
 
 BQ_INLINE bq_u32 u32_min(bq_u32 a, bq_u32 b) { return vminq_u32(a, b); }
 BQ_INLINE bq_u32 u32_max(bq_u32 a, bq_u32 b) { return vmaxq_u32(a, b); }
@@ -150,7 +150,7 @@ BQ_INLINE void bytes_store_parts(uint8_t *to, int64_t stride, bq_u32 bytes) {
 
 #define NIBBLE_OPERANDS 4
 #define STEP_ORDER PAIRED_ORDER
-#include "common/arm_products.h"
+#include "cpu/isas/common/arm_products.h"
 
 BQ_INLINE lanes nibble_operand(lanes codes, int index) { return code_pair(codes, index); }
 

@@ -8,8 +8,8 @@
 
 #ifndef BQ_FOR_PRODUCTS
 
-#include "../../blockquant.h"
-#include "../../math/scalar_lanes.h"
+#include "blockquant.h"
+#include "math/scalar_lanes.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels are little-endian");
 
@@ -139,7 +139,7 @@ BQ_INLINE void bytes_store_parts(uint8_t *to, int64_t stride, bq_u32 bytes) {
 #define NIBBLE_OPERANDS 4
 #define ONLY_NIBBLES
 
-#include "../matmul/vectors.h"
+#include "cpu/matmul/vectors.h"
 
 BQ_INLINE lanes nibble_operand(lanes codes, int index) { return code_pair(codes, index); }
 

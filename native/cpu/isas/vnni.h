@@ -3,7 +3,7 @@
 
 #define LANES 16
 #define HAS_DOT_PRODUCTS
-#include "common/x86_products.h"
+#include "cpu/isas/common/x86_products.h"
 
 #define QUAD_BIAS 128
 

@@ -1,9 +1,9 @@
 // Reading one group of a float matrix, in loops that compilers vectorize.
 #pragma once
 
-#include "../../math/scalar_lanes.h"
+#include "math/scalar_lanes.h"
 //
-#include "../../math/floats.h"
+#include "math/floats.h"
 
 // Fills `size` values, with zeros past the end of the row, and returns their largest magnitude.
 // If one is NaN or Inf, all become zero and the result is NaN.

@@ -1,10 +1,10 @@
 // The outer loops of matmul_int4. An output is one thread's work, so threads cannot change it.
-#include "int4.h"
+#include "cpu/matmul/int4.h"
 
 #include <string.h>
 
-#include "../features.h"
-#include "work.h"
+#include "cpu/features.h"
+#include "cpu/matmul/work.h"
 
 // A whole number of register tiles on every instruction set.
 enum { BLOCK_MULTIPLE = 24 };

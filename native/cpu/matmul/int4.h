@@ -1,9 +1,9 @@
 // matmul_int4: shared outer loops over the functions of each instruction set.
 #pragma once
 
-#include "../../kernels.h"
-#include "../../matmul_jobs.h"
-#include "../isas/table.h"
+#include "core/dispatch.h"
+#include "core/matmul_jobs.h"
+#include "cpu/isas/table.h"
 
 // Up to BQ_FEW_ROWS rows of x meet the weights as they stream from memory. More are taken in
 // blocks, which share the work of expanding the codes.

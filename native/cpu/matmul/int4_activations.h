@@ -1,9 +1,9 @@
 // Quantizing a row of x into the order in which matmul_int4 reads it. Include a vocabulary first.
 #pragma once
 
-#include "../caches.h"
-#include "groups.h"
-#include "int4.h"
+#include "cpu/caches.h"
+#include "cpu/matmul/groups.h"
+#include "cpu/matmul/int4.h"
 
 #ifndef STAGED_ROWS
 #define STAGED_ROWS (MOST_SUMS / 2)

@@ -1,8 +1,8 @@
 // The products of matmul_int4. Include a vocabulary first.
 #pragma once
 
-#include "int4_activations.h"
-#include "register_tile.h"
+#include "cpu/matmul/int4_activations.h"
+#include "cpu/matmul/register_tile.h"
 
 enum {
   PANEL_VECTORS = BQ_PANEL_ROWS / LANES,

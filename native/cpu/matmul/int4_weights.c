@@ -1,7 +1,7 @@
 // Quantizing weights straight into their packed layout, and the way back. A task is a panel.
-#include "groups.h"
-#include "int4.h"
-#include "work.h"
+#include "cpu/matmul/groups.h"
+#include "cpu/matmul/int4.h"
+#include "cpu/matmul/work.h"
 
 enum { ROW_STEP_BYTES = BQ_STEP_CODES / 2 };
 

@@ -1,10 +1,10 @@
 // The outer loops of mmt4d over tuned tiles, and the choice of a tile.
-#include "mmt4d.h"
+#include "cpu/matmul/mmt4d.h"
 
 #include <string.h>
 
-#include "../caches.h"
-#include "../features.h"
+#include "cpu/caches.h"
+#include "cpu/features.h"
 
 // A task prepares a block of lhs rows, a chunk of K at a time, and runs it across its columns.
 enum { BLOCK_ROWS = 64, PREPARED_BYTES = 1 << 16, TASKS_PER_THREAD = 4 };

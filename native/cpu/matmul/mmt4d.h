@@ -1,10 +1,10 @@
 // mmt4d: shared outer loops over the tile functions of each instruction set.
 #pragma once
 
-#include "../../kernels.h"
-#include "../../matmul_jobs.h"
-#include "tiles.h"
-#include "work.h"
+#include "core/dispatch.h"
+#include "core/matmul_jobs.h"
+#include "cpu/matmul/tiles.h"
+#include "cpu/matmul/work.h"
 
 typedef struct bq_tile_sizes {
   int32_t m0, n0, k0;

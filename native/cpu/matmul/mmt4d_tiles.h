@@ -1,8 +1,8 @@
 // The mmt4d tile functions. Include a vocabulary first, then expand DEFINE_TILE over its tiles.
 #pragma once
 
-#include "mmt4d.h"
-#include "register_tile.h"
+#include "cpu/matmul/mmt4d.h"
+#include "cpu/matmul/register_tile.h"
 
 // With few rows memory sets the pace. Where each vector lies in a tile of its own, it is a stream
 // of its own: two are as many as help, and one will do if it needs no widening.

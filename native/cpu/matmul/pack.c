@@ -1,10 +1,10 @@
 // pack and unpack are one traversal, which copies either way. A task is a row of tiles.
-#include "pack.h"
+#include "cpu/matmul/pack.h"
 
 #include <string.h>
 
-#include "../../matmul_jobs.h"
-#include "work.h"
+#include "core/matmul_jobs.h"
+#include "cpu/matmul/work.h"
 
 // A packed tile is `lines` lines of `length` elements. The strides are those of the plain matrix.
 typedef struct plan {

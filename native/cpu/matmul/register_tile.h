@@ -2,8 +2,8 @@
 // Include an instruction set's vocabulary first.
 #pragma once
 
-#include "../../matmul_jobs.h"
-#include "../caches.h"
+#include "core/matmul_jobs.h"
+#include "cpu/caches.h"
 
 enum { MOST_ROWS = 8, MOST_VECTORS = 4 };
 

@@ -3,7 +3,7 @@
 // X(isa, types, M0, N0, K0, scheme): `scheme` is one of register_tile.h.
 #pragma once
 
-#include "../isas/table.h"
+#include "cpu/isas/table.h"
 
 // clang-format off
 #define BQ_UP_TO_0_ROWS(X, isa, types, n0, k0, scheme)

@@ -21,7 +21,7 @@
 
 #include <string.h>
 
-#include "../../inline.h"
+#include "core/base.h"
 
 #define VECTOR_BYTES (LANES * 4)
 

@@ -1,8 +1,8 @@
 // How many threads a call is worth.
 #pragma once
 
-#include "../../inline.h"
-#include "../threads.h"
+#include "core/base.h"
+#include "cpu/threads.h"
 
 // A thread's share should take several microseconds, or handing it over costs more than it saves.
 enum { BQ_BYTES_PER_THREAD = 1 << 16, BQ_PRODUCTS_PER_THREAD = 1 << 18 };

@@ -1,8 +1,8 @@
 // Loads and stores that the tile functions share.
 #pragma once
 
-#include "../../../math/floats.h"
-#include "../tiles.h"
+#include "cpu/casts/tiles.h"
+#include "math/floats.h"
 
 // A chunk is four vectors of values, whose codes fill one vector of bytes.
 enum { VECTOR_BYTES = 4 * BQ_LANES, CHUNK = 4 * BQ_LANES };

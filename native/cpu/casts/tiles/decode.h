@@ -1,8 +1,8 @@
 // From codes and their blocks' scales to a tile's values.
 #pragma once
 
-#include "../../../math/elements.h"
-#include "access.h"
+#include "cpu/casts/tiles/access.h"
+#include "math/elements.h"
 
 // Whether the format is float16 with fewer bits and another exponent bias: it has all of float16's
 // exponent field and its Inf, or else part of it and at most E4M3's NaN.

@@ -4,8 +4,8 @@
 // saturation are dealt with on bytes, four times as many to a vector.
 #pragma once
 
-#include "../../../math/elements.h"
-#include "access.h"
+#include "cpu/casts/tiles/access.h"
+#include "math/elements.h"
 
 #define EACH_BYTE 0x01010101u
 

@@ -1,8 +1,8 @@
 // The Hadamard transform of a tile, or its inverse.
 #pragma once
 
-#include "../../../math/hadamard.h"
-#include "access.h"
+#include "cpu/casts/tiles/access.h"
+#include "math/hadamard.h"
 
 enum { RUN_VECTORS = BQ_RUN / BQ_LANES };
 

@@ -2,7 +2,7 @@
 // inputs are compared as they are, two to a lane.
 #pragma once
 
-#include "access.h"
+#include "cpu/casts/tiles/access.h"
 
 BQ_INLINE bq_u32 load_magnitudes(bool halves, const uint8_t *from) {
   return u32_load(from) & (halves ? 0x7FFF7FFFu : 0x7FFFFFFFu);

@@ -1,7 +1,7 @@
 // Between a byte per code and packed rows, transposed or not.
 #pragma once
 
-#include "access.h"
+#include "cpu/casts/tiles/access.h"
 
 enum { LINE_CODES = 128 };  // the most in a column that is packed or unpacked
 

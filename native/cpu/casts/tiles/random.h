@@ -1,8 +1,8 @@
 // A random byte for each element of a tile.
 #pragma once
 
-#include "../../../math/philox.h"
-#include "access.h"
+#include "cpu/casts/tiles/access.h"
+#include "math/philox.h"
 
 static void draw_random(const bq_random *given, const bq_tile *tile, bool by_column, int64_t top,
                         int64_t left, uint8_t *bytes) {

@@ -1,9 +1,9 @@
 // The scales of many blocks at once, one to a lane.
 #pragma once
 
-#include "../../../math/block_scale.h"
-#include "../../../recipes.h"
-#include "access.h"
+#include "api/recipes.h"
+#include "cpu/casts/tiles/access.h"
+#include "math/block_scale.h"
 
 BQ_INLINE void choose_scales_of(const bq_recipe *recipe, int32_t dtype, bq_tensor_scale tensor,
                                 const uint32_t *maxima, int32_t count, uint8_t *stored,

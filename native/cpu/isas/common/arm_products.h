@@ -7,7 +7,7 @@
 #define LANES 4
 #define MOST_SUMS 8
 
-#include "../../matmul/vectors.h"
+#include "cpu/matmul/vectors.h"
 
 // Lanes 0 and 1 are summed in `low` and lanes 2 and 3 in `high`, each in two halves.
 BQ_INLINE sum add_pairs(sum s, lanes pairs, const uint8_t *step, int word) {

@@ -5,8 +5,8 @@
 
 #include <string.h>
 
-#include "../../../blockquant.h"
-#include "../../../inline.h"
+#include "blockquant.h"
+#include "core/base.h"
 
 #define BQ_PART_BYTES 16
 

@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-#include "vector_lanes.h"
+#include "cpu/isas/common/vector_lanes.h"
 
 typedef long long x86_integers __attribute__((vector_size(4 * BQ_LANES)));
 typedef uint64_t x86_u64 __attribute__((vector_size(4 * BQ_LANES)));

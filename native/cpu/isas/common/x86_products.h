@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-#include "../../matmul/vectors.h"
+#include "cpu/matmul/vectors.h"
 
 #if LANES == 8
 #define MOST_SUMS 8

@@ -1,0 +1,44 @@
+// What the kernels can take: of a caller's recipe, and of a row of formats.h.
+#include "api/recipes.h"
+#include "core/formats.h"
+#include "core/status.h"
+
+#define CHECK_FORMAT(name, bits, mantissa, low, max, max_code, has_nan, has_infinity,          \
+                     twos_complement)                                                          \
+  _Static_assert(bits == 4 || bits == 6 || bits == 8, #name ": codes have 4, 6 or 8 bits");    \
+  _Static_assert(mantissa >= 1 && mantissa <= bits - 2, #name ": a field has no bits");        \
+  _Static_assert(low >= -14 && low <= 0, #name ": the least exponent is from -14 to 0");       \
+  _Static_assert(                                                                              \
+      has_nan == (max_code + has_infinity < (1 << (bits - 1)) - 1) && (bits == 8 || !has_nan), \
+      #name ": the codes after the largest and Inf are NaN, in 8-bit formats only");           \
+  _Static_assert(!twos_complement || name == BQ_INT8, #name ": only INT8 is two's complement");
+BQ_FORMATS(CHECK_FORMAT)
+
+bq_status bq_read_recipe(const bq_recipe *given, bq_recipe *recipe) {
+  BQ_TRY(bq_read_struct("recipe", given, recipe, sizeof *recipe, BQ_FIRST_RECIPE_SIZE));
+  recipe->size = sizeof *recipe;
+  BQ_REQUIRE(bq_format_of(recipe->element).bits, "recipe->element is %d; expected a bq_element",
+             recipe->element);
+  BQ_REQUIRE(recipe->block == 1 << bq_block_shift(recipe),
+             "recipe->block is %d; expected 16, 32, 64 or 128", recipe->block);
+#define REQUIRE_UP_TO(field, last) \
+  BQ_TRY(bq_require_range("recipe->" #field, recipe->field, 0, last))
+  REQUIRE_UP_TO(scale_rule, BQ_SCALE_FREE);
+  REQUIRE_UP_TO(square, 1);
+  REQUIRE_UP_TO(tensor_rule, BQ_TENSOR_DECODE);
+  REQUIRE_UP_TO(apply, BQ_APPLY_DIVIDE_BY_RATIO);
+  REQUIRE_UP_TO(min_scale, BQ_MIN_SCALE_NORMAL);
+  REQUIRE_UP_TO(zero_scale, BQ_ZERO_SCALE_EIGHTH);
+  REQUIRE_UP_TO(ties, BQ_TIES_TOWARD_ZERO);
+  REQUIRE_UP_TO(zero_sign, BQ_ZERO_SIGN_NEVER);
+  REQUIRE_UP_TO(work_dtype, BQ_WORK_INPUT);
+  REQUIRE_UP_TO(non_finite, BQ_NON_FINITE_SATURATE);
+  const bool two_level =
+      recipe->scale_rule >= BQ_SCALE_A_TIMES_GR && recipe->scale_rule <= BQ_SCALE_A_OVER_MAX_D;
+  BQ_REQUIRE(two_level == (recipe->tensor_rule != BQ_TENSOR_NONE) &&
+                 two_level == (recipe->apply != BQ_APPLY_MULTIPLIER),
+             "recipe->tensor_rule and apply must be nonzero exactly when the scales are E4M3");
+  BQ_REQUIRE(two_level || (!recipe->min_scale && !recipe->zero_scale),
+             "recipe->min_scale and zero_scale are for E4M3 scales");
+  return BQ_OK;
+}

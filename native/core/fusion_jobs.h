@@ -1,0 +1,83 @@
+// The calls that take an expression or transpose, after validation, as kernels receive them.
+#pragma once
+
+#include "core/groups.h"
+
+// How many of a, b and c are earlier instructions.
+BQ_INLINE int bq_operand_count(uint32_t opcode) {
+  if (opcode < BQ_OP_ADD) return 0;
+  return opcode < BQ_OP_FMA ? 2 : opcode < BQ_OP_NEGATE ? 3 : 1;
+}
+
+typedef struct bq_program {
+  int32_t length;
+  bq_instruction instructions[BQ_MAX_INSTRUCTIONS];
+} bq_program;
+
+// Where a job's elements come from. The axes are the output's, outermost first. Those of size 1 are
+// gone, and neighbours that every input steps through as one are merged. Then axes of size 1 and
+// stride 0 are put in front, to leave at least two. An empty job has exactly two.
+typedef struct bq_sources {
+  int32_t rank;
+  int32_t input_count;
+  int64_t shape[BQ_MAX_AXES];
+  int64_t elements;
+  bq_input inputs[BQ_MAX_INPUTS];
+  float scalars[BQ_MAX_SCALARS];
+} bq_sources;
+
+// For the ops "transpose" and "transpose_fused". The first has no program and one input, and its
+// dtypes mean nothing.
+typedef struct bq_transpose_job {
+  bq_sources sources;
+  int32_t element_bytes;  // of the output
+  int32_t dtype;          // of the output
+  void *out;
+  const bq_program *program;
+  const struct bq_plan *plan;  // as the caller gave it
+  bool prepares;               // compile and load, but launch nothing
+} bq_transpose_job;
+
+// For the op "quantize_fused".
+typedef struct bq_fused_job {
+  // x has the expression's dtype and matrix shape, and adjacent rows. Its data is where the
+  // unquantized result goes, or is null.
+  bq_job cast;
+  // The last axis is x's columns, even if it has size 1; the others are its rows.
+  bq_sources sources;
+  float *dbias;      // or null
+  float *band_sums;  // in the workspace, aligned to 16: bq_band_capacity rows of bq_dbias_width
+  const bq_program *program;
+  const struct bq_plan *plan;
+  bool prepares;
+} bq_fused_job;
+
+// The offset, in elements of an input, of the start of a row: an index over all axes but the last.
+BQ_INLINE int64_t bq_row_offset(const bq_sources *sources, const bq_input *input, int64_t row) {
+  int64_t offset = 0;
+  for (int axis = sources->rank - 2; axis > 0; axis--) {
+    offset += row % sources->shape[axis] * input->strides[axis];
+    row /= sources->shape[axis];
+  }
+  return offset + row * input->strides[0];
+}
+
+// The rest is for a job whose members have one width.
+
+BQ_INLINE int64_t bq_dbias_width(const bq_job *job) {
+  return job->grouped ? job->groups.cols : job->x.cols;
+}
+
+// A member's bands take consecutive rows of band_sums, from this one.
+BQ_INLINE int64_t bq_first_band(const bq_job *job, int64_t index, const bq_member *member) {
+  const bool stacked = job->groups.arrangement == BQ_STACKED;
+  const int64_t start = member->start.input;
+  const int64_t height = job->groups.arrangement == BQ_PACKED ? 1 : job->x.rows;
+  const int64_t rows_before = stacked ? start : start / bq_max(job->groups.cols, 1) * height;
+  return rows_before / BQ_DBIAS_BAND + index;
+}
+
+BQ_INLINE int64_t bq_band_capacity(const bq_job *job) {
+  const int64_t rows = job->x.rows * job->x.cols / bq_max(bq_dbias_width(job), 1);
+  return rows / BQ_DBIAS_BAND + (job->grouped ? job->groups.members : 1);
+}

@@ -1,0 +1,87 @@
+// The amax of a matrix, straight from global memory.
+#pragma once
+
+#include "core/cast_job.h"
+#include "gpu/common/fast_divmod.cuh"
+#include "gpu/common/fragment.cuh"
+#include "gpu/plan/tuning.h"
+
+#ifndef __CUDACC_RTC__
+#include "gpu/runtime/device.h"
+#endif
+
+namespace bq {
+
+struct MeasureArguments {
+  bq_matrix x;
+  bq_options options;
+  Divider by_runs_per_row;
+  int64_t runs;
+  bool aligned;
+  float *targets[2];
+};
+
+template <int kDtype, int kRuns, class Source>
+BQ_DEVICE void measure_runs(const MeasureArguments &arguments,
+                            [[maybe_unused]] const Source &from) {
+  constexpr int kThreads = RowTuning::kThreads;
+  const bq_matrix &x = arguments.x;
+  if (bq_is_noop(&arguments.options)) return;
+
+  uint32_t amax = 0;
+  for (int64_t first = int64_t{blockIdx.x} * kRuns * kThreads; first < arguments.runs;
+       first += int64_t{gridDim.x} * kRuns * kThreads) {
+    Run<kDtype> runs[kRuns];
+    [[maybe_unused]] typename Source::Loaded loaded[kRuns];
+    int counts[kRuns];
+#pragma unroll
+    for (int i = 0; i < kRuns; i++) {
+      const auto [row, run] = arguments.by_runs_per_row(first + i * kThreads + threadIdx.x);
+      counts[i] = row < x.rows ? bq_min(x.cols - run * BQ_RUN, BQ_RUN) : 0;
+      if constexpr (Source::kIsFused) {
+        from.load(loaded[i], row, run * BQ_RUN, counts[i], counts[i]);
+      } else {
+        const char *source = static_cast<const char *>(x.data) + row * x.pitch;
+        runs[i].load(source + run * sizeof runs[i], counts[i], arguments.aligned);
+      }
+    }
+    if constexpr (Source::kIsFused) {
+#pragma unroll
+      for (int i = 0; i < kRuns; i++) from.finish(loaded[i], counts[i], runs[i], nullptr);
+    }
+#pragma unroll
+    for (const Run<kDtype> &run : runs) amax = max(amax, run.template amax<false>());
+  }
+
+  __shared__ uint32_t of_warps[kThreads / 32];
+  amax = __reduce_max_sync(kWholeWarp, amax);
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = amax;
+  __syncthreads();
+  if (threadIdx.x < 2 && arguments.targets[threadIdx.x]) {
+    for (const uint32_t other : of_warps) amax = max(amax, other);
+    atomicMax(reinterpret_cast<uint32_t *>(arguments.targets[threadIdx.x]), amax);
+  }
+}
+
+#ifndef __CUDACC_RTC__
+inline MeasureArguments measure_arguments(const bq_matrix &x, const bq_options &options,
+                                          float *first, float *second) {
+  const int64_t runs_per_row = bq_ceil_div(x.cols, BQ_RUN);
+  return {x,
+          options,
+          Divider(runs_per_row),
+          x.rows * runs_per_row,
+          is_aligned(x.data, x.pitch, 16),
+          {first, second}};
+}
+
+// Few blocks mean few atomic operations on the one result.
+inline dim3 measure_grid(const bq_context &context, const MeasureArguments &arguments,
+                         int runs_per_thread) {
+  return strided_grid(
+      bq_min(bq_ceil_div(arguments.runs, runs_per_thread * RowTuning::kThreads),
+             RowTuning::kAmaxBlocksPerMultiprocessor * card(context.device).multiprocessors));
+}
+#endif
+
+}  // namespace bq

@@ -1,0 +1,91 @@
+// The set-up launch of a grouped call: one thread block turns sizes into the member table.
+#include "gpu/casts/launchers.h"
+#include "gpu/casts/tile/scheduler.cuh"
+#include "gpu/common/math.cuh"
+
+namespace bq {
+namespace {
+
+constexpr int kThreads = 256;
+
+BQ_DEVICE bq_extents from_lane_below(bq_extents mine, int distance) {
+  const auto fetch = [&](int64_t value) { return __shfl_up_sync(kWholeWarp, value, distance); };
+  return {fetch(mine.input),
+          fetch(mine.work),
+          {fetch(mine.data_bytes[0]), fetch(mine.data_bytes[1])},
+          {fetch(mine.scales_bytes[0]), fetch(mine.scales_bytes[1])}};
+}
+
+// Returns the sum over lower threads, and sets `totals` to the sum over all.
+BQ_DEVICE bq_extents sum_before(bq_extents mine, bq_extents &totals) {
+  __shared__ bq_extents of_warps[kThreads / 32];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const bq_extents below = from_lane_below(mine, distance);
+    if (lane >= distance) mine = bq_add_extents(mine, below);
+  }
+  if (lane == 31) of_warps[warp] = mine;
+  __syncthreads();
+  bq_extents before = from_lane_below(mine, 1);
+  if (lane == 0) before = {};
+  totals = {};
+  for (int other = 0; other < kThreads / 32; other++) {
+    if (other == warp) before = bq_add_extents(before, totals);
+    totals = bq_add_extents(totals, of_warps[other]);
+  }
+  return before;
+}
+
+// Each thread takes a range of members. Sizes are read once, so that a caller who changes them
+// meanwhile cannot get unchecked ones into the table.
+__global__ void __launch_bounds__(kThreads)
+    lay_out_members_kernel(const __grid_constant__ bq_job job) {
+  ptx::let_next_launch_start();
+  if (bq_is_noop(&job.options)) return;
+  const int members = job.groups.members, each = bq_ceil_div(members, kThreads);
+  const int first = min(int(threadIdx.x) * each, members), end = min(first + each, members);
+  bq_member *table = bq_member_table(&job);
+
+  __shared__ int first_refusal;  // the member's index, then its status in the low byte
+  if (threadIdx.x == 0) first_refusal = INT32_MAX;
+  __syncthreads();
+  bq_extents mine = {};
+  for (int index = first; index < end; index++) {
+    bq_member member;
+    bq_extents taken;
+    const bq_group_status status = bq_read_member(&job, index, &member, &taken);
+    if (status != BQ_GROUP_OK) atomicMin(&first_refusal, index << 8 | status);
+    taken.work = tiles_of(member.rows, member.cols);
+    member.start = mine;
+    table[index] = member;
+    mine = bq_add_extents(mine, taken);
+  }
+  bq_extents totals;
+  const bq_extents before = sum_before(mine, totals);
+  const int status =
+      first_refusal != INT32_MAX ? first_refusal & 0xFF : bq_check_totals(&job, &totals);
+
+  for (int index = first; index < end; index++) {
+    bq_member member = table[index];
+    member.start = bq_add_extents(member.start, before);
+    if (status != BQ_GROUP_OK) member = {};
+    table[index] = member;
+    bq_publish_member(&job, index, &member);
+    *bq_measured_amax(&job, index, 0) = *bq_measured_amax(&job, index, 1) = 0.0f;
+  }
+  if (threadIdx.x == kThreads - 1) {
+    bq_member last = {status == BQ_GROUP_OK ? totals : bq_extents{}, 0, 0};
+    bq_publish_member(&job, members, &last);
+    last.rows = status;
+    table[members] = last;
+    if (job.groups.status) *job.groups.status = status;
+  }
+}
+
+}  // namespace
+
+bq_status lay_out_members(const bq_context &context, const bq_job &job) {
+  return launch(lay_out_members_kernel, context, 1, kThreads, job);
+}
+
+}  // namespace bq

@@ -1,0 +1,43 @@
+#include "gpu/casts/launchers.h"
+#include "gpu/casts/quantize_rows.cuh"
+
+namespace bq {
+namespace {
+
+// Registers allow more runs only for 16-bit input under a constant recipe.
+template <int kDtype, int kPreset, bool kStochastic>
+constexpr int kRunsPerThread = kStochastic && kDtype != BQ_FLOAT32 && kPreset != kAnyRecipe
+                                   ? RowTuning::kStochasticRunsPerThread
+                                   : RowTuning::kRunsPerThread;
+
+template <int kDtype, int kPreset, bool kStochastic>
+__global__ void __launch_bounds__(RowTuning::kThreads)
+    quantize_rows_kernel(const __grid_constant__ RowArguments arguments) {
+  quantize_runs<kDtype, kPreset, kStochastic, kRunsPerThread<kDtype, kPreset, kStochastic>>(
+      arguments, Stored());
+}
+
+template <int kDtype, int kPreset, bool kStochastic>
+bq_status launch_rows(const bq_context &context, const bq_job &job) {
+  const RowArguments arguments = row_arguments(job, kRunsPerThread<kDtype, kPreset, kStochastic>);
+  return arguments.grid.launch(quantize_rows_kernel<kDtype, kPreset, kStochastic>, context,
+                               arguments);
+}
+
+}  // namespace
+
+bq_status quantize_rows(const bq_context &context, const bq_job &job) {
+  return with_dtype(job.x.dtype, [&](auto dtype) {
+    constexpr int kDtype = decltype(dtype)::value;
+    if (job.options.rounding == BQ_STOCHASTIC) {
+      return with_preset(job.recipe, [&](auto preset) {
+        return launch_rows<kDtype, decltype(preset)::value, true>(context, job);
+      });
+    }
+    return with_preset<kAnyMxfp4, kAnyNvfp4, kAnyOcp>(job.recipe, [&](auto preset) {
+      return launch_rows<kDtype, decltype(preset)::value, false>(context, job);
+    });
+  });
+}
+
+}  // namespace bq

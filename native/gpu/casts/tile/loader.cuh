@@ -1,0 +1,289 @@
+// The tile kernel's pipeline: one warp fills a ring of stages, across tile and member boundaries,
+// and the others take tiles from it.
+//
+// In a stage, whatever lies outside the matrix is zero as far as the next multiple of 32 rows and
+// columns. Beyond that it is stale.
+#pragma once
+
+#include "gpu/casts/tile/smem_layout.cuh"
+
+namespace bq {
+
+// In a fused kernel a stage has a tile for each input that TMA loads, if any, and the encoder warps
+// evaluate the expression into the first.
+template <int kDtype, class Source>
+class TileRing {
+  using Layout = InputLayout<kDtype>;
+  static constexpr bool kIsFused = Source::kIsFused;
+
+ public:
+  static constexpr int kStageBytes = Layout::kBytes * (Source::kStaged ? Source::kStaged : 1);
+
+  // All threads of the block construct it.
+  BQ_DEVICE TileRing(const TileArguments &arguments, TileControl &control)
+      : arguments_(arguments), control_(control) {
+    control.stages.init(2 * 32, TileTuning::kEncoderThreads);  // a loading lane, and its copies
+    control.outputs.init(TileTuning::kEncoderThreads, 32);
+#ifdef BQ_HAS_TMA
+    if (threadIdx.x < 32) ptx::fence_for_tma();
+#endif
+    __syncthreads();
+    if (arguments.plan.starts_early) ptx::wait_for_previous_launch();
+  }
+
+  static BQ_DEVICE bool is_loading_warp() { return threadIdx.x >= TileTuning::kThreads - 32; }
+
+  // For the loading warp. Finding a tile takes a search and several divisions, so each lane finds
+  // one of the next 32. `describe(place, tile)` fills in the targets, and the whole warp calls
+  // `announce(tile)` once the tile is on its way.
+  template <class Describe, class Announce>
+  BQ_DEVICE void load_all(Describe describe, Announce announce) {
+    const bq_job &job = arguments_.job;
+    const TilePlan &plan = arguments_.plan;
+    const int lane = threadIdx.x % 32;
+    if (job.grouped) warm_member_table(job);
+    const auto [begin, end] = share_of_block(tile_count(job));
+    for (int64_t index = begin + lane * int64_t{plan.wave};; index += 32 * int64_t{plan.wave}) {
+      TilePlace place;
+      Tile mine = {};
+      int2 corner = {-1, -1};
+      if (index < end) {
+        place = locate_tile(job, index, plan.band);
+        describe_source(place, mine);
+        corner = tma_corner(place);
+      }
+      const auto start_loading = [&](int owner) {
+        ptx::barrier_wait(&control_.stages.emptied[cursor_.index], cursor_.parity ^ 1);
+        if (lane == owner && corner.x >= 0)
+          load_with_tma(mine, corner, &control_.stages.filled[cursor_.index]);
+      };
+      // A block's first load should not wait for the rest of the description.
+      start_loading(0);
+      if (index < end) describe(place, mine);
+      for (int owner = 0; owner < 32; owner++, cursor_.advance(plan.stages)) {
+        uint64_t *filled = &control_.stages.filled[cursor_.index];
+        Tile &tile = control_.tiles[owner % kTileSlots];
+        if (owner) start_loading(owner);
+        if (lane == owner) tile = mine;
+        __syncwarp();
+        if (__shfl_sync(kWholeWarp, corner.x, owner) < 0 && !kIsFused && tile.loaded)
+          load_with_copies(tile);
+        ptx::barrier_arrive_after_copies(filled);
+        ptx::barrier_arrive(filled);
+        if (tile.rows == 0) {
+          // Leaving sooner could drop copies that are still in flight.
+          ptx::barrier_wait(filled, cursor_.parity);
+          return;
+        }
+        announce(tile);
+      }
+    }
+  }
+
+  // For the encoder warps: calls use(tile, stage) for each tile, which must call release() once it
+  // has read the stage.
+  template <class Use>
+  BQ_DEVICE void use_all([[maybe_unused]] const Source &from, Use use) {
+    for (uint32_t count = 0;; count++, cursor_.advance(arguments_.plan.stages)) {
+      ptx::barrier_wait(&control_.stages.filled[cursor_.index], cursor_.parity);
+      const Tile &tile = control_.tiles[count % kTileSlots];
+      if (tile.rows == 0) return;
+      if constexpr (kIsFused) {
+        from.evaluate_tile(arguments_.job, tile, stage());
+      } else if (!tile.loaded) {
+        load_misaligned(tile);
+      }
+      use(tile, stage());
+    }
+  }
+
+  BQ_DEVICE void release() { ptx::barrier_arrive(&control_.stages.emptied[cursor_.index]); }
+
+ private:
+  BQ_DEVICE uint32_t stage() const { return dynamic_shared_start() + cursor_.index * kStageBytes; }
+
+  struct Share {
+    int64_t begin, end;
+  };
+
+  // Each wave of blocks strides over a range of its own. The last takes whatever is left.
+  BQ_DEVICE Share share_of_block(int64_t count) const {
+    const TilePlan &plan = arguments_.plan;
+    int64_t start = 0;
+    uint32_t block = blockIdx.x;
+    if (!plan.taper)
+      start = int64_t{block / plan.wave} * plan.wave * plan.least_tiles, block %= plan.wave;
+    for (; block >= plan.wave; block -= plan.wave)
+      start += plan.wave * plan.tiles_per_block(count - start);
+    const bool is_last = blockIdx.x - block + plan.wave >= gridDim.x;
+    return {
+        start + block,
+        is_last ? count : bq_min(count, start + plan.wave * plan.tiles_per_block(count - start))};
+  }
+
+  BQ_DEVICE void describe_source(const TilePlace &place, Tile &tile) const {
+    const bq_matrix x = bq_member_matrix(&arguments_.job, &place.member);
+    tile.row = place.row, tile.col = place.col;
+    tile.rows = place.rows, tile.cols = place.cols;
+    tile.member = place.member_index;
+    tile.source =
+        static_cast<const char *>(x.data) + place.row * x.pitch + place.col * Layout::kElementBytes;
+    tile.source_pitch = x.pitch;
+    tile.loaded = !kIsFused && (reinterpret_cast<uintptr_t>(tile.source) | x.pitch) % 16 == 0;
+  }
+
+  // The tile's column and row in x, or negative if TMA would bring in another member's elements.
+  // Evaluating an expression clears those.
+  BQ_DEVICE int2 tma_corner(const TilePlace &place) const {
+    const bq_job &job = arguments_.job;
+    const bool stacked = job.groups.arrangement == BQ_STACKED;
+    const int64_t x = place.col + (stacked ? 0 : place.member.start.input);
+    const int64_t y = place.row + (stacked ? place.member.start.input : 0);
+    const bool fits =
+        !job.grouped || (stacked ? place.rows % kSpan == 0
+                                 : place.cols % kSpan == 0 && x * Layout::kElementBytes % 16 == 0);
+    const bool uses_tma = kIsFused ? Source::kStaged > 0 : arguments_.plan.tma_loads && fits;
+    return uses_tma ? int2{int(x), int(y)} : int2{-1, -1};
+  }
+
+  BQ_DEVICE void load_with_tma([[maybe_unused]] const Tile &tile, [[maybe_unused]] int2 corner,
+                               [[maybe_unused]] uint64_t *filled) const {
+#ifdef BQ_HAS_TMA
+    const int down = (tile.rows + kBoxRows - 1) / kBoxRows,
+              across = (tile.cols + Layout::kBoxCols - 1) / Layout::kBoxCols;
+    ptx::barrier_await_bytes(filled, Source::kStaged * down * across * Layout::kBoxBytes);
+    // The stage may last have been filled without TMA.
+    if (kIsFused || arguments_.job.grouped) ptx::fence_for_tma();
+#pragma unroll 1
+    for (int y = 0; y < down; y++) {
+#pragma unroll
+      for (int x = 0; x < Layout::kBoxesAcross; x++) {
+        if (x >= across) break;
+#pragma unroll
+        for (int input = 0; input < Source::kStaged; input++) {
+          ptx::tma_load(stage() + input * Layout::kBytes + Layout::box_start(y, x),
+                        &arguments_.input_maps[input], corner.x + x * Layout::kBoxCols,
+                        corner.y + y * kBoxRows, filled);
+        }
+      }
+    }
+#endif
+  }
+
+  BQ_DEVICE void load_with_copies(const Tile &tile) const {
+    constexpr int kRowsAtOnce = 32 / Layout::kChunksPerRow, kPerBox = kBoxRows / kRowsAtOnce,
+                  kPerPeriod = 8 / kRowsAtOnce;
+    const int lane = threadIdx.x % 32, chunk = lane % Layout::kChunksPerRow,
+              first_row = lane / Layout::kChunksPerRow;
+    const int rows = tile.rows,
+              bytes = max(min(tile.cols * Layout::kElementBytes - 16 * chunk, 16), 0);
+    const char *const corner = tile.source;
+    const int64_t step = kRowsAtOnce * tile.source_pitch;
+    const char *source = corner + first_row * tile.source_pitch + (bytes ? 16 * chunk : 0);
+#pragma unroll 1
+    for (int top = 0; top < rows; top += kBoxRows) {
+      uint32_t starts[kPerPeriod];
+#pragma unroll
+      for (int i = 0; i < kPerPeriod; i++)
+        starts[i] = stage() + Layout::chunk_offset(top + first_row + i * kRowsAtOnce, chunk);
+      const auto address = [&](int i) {
+        return starts[i % kPerPeriod] + i / kPerPeriod * kSwizzlePeriod;
+      };
+      const int left = rows - top - first_row;
+      if (top + kBoxRows <= rows && tile.cols == kTile) {
+#pragma unroll
+        for (int i = 0; i < kPerBox; i++, source += step) ptx::copy_async(address(i), source, 16);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kPerBox; i++, source += step) {
+          const bool exists = i * kRowsAtOnce < left;
+          ptx::copy_async(address(i), exists ? source : corner, exists ? bytes : 0);
+        }
+      }
+    }
+  }
+
+  // The encoder warps load such a tile themselves, element by element.
+  BQ_DEVICE void load_misaligned(const Tile &tile) const {
+    constexpr int kWordsPerRow = 4 * Layout::kChunksPerRow;
+    constexpr int kRowsAtOnce = TileTuning::kEncoderThreads / kWordsPerRow,
+                  kInFlight = kBoxRows / kRowsAtOnce;
+    const int word = threadIdx.x % kWordsPerRow, rows = tile.rows, cols = tile.cols;
+    const char *const corner = tile.source;
+    const int64_t pitch = tile.source_pitch;
+#pragma unroll 1
+    for (int first = threadIdx.x / kWordsPerRow; first < bq_round_up(rows, kBoxRows);
+         first += kBoxRows) {
+      uint32_t words[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) {
+        const int row = first + i * kRowsAtOnce;
+        words[i] = Run<kDtype>::load_word(corner + row * pitch, word, row < rows ? cols : 0);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) {
+        const uint32_t offset =
+            Layout::chunk_offset(first + i * kRowsAtOnce, word / 4) + word % 4 * 4;
+        ptx::shared<uint32_t>(stage() + offset) = words[i];
+      }
+    }
+    ptx::sync_first_threads<TileTuning::kEncoderThreads>();
+  }
+
+  const TileArguments &arguments_;
+  TileControl &control_;
+  RingCursor cursor_;
+};
+
+// Reads this lane's spans from a stage: one for each of its warp's groups of 8 lines.
+template <int kDtype>
+class SpanReader {
+  using Layout = InputLayout<kDtype>;
+  static constexpr int kChunks = Run<kDtype>::kChunks;
+
+ public:
+  BQ_DEVICE SpanReader() {
+    const uint32_t lane = threadIdx.x % 32, line = first_line(), span = lane % 4;
+    along_row_ = ptx::kept(Layout::chunk_offset(line, 2 * kChunks * span));
+    // For 16-bit elements, each 8 x 8 matrix is two rows from each of the four spans.
+    down_column_ = ptx::kept(
+        Layout::kElementBytes == 2
+            ? Layout::chunk_offset(lane % 8 / 2 * kSpan + lane / 8 * 2 + lane % 2, line / 8)
+            : Layout::chunk_offset(span * kSpan, line / 4) + line % 4 * 4);
+  }
+
+  // The lane's line in its warp's first group. Each later group is 8 further.
+  static BQ_DEVICE int first_line() {
+    return threadIdx.x / 32 * TileTuning::kGroupsPerWarp * 8 + threadIdx.x % 32 / 4;
+  }
+
+  BQ_DEVICE void read(uint32_t stage, bool by_column, int group, Run<kDtype> (&runs)[2]) const {
+    if (!by_column) {
+      const uint32_t first = stage + along_row_ + group * kSwizzlePeriod;
+#pragma unroll
+      for (int i = 0; i < 2 * kChunks; i++)
+        runs[i / kChunks].set_chunk(i % kChunks, ptx::shared<uint4>(first ^ 16 * i));
+      return;
+    }
+    const uint32_t first = (stage + down_column_) ^ group * 8 * Layout::kElementBytes;
+    if constexpr (Layout::kElementBytes == 2) {
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        ptx::load_transposed(first + i * kSwizzlePeriod, runs[i / 2].words + i % 2 * 4);
+    } else {
+#pragma unroll
+      for (int row = 0; row < 8; row++) {
+        const uint32_t address = rows_below(first, row * 128, 128);
+#pragma unroll
+        for (int i = row; i < kSpan; i += 8)
+          runs[i / BQ_RUN].words[i % BQ_RUN] =
+              ptx::shared<uint32_t>(address + i / 8 * kSwizzlePeriod);
+      }
+    }
+  }
+
+ private:
+  uint32_t along_row_, down_column_;
+};
+
+}  // namespace bq

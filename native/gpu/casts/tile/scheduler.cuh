@@ -1,0 +1,86 @@
+// Numbers the tiles of a matrix, or of all the members of a group.
+#pragma once
+
+#include "core/groups.h"
+#include "gpu/common/ptx.cuh"
+#include "gpu/plan/tuning.h"
+
+namespace bq {
+
+constexpr int kTile = TileTuning::kTile;
+
+struct TilePlace {
+  int64_t member_index;
+  bq_member member;
+  int64_t row, col;  // of the tile's corner, within the member
+  int rows, cols;
+};
+
+BQ_INLINE int64_t tiles_of(int64_t rows, int64_t cols) {
+  return bq_ceil_div(rows, kTile) * bq_ceil_div(cols, kTile);
+}
+
+// For sizing a grid. Only packed members of odd shapes can have more, and grids stride.
+inline int64_t likely_tiles(const bq_job &job) {
+  const bq_groups &groups = job.groups;
+  if (!job.grouped) return tiles_of(job.x.rows, job.x.cols);
+  if (!groups.row_sizes && !groups.col_sizes)
+    return groups.members * tiles_of(groups.rows, groups.cols);
+  const int64_t slack = int64_t{groups.members} * kTile;
+  if (groups.arrangement == BQ_STACKED) return tiles_of(job.x.rows + slack, job.x.cols);
+  if (groups.arrangement == BQ_SIDE_BY_SIDE) return tiles_of(job.x.rows, job.x.cols + slack);
+  return job.x.cols / (kTile * kTile) + slack;
+}
+
+// The table's last entry holds the totals, and in `rows` the bq_group_status.
+BQ_DEVICE bool sizes_were_refused(const bq_job &job) {
+  return job.grouped && bq_member_table(&job)[job.groups.members].rows != BQ_GROUP_OK;
+}
+
+BQ_DEVICE int64_t tile_count(const bq_job &job) {
+  return job.grouped ? bq_member_table(&job)[job.groups.members].start.work
+                     : tiles_of(job.x.rows, job.x.cols);
+}
+
+// For a whole warp. Each step of a search would wait for the L2 cache, so bring the entries that
+// its first eight steps can visit into L1, all at once.
+BQ_DEVICE void warm_member_table(const bq_job &job) {
+  const bq_member *table = bq_member_table(&job);
+  const int members = job.groups.members;
+  uint32_t any = 0;
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    const int entry = 32 * i + threadIdx.x % 32;
+    if (entry < members)
+      any |= uint32_t(table[members <= 256 ? entry : entry * members / 256].start.work);
+  }
+  ptx::use(any);
+}
+
+// Within a member, tiles go down a band of `band` tile rows, then across it, then to the next band.
+BQ_DEVICE TilePlace locate_tile(const bq_job &job, int64_t index, int band) {
+  TilePlace place = {0, bq_whole_member(&job), 0, 0, 0, 0};
+  if (job.grouped) {
+    // The owner is the last member that starts at or before the tile, so never an empty one.
+    const bq_member *table = bq_member_table(&job);
+    int owner = 0;
+    for (int end = job.groups.members; end - owner > 1;) {
+      const int middle = (owner + end) / 2;
+      (table[middle].start.work <= index ? owner : end) = middle;
+    }
+    place.member_index = owner;
+    place.member = table[owner];
+    index -= place.member.start.work;
+  }
+  const int64_t per_band = band * bq_ceil_div(place.member.cols, kTile);
+  const int64_t band_index = index / per_band, within = index - band_index * per_band;
+  const int64_t height = bq_min(band, bq_ceil_div(place.member.rows, kTile) - band_index * band);
+  const int64_t across = within / height;
+  place.row = (band_index * band + within - across * height) * kTile;
+  place.col = across * kTile;
+  place.rows = bq_min(place.member.rows - place.row, kTile);
+  place.cols = bq_min(place.member.cols - place.col, kTile);
+  return place;
+}
+
+}  // namespace bq

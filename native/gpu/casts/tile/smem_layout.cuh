@@ -1,0 +1,186 @@
+// What the tile kernel keeps in shared memory, and where.
+//
+// A warp encodes 8 lines at a time. Lane l has line l / 4, and of it the span of 32 elements
+// l % 4, whether lines are rows or columns. Tiles lie in TMA boxes of 32 rows, whose swizzle XORs
+// an address's 16-byte chunk with its 128-byte row. Each box starts a little past the end of the
+// one before, which shifts that pattern, so the four spans of a column fall in different banks.
+#pragma once
+
+#include <cuda.h>
+
+#include "gpu/casts/encoder.cuh"
+#include "gpu/casts/tile/scheduler.cuh"
+
+namespace bq {
+
+constexpr int kSpan = 32;
+constexpr int kBoxRows = 32;
+constexpr int kBoxesDown = kTile / kBoxRows;
+constexpr int kSwizzlePeriod = 1024;  // buffers are aligned to it
+
+constexpr __host__ __device__ int whole_periods(int bytes) {
+  return (bytes + kSwizzlePeriod - 1) & -kSwizzlePeriod;
+}
+
+BQ_DEVICE uint32_t dynamic_shared_start() {
+  extern __shared__ __align__(kSwizzlePeriod) uint8_t dynamic_shared[];
+  return ptx::shared_address(dynamic_shared);
+}
+
+// Swizzles an address in a buffer whose rows have this pitch, or undoes that.
+BQ_DEVICE uint32_t swizzled(uint32_t address, uint32_t pitch) {
+  return address ^ (address >> 3 & (pitch - 16));
+}
+
+// The swizzled address `bytes` further down a box than another.
+BQ_DEVICE uint32_t rows_below(uint32_t address, uint32_t bytes, uint32_t pitch) {
+  return swizzled(swizzled(address, pitch) + bytes, pitch);
+}
+
+// A stage of input: boxes are 128 bytes wide.
+template <int kDtype>
+struct InputLayout {
+  static constexpr int kElementBytes = Run<kDtype>::kElementBytes;
+  static constexpr int kChunksPerRow = kTile * kElementBytes / 16;
+  static constexpr int kBoxesAcross = kChunksPerRow / 8;
+  static constexpr int kBoxCols = kTile / kBoxesAcross;
+  static constexpr int kBoxBytes = kBoxRows * 128;
+
+  // The pattern shifts by two rows for each box down, and for each box across.
+  static constexpr __host__ __device__ uint32_t box_start(int down, int across) {
+    return (across * kBoxesDown + down) * (kBoxBytes + 256) + across * 256;
+  }
+
+  static constexpr int kBytes =
+      whole_periods(box_start(kBoxesDown - 1, kBoxesAcross - 1) + kBoxBytes);
+
+  static BQ_DEVICE uint32_t chunk_offset(uint32_t row, uint32_t chunk) {
+    const uint32_t plain =
+        box_start(row / kBoxRows, chunk / 8) + row % kBoxRows * 128 + chunk % 8 * 16;
+    return swizzled(plain, 128);
+  }
+};
+
+// One direction of a tile on its way out: its packed codes, oriented as they are stored and one box
+// of 64 or 128 bytes across, and then its scales, line by line.
+struct OutputLayout {
+  uint32_t pitch;
+  uint32_t scale_pitch;
+
+  __host__ __device__ __forceinline__ OutputLayout(const bq_recipe &recipe, int bits)
+      : pitch(bits == 4 ? 64 : 128),
+        scale_pitch((kTile >> bq_block_shift(&recipe)) * bq_scale_bytes(&recipe)) {}
+
+  __host__ __device__ uint32_t box_start(int down) const { return down * (kBoxRows + 2) * pitch; }
+
+  BQ_DEVICE uint32_t code_offset(uint32_t row, uint32_t byte) const {
+    const uint32_t plain = box_start(row / kBoxRows) + row % kBoxRows * pitch + byte;
+    return swizzled(plain, pitch);
+  }
+
+  // Each 32 lines start 32 bytes late, since the 128x4 layout reads lines 32 apart at once.
+  __host__ __device__ uint32_t scale_offset(uint32_t line) const {
+    return box_start(kBoxesDown) + line * scale_pitch + (line & ~31);
+  }
+
+  __host__ __device__ int bytes() const { return whole_periods(scale_offset(kTile)); }
+};
+
+// How codes get from an output buffer to global memory. Unaligned rows are more work than the
+// storing warp keeps up with, so where an encoder warp has whole rows it copies them itself.
+enum class Route : uint8_t { kTma, kAligned, kEncoderSlabs, kStorerSlabs };
+
+// Where one direction of a tile goes.
+struct TileTarget {
+  uint8_t *data;  // the tile's first byte
+  int64_t data_pitch;
+  uint8_t *scales;                    // the tile's first scale, or the first of its layout's atom
+  int64_t scale_pitch;                // the padded lines if block_major, else the padded blocks
+  int16_t data_rows, data_bits;       // bits of each row
+  int16_t scale_lines, scale_blocks;  // to write, padding included
+  uint8_t block_in_atom;
+  Route route;
+  bool block_major;
+  bool whole_words;  // a line's scales are whole, aligned words of four bytes
+  bq_tensor_scale tensor;
+};
+
+// What the loading warp tells the others about the tile in a stage.
+struct Tile {
+  int64_t row, col;  // within the member
+  int rows, cols;    // no rows means that no tiles are left
+  int member;
+  bool loaded;  // false if the tile is too misaligned for asynchronous copies
+  const char *source;
+  int64_t source_pitch;
+  TileTarget targets[2];
+};
+
+// A tile's description is still read just after its stage is released.
+constexpr int kTileSlots = 4;
+static_assert(kTileSlots > TileTuning::kMaxStages && 32 % kTileSlots == 0);
+
+// The barriers of a ring of buffers.
+template <int kMost>
+struct RingBarriers {
+  uint64_t filled[kMost];
+  uint64_t emptied[kMost];
+
+  BQ_DEVICE void init(int filling_arrivals, int emptying_arrivals) {
+    if (threadIdx.x >= kMost) return;
+    ptx::barrier_init(&filled[threadIdx.x], filling_arrivals);
+    ptx::barrier_init(&emptied[threadIdx.x], emptying_arrivals);
+  }
+};
+
+struct TileControl {
+  RingBarriers<TileTuning::kMaxStages> stages;
+  RingBarriers<2> outputs;
+  Tile tiles[kTileSlots];
+  Tile outgoing[2];                                   // the tile in each output buffer
+  uint32_t square_amaxes[kTile / 8][kTile / BQ_RUN];  // by group of 8 lines, and run
+};
+
+struct TilePlan {
+  int64_t blocks;
+  int wave;   // thread blocks that run at once
+  int taper;  // see tiles_per_block; 0 for waves that are all alike
+  int least_tiles;
+  int stages;
+  int output_buffers;  // with two, a tile is encoded while the last one is being stored
+  int band;
+  int shared_bytes;  // the stages, then the output buffers
+  bool starts_early;
+  bool tma_loads;
+  bool tma_stores[2];
+  bool prefetches_scales[2];
+
+  // The tiles that each block of a wave takes, when this many are left. Waves get shorter, so that
+  // faster multiprocessors take more of them and all finish together.
+  __host__ __device__ int64_t tiles_per_block(int64_t left) const {
+    if (!taper) return least_tiles;
+    return bq_max(uint32_t(bq_min(bq_max(left, 0), INT32_MAX)) / uint32_t(wave * taper),
+                  least_tiles);
+  }
+};
+
+struct TileArguments : EncoderArguments {
+  TilePlan plan;
+  float *amax_targets[2];  // for measuring
+  CUtensorMap input_maps[BQ_MOST_STAGED];
+  CUtensorMap code_maps[2];
+
+  explicit TileArguments(const bq_job &job) : EncoderArguments(job), plan(), amax_targets() {}
+};
+
+// A place in a ring of buffers.
+struct RingCursor {
+  int index = 0;
+  uint32_t parity = 0;
+
+  BQ_DEVICE void advance(int size) {
+    if (++index == size) index = 0, parity ^= 1;
+  }
+};
+
+}  // namespace bq

@@ -1,7 +1,0 @@
-// Compiled kernels, kept on disk from one process to the next.
-#pragma once
-
-#include "nvrtc.h"
-
-// The machine code of a generated source, from the disk cache or else from NVRTC.
-BQ_EXTERN bq_status bq_obtain_code(const char *source, int32_t capability, bq_bytes *code);

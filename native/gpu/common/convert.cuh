@@ -1,0 +1,227 @@
+// Sixteen scaled values to their codes: the only code that differs between GPU generations.
+//
+// The values come from float arithmetic, whose only NaN on these cards is the positive one. So a
+// value's top bit is always its code's sign.
+#pragma once
+
+#include "gpu/common/math.cuh"
+
+namespace bq {
+
+// The codes of one run, lowest first: nibbles in two words for FP4, and otherwise bytes.
+struct Codes {
+  uint32_t words[4];
+};
+
+// Byte kByte of each of four words.
+template <int kByte>
+BQ_DEVICE uint32_t gather_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  constexpr uint32_t pair = kByte | (kByte + 4) << 4;
+  return __byte_perm(__byte_perm(a, b, pair), __byte_perm(c, d, pair), 0x5410);
+}
+
+// Four FP6 codes in a word's bytes, as its low 24 bits.
+BQ_DEVICE uint32_t squeeze_fp6(uint32_t bytes) {
+  const uint32_t pairs = (bytes & 0x003F003F) | (bytes >> 2 & 0x0FC00FC0);
+  return (pairs & 0xFFF) | (pairs >> 4 & 0xFFF000);
+}
+
+// From a code in each byte.
+template <int kElement>
+BQ_DEVICE Codes codes_of_bytes(Codes bytes) {
+  if (bq_format_of(kElement).bits != 4) return bytes;
+  const auto pairs = [&](int index) { return bytes.words[index] | bytes.words[index] >> 4; };
+  return {{__byte_perm(pairs(0), pairs(1), 0x6420), __byte_perm(pairs(2), pairs(3), 0x6420)}};
+}
+
+// The run as it is stored: 2, 3 or 4 words.
+BQ_DEVICE Codes packed(Codes codes, int bits) {
+  if (bits != 6) return codes;
+  uint32_t triples[4];
+#pragma unroll
+  for (int i = 0; i < 4; i++) triples[i] = squeeze_fp6(codes.words[i]);
+  return {{__byte_perm(triples[0], triples[1], 0x4210), __byte_perm(triples[1], triples[2], 0x5421),
+           __byte_perm(triples[2], triples[3], 0x6542), 0}};
+}
+
+// ---- E2M1 ----
+
+// The two fast E2M1 converters take values times this. E2M1's subnormals then lie on those of
+// float16 and E5M2, in whose top byte bits 1 to 3 are the magnitude code.
+constexpr float kE2m1Shrink = 0x1p-14f;
+
+// From two words whose bytes each hold a code in bits 1 to 4 and nothing else.
+BQ_DEVICE uint32_t eight_nibbles(uint32_t first, uint32_t second) {
+  return __byte_perm(first * 0x88, second * 0x88, 0x7531);
+}
+
+// Truncated to float16, a value is its code with nine fraction bits: all that the rounding needs.
+BQ_DEVICE Codes stochastic_e2m1(const float (&shrunk)[BQ_RUN], const uint32_t (&random)[4]) {
+  constexpr uint32_t kSixes = 0x0E000E00;
+  uint32_t pairs[4];
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    uint32_t sums[2];
+#pragma unroll
+    for (int j = 0; j < 2; j++) {
+      const float *pair = shrunk + 4 * i + 2 * j;
+      const uint32_t fractions = __byte_perm(random[i], 0x80, j ? 0x3424 : 0x1404) >> 7;  // 2r + 1
+      sums[j] = ptx::clamp_f16x2(ptx::two_f16_toward_zero(pair[0], pair[1]), kSixes) + fractions;
+    }
+    // As in eight_nibbles, but the signs are in bit 7.
+    const uint32_t tops = __byte_perm(sums[0], sums[1], 0x7531);
+    pairs[i] = (tops & 0x0E0E0E0E) * 0x88 + (tops & 0x80808080) * 0x11;
+  }
+  return {{__byte_perm(pairs[0], pairs[1], 0x7531), __byte_perm(pairs[2], pairs[3], 0x7531)}};
+}
+
+#if defined(BQ_HAS_FP8_CONVERSION) && !defined(BQ_HAS_MX_CONVERSION)
+#define BQ_HAS_QUICK_E2M1 1
+
+// Rounds to nearest with multiply-adds alone, since comparisons run at half their rate. Magnitudes
+// must be below 7. The signs are those of the packed 16-bit `inputs`. Returns false for a NaN.
+//
+// Times 2^19, a^2 + 12.375 has a last bit worth 1/2 below a = 1.9, 1 below 4.43 and 2 beyond, and
+// around both changes either step gives the same code. So taking a from it rounds a to the grid.
+// At a tie the bias is exact and even, so the tie goes to even.
+BQ_DEVICE bool quick_nearest_e2m1(const float (&shrunk)[BQ_RUN], const uint32_t *inputs,
+                                  Codes &codes) {
+  constexpr float kOffset = 12.375f * kE2m1Shrink * kE2m1Shrink, kGain = 0x1p19f / kE2m1Shrink;
+  uint32_t bytes[4], all_magnitudes = 0;
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    float rounded[4];
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+      const float a = fabsf(shrunk[4 * i + j]), bias = __fmaf_rn(a, a, kOffset);
+      rounded[j] = __fmaf_rn(bias, kGain, -__fmaf_rn(bias, kGain, -a));
+    }
+    const uint32_t magnitudes = ptx::four_e5m2(rounded);
+    all_magnitudes |= magnitudes;
+    bytes[i] =
+        magnitudes | (ptx::permute_bytes(inputs[2 * i], inputs[2 * i + 1], 0xFDB9) & 0x10101010);
+  }
+  codes = {{eight_nibbles(bytes[0], bytes[1]), eight_nibbles(bytes[2], bytes[3])}};
+  return (all_magnitudes & 0x10101010) == 0;
+}
+#endif
+
+BQ_DEVICE uint32_t eight_nearest_e2m1(const float *values) {
+#ifdef BQ_HAS_MX_CONVERSION
+  return ptx::eight_e2m1(values);
+#else
+  uint32_t nibbles = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; i--) {
+    nibbles = __funnelshift_l(__float_as_uint(values[i]), nibbles, 1);
+    nibbles = nibbles * 8 + bq_biased_e2m1_magnitude(fminf(fabsf(values[i]), 6.0f));
+  }
+  // Of the eight biases, only the last two have not been shifted out.
+  return nibbles - __float_as_uint(BQ_INTEGER_BIAS) * 0x11;
+#endif
+}
+
+// ---- Every format ----
+
+BQ_DEVICE uint32_t four_nearest(int element, const float *values) {
+  const bq_format format = bq_format_of(element);
+  float clamped[4];
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    const float lowest = format.twos_complement ? -2.0f : -format.max_value;
+    clamped[i] = fmaxf(fminf(values[i], format.max_value), lowest);
+  }
+#ifdef BQ_HAS_MX_CONVERSION
+  if (element == BQ_E2M3) return ptx::four_e2m3(values);
+  if (element == BQ_E3M2) return ptx::four_e3m2(values);
+#endif
+#ifdef BQ_HAS_FP8_CONVERSION
+  if (element == BQ_E4M3) return ptx::four_e4m3(values);
+  if (element == BQ_E5M2) return ptx::four_e5m2(values);
+  if (element == BQ_E2M3 || element == BQ_E3M2) {
+    // An FP6 grid is the lowest part of the FP8 grid with as many mantissa bits.
+    const bq_format wider = bq_format_of(element == BQ_E2M3 ? BQ_E4M3 : BQ_E5M2);
+#pragma unroll
+    for (float &value : clamped) value *= bq_power_of_two(wider.min_exponent - format.min_exponent);
+    const uint32_t bytes = element == BQ_E2M3 ? ptx::four_e4m3(clamped) : ptx::four_e5m2(clamped);
+    return (bytes & 0x1F1F1F1F) | (bytes >> 2 & 0x20202020);
+  }
+#endif
+  uint32_t codes[4];
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    // A sum with this bias holds the integer in its low byte, in two's complement.
+    codes[i] = element == BQ_INT8 ? __float_as_uint(__fmaf_rn(clamped[i], 64.0f, 0x1.8p23f))
+                                  : bq_encode_nearest(format, values[i]);
+  }
+  return gather_bytes<0>(codes[0], codes[1], codes[2], codes[3]);
+}
+
+template <int kElement>
+BQ_DEVICE Codes nearest_codes(const float (&values)[BQ_RUN]) {
+  Codes codes = {};
+  if constexpr (kElement == BQ_E2M1) {
+#pragma unroll
+    for (int i = 0; i < 2; i++) codes.words[i] = eight_nearest_e2m1(values + 8 * i);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; i++) codes.words[i] = four_nearest(kElement, values + 4 * i);
+    codes = codes_of_bytes<kElement>(codes);
+  }
+  return codes;
+}
+
+// The magnitude code in the top byte. With the format's subnormals moved onto float32's, a float's
+// bits are its code in fixed point, and adding the random fraction carries into the code.
+template <int kElement>
+BQ_DEVICE uint32_t stochastic_magnitude(float value, uint32_t random_word, int random_byte) {
+  const bq_format format = bq_format_of(kElement);
+  const float clamped = format.has_nan ? ptx::min_keeping_nan(fabsf(value), format.max_value)
+                                       : fminf(fabsf(value), format.max_value);
+  uint32_t fixed = __float_as_uint(__fmul_rz(clamped, bq_power_of_two(-126 - format.min_exponent)));
+  if (format.has_nan) fixed = min(fixed, 0x7Fu << (23 - format.mantissa_bits));
+  const uint32_t fraction =
+      __byte_perm(random_word, 0x80, 0x5045 | random_byte << 8);  // 00 r 80 00
+  return fixed * (2u << format.mantissa_bits) + fraction;
+}
+
+template <int kElement>
+BQ_DEVICE uint32_t four_stochastic(const float *values, uint32_t random) {
+  const bq_format format = bq_format_of(kElement);
+  uint32_t codes[4], signs[4];
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    signs[i] = __float_as_uint(values[i]);
+    codes[i] = format.twos_complement
+                   ? bq_encode_stochastic(format, values[i], random >> 8 * i & 0xFF)
+                   : stochastic_magnitude<kElement>(values[i], random, i);
+  }
+  if (format.twos_complement) return gather_bytes<0>(codes[0], codes[1], codes[2], codes[3]);
+  const uint32_t top_bytes = gather_bytes<3>(signs[0], signs[1], signs[2], signs[3]);
+  return gather_bytes<3>(codes[0], codes[1], codes[2], codes[3]) |
+         (top_bytes >> (8 - format.bits) & 0x01010101 * bq_sign_code(format));
+}
+
+// E2M1 values come times kE2m1Shrink.
+template <int kElement>
+BQ_DEVICE Codes stochastic_codes(const float (&values)[BQ_RUN], const uint32_t (&random)[4]) {
+  if constexpr (kElement == BQ_E2M1) {
+    return stochastic_e2m1(values, random);
+  } else {
+    Codes codes;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      codes.words[i] = four_stochastic<kElement>(values + 4 * i, random[i]);
+    return codes_of_bytes<kElement>(codes);
+  }
+}
+
+// Adding all ones to a magnitude carries into the sign's place unless the magnitude is zero.
+BQ_DEVICE void clear_negative_zeros(Codes &codes, bq_format format) {
+  const uint32_t magnitudes =
+      (format.bits == 4 ? 0x11111111 : 0x01010101) * (bq_sign_code(format) - 1);
+#pragma unroll
+  for (uint32_t &word : codes.words) word &= ((word & magnitudes) + magnitudes) | magnitudes;
+}
+
+}  // namespace bq

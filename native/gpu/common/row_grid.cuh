@@ -1,0 +1,61 @@
+// Spreads a matrix of items over threads without a division: a thread takes the same item of
+// a few consecutive lines, and a thread block takes a power of two of items across.
+#pragma once
+
+#include "core/geometry.h"
+#include "gpu/common/ptx.cuh"
+#include "gpu/plan/tuning.h"
+
+#ifndef __CUDACC_RTC__
+#include "gpu/runtime/device.h"
+#endif
+
+namespace bq {
+
+class RowGrid {
+ public:
+#ifndef __CUDACC_RTC__
+  // Each `group` of items, a power of two, stays in neighbouring lanes.
+  RowGrid(int64_t lines, int64_t items, int lines_each, int group = 1) {
+    // The widest block that leaves few threads idle at the end of a line.
+    const auto idle = [&] { return bq_round_up(items, 1 << shift_) - items; };
+    shift_ = __builtin_ctz(RowTuning::kThreads);
+    while (1 << shift_ > group && idle() > items / 16 && (shift_ > 3 || idle() >= items)) shift_--;
+    across_ = bq_max(bq_ceil_div(items, 1 << shift_), 1);
+    down_ = items ? bq_max(bq_ceil_div(lines, lines_each * (RowTuning::kThreads >> shift_)), 1) : 1;
+  }
+#endif
+
+  // Both may lie past the matrix.
+  BQ_DEVICE int64_t item() const {
+    return (int64_t{blockIdx.x} << shift_) + (threadIdx.x & ((1 << shift_) - 1));
+  }
+  BQ_DEVICE int64_t first_line(int lines_each) const {
+    const uint32_t down = blockIdx.z * gridDim.y + blockIdx.y;
+    return (uint64_t{down} * (RowTuning::kThreads >> shift_) + (threadIdx.x >> shift_)) *
+           lines_each;
+  }
+
+#ifndef __CUDACC_RTC__
+  template <class Kernel, class Arguments>
+  bq_status launch(Kernel kernel, const bq_context &context, const Arguments &arguments) const {
+    constexpr int64_t kMostDown = 65535;  // in each of y and z
+    const int64_t layers = bq_ceil_div(down_, kMostDown);
+    BQ_REQUIRE(across_ <= INT32_MAX && layers <= kMostDown,
+               "the matrix is too large for one launch");
+    const dim3 grid(across_, bq_ceil_div(down_, layers), layers);
+    return bq::launch(kernel, context, grid, RowTuning::kThreads, arguments);
+  }
+#endif
+
+ private:
+  int shift_;
+  int64_t across_, down_;
+};
+
+// From one line's scale to the next line's, for the lines of one thread: a divisor of 8.
+inline int64_t scale_step(const bq_geometry &g) {
+  return g.scale_line_shift ? 0 : bq_scale_index(&g, 1, 0);
+}
+
+}  // namespace bq

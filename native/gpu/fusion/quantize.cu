@@ -1,0 +1,163 @@
+// The launches of a fused quantization: the plain kernels' own, with a prologue, and then dbias.
+#include "gpu/casts/amax_rows.cuh"
+#include "gpu/casts/quantize_rows.cuh"
+#include "gpu/casts/tile/launch.h"
+#include "gpu/fusion/prologue.cuh"
+#include "gpu/jit/kernel_cache.h"
+
+namespace bq {
+namespace {
+
+static_assert(BQ_ROW_THREADS == RowTuning::kThreads && BQ_TILE_THREADS == TileTuning::kThreads &&
+                  BQ_TILE_SIZE == kTile,
+              "plans report the kernels' shapes");
+static_assert(InputLayout<BQ_FLOAT16>::kBytes <= BQ_STAGED_BYTES(2) &&
+                  InputLayout<BQ_FLOAT32>::kBytes <= BQ_STAGED_BYTES(4),
+              "the scheduler counts on these");
+
+constexpr int kSumThreads = 32, kBandsInFlight = 32;
+
+struct SumArguments {
+  bq_job job;
+  const float *band_sums;
+  float *dbias;
+};
+
+// A thread adds up one column of one member. The order is fixed, so only its loads overlap.
+__global__ void __launch_bounds__(kSumThreads)
+    sum_bands_kernel(const __grid_constant__ SumArguments arguments) {
+  const bq_job &job = arguments.job;
+  if (bq_is_noop(&job.options) || sizes_were_refused(job)) return;
+  const int64_t width = bq_dbias_width(&job),
+                count = width * (job.grouped ? job.groups.members : 1);
+  for (int64_t item = int64_t{blockIdx.x} * kSumThreads + threadIdx.x; item < count;
+       item += int64_t{gridDim.x} * kSumThreads) {
+    const int64_t index = item / width;
+    const bq_member member = job.grouped ? bq_member_table(&job)[index] : bq_whole_member(&job);
+    const float *next =
+        arguments.band_sums + bq_first_band(&job, index, &member) * width + item % width;
+    float sum = 0.0f;
+    for (int64_t left = bq_ceil_div(member.rows, BQ_DBIAS_BAND); left > 0; left -= kBandsInFlight) {
+      float sums[kBandsInFlight];
+#pragma unroll
+      for (int i = 0; i < kBandsInFlight; i++, next += width) sums[i] = i < left ? *next : 0.0f;
+#pragma unroll
+      for (const float of_band : sums) sum += of_band;
+    }
+    arguments.dbias[item] = sum;
+  }
+}
+
+PrologueArguments prologue_of(const bq_fused_job &job) {
+  const bq_sources &sources = job.sources;
+  PrologueArguments prologue{};
+  for (int axis = 1; axis < sources.rank - 1; axis++)
+    prologue.by_size[axis] = Divider(sources.shape[axis]);
+  for (int input = 0; input < sources.input_count; input++) {
+    const int bytes = bq_dtype_bytes(sources.inputs[input].dtype);
+    prologue.spans[input] = span_of(sources, input, bytes, sources.rank - 1);
+    for (int axis = 0; axis < sources.rank - 1; axis++)
+      prologue.strides[input][axis] = sources.inputs[input].strides[axis] * bytes;
+  }
+  prologue.by_pitch = Divider(job.cast.x.pitch);
+  memcpy(prologue.scalars, sources.scalars, sizeof sources.scalars);
+  prologue.band_sums = job.band_sums;
+  return prologue;
+}
+
+StagedMatrices staged_inputs(const bq_fused_job &job, const bq_schedule &schedule) {
+  StagedMatrices staged{};
+  for (int input = 0; input < job.sources.input_count; input++) {
+    if (schedule.access[input] != BQ_ACCESS_STAGED) continue;
+    const bq_input &given = job.sources.inputs[input];
+    bq_matrix &matrix = staged.list[staged.count++] = job.cast.x;
+    matrix.data = const_cast<void *>(given.data);
+    matrix.pitch = given.strides[0] * bq_dtype_bytes(given.dtype);
+  }
+  return staged;
+}
+
+class FusedCall {
+ public:
+  FusedCall(const bq_context &context, const bq_fused_job &job, const bq_schedule &schedule)
+      : context_(context),
+        plan_(schedule.plan),
+        cast_(job.cast),
+        prologue_(prologue_of(job)),
+        staged_(staged_inputs(job, schedule)),
+        has_dbias_(job.dbias) {
+    cast_.options.plan = &plan_;
+  }
+
+  bq_status measure(void *kernel, float *const (&targets)[2]) const {
+    if (bq_measures_through_tiles(&cast_)) return through_tiles(kernel, targets);
+    const Fused<MeasureArguments> arguments = {
+        measure_arguments(cast_.x, cast_.options, targets[0], targets[1]), prologue_};
+    const dim3 grid = measure_grid(context_, arguments.base, (plan_.chunks_per_thread + 1) / 2);
+    return launch(taking(arguments, kernel), context_, grid, RowTuning::kThreads, arguments);
+  }
+
+  bq_status quantize(void *kernel) const {
+    if (plan_.kernel == BQ_PLAN_TILES) return through_tiles(kernel, nullptr);
+    const Fused<RowArguments> arguments = {row_arguments(cast_, plan_.chunks_per_thread / 2),
+                                           prologue_};
+    return arguments.base.grid.launch(taking(arguments, kernel), context_, arguments);
+  }
+
+ private:
+  template <class Arguments>
+  static auto taking(const Arguments &, void *kernel) -> void (*)(Arguments) {
+    return reinterpret_cast<void (*)(Arguments)>(kernel);
+  }
+
+  bq_status through_tiles(void *kernel, float *const *targets) const {
+    Fused<TileArguments> arguments = {TileArguments(cast_), prologue_};
+    if (targets) memcpy(arguments.base.amax_targets, targets, sizeof arguments.base.amax_targets);
+    // If nothing is loaded ahead, one stage is enough, and dbias relies on that.
+    const TileBudget budget = {staged_.count ? TileTuning::kStages : 1, fused_blocks(cast_.x.dtype),
+                               has_dbias_ ? kPartialSumBytes : 0};
+    plan_tiles(card(context_.device), TileMode::kPersistentTma, !targets, staged_, arguments.base,
+               budget);
+    const TilePlan &plan = arguments.base.plan;
+    if (staged_.count && !plan.tma_loads)
+      return bq_fail(BQ_DEVICE_ERROR, "CUDA refused the tensor map of an input");
+    return launch(taking(arguments, kernel), context_, strided_grid(plan.blocks),
+                  TileTuning::kThreads, arguments, plan.shared_bytes, plan.starts_early);
+  }
+
+  const bq_context &context_;
+  const bq_plan &plan_;
+  bq_job cast_;
+  const PrologueArguments prologue_;
+  const StagedMatrices staged_;
+  const bool has_dbias_;
+};
+
+}  // namespace
+
+bq_status quantize_fused(const bq_context &context, const bq_fused_job &job,
+                         const bq_plan *wanted) {
+  const bq_card described = description_of(context.device);
+  bq_schedule schedule;
+  BQ_TRY(bq_schedule_fused(&described, &job, wanted, &schedule));
+  // Both are loaded first, so that nothing has been written if either fails.
+  void *kernels[2] = {};
+  for (int measures = 0; measures < 2; measures++) {
+    bq_variant variant;
+    if (bq_quantize_variant(&job, &schedule, measures, &variant))
+      BQ_TRY(load_kernel(context.device, variant, &kernels[measures]));
+  }
+  if (job.prepares) return BQ_OK;
+
+  const FusedCall call(context, job, schedule);
+  float *targets[2];
+  BQ_TRY(set_up(context, job.cast, targets));
+  if (kernels[1]) BQ_TRY(call.measure(kernels[1], targets));
+  BQ_TRY(call.quantize(kernels[0]));
+  if (!job.dbias) return BQ_OK;
+  const int64_t sums = bq_dbias_width(&job.cast) * (job.cast.grouped ? job.cast.groups.members : 1);
+  return launch(sum_bands_kernel, context, strided_grid(bq_ceil_div(sums, kSumThreads)),
+                kSumThreads, SumArguments{job.cast, job.band_sums, job.dbias});
+}
+
+}  // namespace bq

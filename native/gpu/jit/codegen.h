@@ -1,0 +1,41 @@
+// The source of a fused kernel, which is made from validated numbers alone.
+#pragma once
+
+#include "gpu/jit/nvrtc.h"
+#include "gpu/plan/plan.h"
+
+// All that a compiled kernel depends on but the card, and so the key of the caches. It has no
+// padding, and what does not apply is zero.
+typedef struct bq_variant {
+  int32_t traversal;
+  bq_plan plan;
+  int32_t dtype;
+  int32_t input_count;
+  int32_t dtypes[BQ_MAX_INPUTS];
+  int32_t access[BQ_MAX_INPUTS];
+  // For quantization
+  bq_recipe recipe;
+  int32_t stochastic;
+  int32_t uses;  // bq_use bits
+  int32_t rank;
+  int32_t same_rows;  // a bit for each input that is broadcast down the rows
+  int32_t whole_runs;
+  int32_t writes_result;
+  int32_t writes_dbias;
+  bq_program program;  // last, so that its unused instructions can be left out of a key
+} bq_variant;
+
+BQ_INLINE size_t bq_variant_bytes(const bq_variant *variant) {
+  return sizeof *variant - (BQ_MAX_INSTRUCTIONS - variant->program.length) * sizeof(bq_instruction);
+}
+
+BQ_EXTERN void bq_transpose_variant(const bq_transpose_job *job, const bq_schedule *schedule,
+                                    bq_variant *variant);
+
+// The kernel that quantizes, or that of the amax pass. False if the job has no such pass.
+BQ_EXTERN bool bq_quantize_variant(const bq_fused_job *job, const bq_schedule *schedule,
+                                   bool measures, bq_variant *variant);
+
+// Machine code with one kernel, named "fused".
+BQ_EXTERN bq_status bq_code_of_variant(const bq_variant *variant, int32_t capability,
+                                       bq_bytes *code);

@@ -1,0 +1,105 @@
+// Makes a kernel of the macros that generate.c defines. Only NVRTC compiles this file.
+#pragma once
+
+#include "gpu/common/math.cuh"
+#include "gpu/plan/choices.h"
+
+// After the lane vocabulary.
+#include "math/expression.h"
+
+namespace bq {
+
+constexpr bq_plan kPlan = BQ_PLAN;
+
+struct Expression {
+  static constexpr bool kIsCopy = false, kWholeRuns = BQ_WHOLE_RUNS;
+  static constexpr bool kWritesResult = BQ_WRITES_RESULT, kWritesDbias = BQ_WRITES_DBIAS;
+  static constexpr int kInputs = BQ_INPUT_COUNT, kRank = BQ_RANK, kSameRows = BQ_SAME_ROWS;
+  static constexpr int kDtype = BQ_DTYPE, kElementBytes = kDtype == BQ_FLOAT32 ? 4 : 2;
+  static constexpr int kChunks = kPlan.chunks_per_thread;
+
+  static constexpr int dtype(int input) {
+    constexpr int kDtypes[] = BQ_DTYPES;
+    return kDtypes[input];
+  }
+  static constexpr int bytes(int input) { return dtype(input) == BQ_FLOAT32 ? 4 : 2; }
+  static constexpr int access(int input) {
+    constexpr int kAccesses[] = BQ_ACCESSES;
+    return kAccesses[input];
+  }
+  static BQ_DEVICE float evaluate(const float *inputs, const float *scalars) { BQ_PROGRAM }
+};
+
+}  // namespace bq
+
+#define BQ_KERNEL(Arguments, ...)                           \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) \
+      fused(const __grid_constant__ Arguments arguments)
+
+using namespace bq;
+
+#if BQ_TRAVERSAL == BQ_TRANSPOSE_TILES
+
+#include "gpu/fusion/transpose.cuh"
+BQ_KERNEL(TransposeArguments, kPlan.threads) { transpose_tile<Expression>(arguments); }
+
+#elif BQ_TRAVERSAL == BQ_TRANSPOSE_GATHER
+
+#include "gpu/fusion/transpose.cuh"
+BQ_KERNEL(TransposeArguments, kPlan.threads) { gather<Expression>(arguments); }
+
+#else
+
+#include "gpu/fusion/prologue.cuh"
+
+constexpr int kDtype = Expression::kDtype;
+
+constexpr bool is_pinned(const bq_recipe &a) {
+  constexpr bq_recipe b = BQ_PINNED_RECIPE;
+  return a.element == b.element && a.block == b.block && a.scale_rule == b.scale_rule &&
+         a.square == b.square && a.tensor_rule == b.tensor_rule && a.apply == b.apply &&
+         a.min_scale == b.min_scale && a.zero_scale == b.zero_scale && a.ties == b.ties &&
+         a.zero_sign == b.zero_sign && a.work_dtype == b.work_dtype && a.non_finite == b.non_finite;
+}
+static_assert(sizeof(bq_recipe) == 13 * 4, "is_pinned compares every field");
+
+// The encoder has shortcuts for its presets.
+#define BQ_MATCH(name, fields) is_pinned(fields) ? name:
+constexpr int kPreset = BQ_PRESETS(BQ_MATCH) kAnyRecipe;
+
+#if BQ_TRAVERSAL == BQ_QUANTIZE_ROWS
+
+#include "gpu/casts/quantize_rows.cuh"
+BQ_KERNEL(Fused<RowArguments>, RowTuning::kThreads) {
+  const Prologue<Expression> prologue(arguments.prologue, arguments.base.job.x);
+  quantize_runs<kDtype, kPreset, BQ_IS_STOCHASTIC, Expression::kChunks / 2>(arguments.base,
+                                                                            prologue);
+}
+
+#elif BQ_TRAVERSAL == BQ_QUANTIZE_TILES
+
+#include "gpu/casts/quantize_tiles.cuh"
+BQ_KERNEL(Fused<TileArguments>, TileTuning::kThreads, fused_blocks(kDtype)) {
+  const Prologue<Expression> prologue(arguments.prologue, arguments.base.job.x);
+  if (!may_use(BQ_USE_GROUPS)) __builtin_assume(!arguments.base.job.grouped);
+  quantize_each_tile<kDtype, kPreset, BQ_IS_STOCHASTIC>(arguments.base, prologue);
+}
+
+#elif BQ_TRAVERSAL == BQ_MEASURE_ROWS
+
+#include "gpu/casts/amax_rows.cuh"
+BQ_KERNEL(Fused<MeasureArguments>, RowTuning::kThreads) {
+  const Prologue<Expression> prologue(arguments.prologue, arguments.base.x);
+  measure_runs<kDtype, (Expression::kChunks + 1) / 2>(arguments.base, prologue);
+}
+
+#else
+
+#include "gpu/casts/amax_tiles.cuh"
+BQ_KERNEL(Fused<TileArguments>, TileTuning::kThreads, fused_blocks(kDtype)) {
+  const Prologue<Expression> prologue(arguments.prologue, arguments.base.job.x);
+  measure_each_tile<kDtype>(arguments.base, prologue);
+}
+
+#endif
+#endif

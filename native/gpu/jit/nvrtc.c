@@ -1,0 +1,130 @@
+#define _POSIX_C_SOURCE 200809L
+#include "gpu/jit/nvrtc.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define LIBRARY_NAME "libnvrtc.so.13"
+
+enum { MAX_HEADERS = 128 };
+
+// These are declared here so that the library builds without a CUDA toolkit. Zero is success.
+typedef struct nvrtc {
+  int (*create)(void **program, const char *source, const char *name, int headers,
+                const char *const *texts, const char *const *names);
+  int (*compile)(void *program, int count, const char *const *options);
+  int (*log_size)(void *program, size_t *size);
+  int (*log)(void *program, char *log);
+  int (*code_size)(void *program, size_t *size);
+  int (*code)(void *program, char *code);
+  int (*destroy)(void **program);
+} nvrtc;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static nvrtc loaded;
+static char package_directory[PATH_MAX];
+
+bq_status bq_set_nvrtc_directory(const char *directory) {
+  BQ_REQUIRE(directory && strlen(directory) < sizeof package_directory,
+             "directory is null or too long; expected a path");
+  pthread_mutex_lock(&lock);
+  strcpy(package_directory, directory);
+  pthread_mutex_unlock(&lock);
+  return BQ_OK;
+}
+
+// NVRTC opens its built-ins by name alone, which finds them off the loader's path only if they
+// are open already.
+static void *open_with_builtins(const char *path) {
+  void *library = dlopen(path, RTLD_NOW);
+  int (*version)(int *, int *) = NULL, major, minor;
+  if (library) *(void **)&version = dlsym(library, "nvrtcVersion");
+  const char *slash = strrchr(path, '/');
+  if (slash && version && !version(&major, &minor)) {
+    char builtins[PATH_MAX + 64];
+    snprintf(builtins, sizeof builtins, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - path),
+             path, major, minor);
+    dlopen(builtins, RTLD_NOW);
+  }
+  return library;
+}
+
+static void *open_in(const char *root, const char *below) {
+  char path[PATH_MAX + 64];
+  if (!root || !root[0]) return NULL;
+  snprintf(path, sizeof path, "%s%s/" LIBRARY_NAME, root, below);
+  return open_with_builtins(path);
+}
+
+static void *search(void) {
+  void *library = open_in(package_directory, "");
+  if (!library) library = open_in(getenv("CUDA_HOME"), "/lib64");
+  if (!library) library = open_with_builtins(LIBRARY_NAME);
+  return library ? library : open_in("/usr/local/cuda", "/lib64");
+}
+
+static bq_status load(void) {
+  if (loaded.create) return BQ_OK;
+  const char *chosen = getenv("BLOCKQUANT_NVRTC");
+  const bool is_chosen = chosen && chosen[0];
+  void *library = is_chosen ? open_with_builtins(chosen) : search();
+  nvrtc found;
+#define FIND(field, name) (*(void **)&found.field = dlsym(library, name))
+  if (library && FIND(create, "nvrtcCreateProgram") && FIND(compile, "nvrtcCompileProgram") &&
+      FIND(log_size, "nvrtcGetProgramLogSize") && FIND(log, "nvrtcGetProgramLog") &&
+      FIND(code_size, "nvrtcGetCUBINSize") && FIND(code, "nvrtcGetCUBIN") &&
+      FIND(destroy, "nvrtcDestroyProgram")) {
+    loaded = found;
+    return BQ_OK;
+  }
+#undef FIND
+  return bq_fail(BQ_UNSUPPORTED,
+                 "a fused call on a GPU needs NVRTC, and %s%.150s could not be loaded; run `pip "
+                 "install 'nvidia-cuda-nvrtc==13.*'`, install the CUDA 13 toolkit, or set "
+                 "BLOCKQUANT_NVRTC to the library's path",
+                 is_chosen ? "BLOCKQUANT_NVRTC=" : "", is_chosen ? chosen : LIBRARY_NAME);
+}
+
+static bq_status refuse(void *program, int error, int32_t capability) {
+  size_t size = 0;
+  char *log = program && !loaded.log_size(program, &size) ? calloc(size + 1, 1) : NULL;
+  if (log) loaded.log(program, log);
+  const bq_status status = bq_fail(BQ_UNSUPPORTED, "NVRTC failed for sm_%d with error %d: %s",
+                                   capability, error, log ? log : "");
+  free(log);
+  return status;
+}
+
+bq_status bq_nvrtc_compile(const char *source, int32_t capability, bq_bytes *code) {
+  pthread_mutex_lock(&lock);
+  const bq_status found = load();
+  pthread_mutex_unlock(&lock);
+  BQ_TRY(found);
+
+  const char *names[MAX_HEADERS], *texts[MAX_HEADERS], *at = (const char *)bq_embedded_sources;
+  int count = 0;
+  for (const char *end = at + bq_embedded_size; at < end && count < MAX_HEADERS; count++) {
+    names[count] = at, at += strlen(at) + 1;
+    texts[count] = at, at += strlen(at) + 1;
+  }
+  // Blackwell's conversion instructions exist only in its "a" targets.
+  char target[40];
+  snprintf(target, sizeof target, "--gpu-architecture=sm_%d%s", capability,
+           capability >= 100 ? "a" : "");
+  const char *const options[] = {target, BQ_NVRTC_OPTIONS};
+
+  void *program = NULL;
+  *code = (bq_bytes){0};
+  int error = loaded.create(&program, source, "fused.cu", count, texts, names);
+  if (!error) error = loaded.compile(program, BQ_COUNT(options), options);
+  if (!error) error = loaded.code_size(program, &code->size);
+  if (!error) error = (code->data = malloc(code->size)) ? loaded.code(program, code->data) : -1;
+  const bq_status status = error ? refuse(program, error, capability) : BQ_OK;
+  if (error) free(code->data), *code = (bq_bytes){0};
+  if (program) loaded.destroy(&program);
+  return status;
+}

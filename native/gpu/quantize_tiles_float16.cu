@@ -1,3 +1,0 @@
-#include "quantize_tiles.cuh"
-
-template bq_status bq::launch_quantize_tiles<BQ_FLOAT16>(const bq_context &, const TileArguments &);
