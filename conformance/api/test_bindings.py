@@ -129,8 +129,8 @@ def test_a_remembered_call_owns_no_memory(monkeypatch):
         return array
 
     out = bq.quantize(X, "nvfp4")
-    monkeypatch.setattr(repeats, "remember", remember_as_on_a_gpu)
-    monkeypatch.setattr(repeats, "is_on_gpu", lambda array: True)
+    monkeypatch.setattr(call_cache, "remember", remember_as_on_a_gpu)
+    monkeypatch.setattr(call_cache, "is_on_gpu", lambda array: True)
     monkeypatch.setattr(places.NumpyPlace, "empty", watched_empty)
     bq.quantize(X, "nvfp4", out=out, noop=True)
     assert out not in call_cache._last_calls

@@ -15,7 +15,7 @@ torch = pytest.importorskip("torch")
 
 import blockquant.torch as bt  # noqa: E402
 from blockquant.torch.programs import program_text  # noqa: E402
-from support.torch_results import (
+from support.torch_results import (  # noqa: E402
     assert_same,
     check_one_graph_serves_every_shape,
     compiled,

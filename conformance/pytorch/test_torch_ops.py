@@ -14,7 +14,7 @@ from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import blockquant.torch as bt  # noqa: E402
-from support.torch_results import (
+from support.torch_results import (  # noqa: E402
     assert_same,
     check_one_graph_serves_every_shape,
     compiled,

@@ -20,7 +20,7 @@ class DeviceError(RuntimeError):
 
 def _locate() -> tuple[Path, Path]:
     """The header and the library: beside this file when installed, else in the checkout."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parents[1]
     header, library = package / "blockquant.h", package / "libblockquant.so"
     if not header.exists():
         checkout = package.parents[1]
