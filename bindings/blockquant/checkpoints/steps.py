@@ -16,9 +16,9 @@ from blockquant_spec import Quantized, Recipe
 from .. import casts
 from .._arrays.devices import Device
 from .._io.tensor_files import BAND_BYTES, FLOAT_DTYPES, Entry, StoredTensor
-from ..cli.measurement import is_finite
 from .dialects import GPT_OSS, Layout, QuantizedLayer, scalar_of
 from .inspection import nan_scale_count
+from .measurement import is_finite
 
 Pieces = Iterator[tuple[str, NDArray[Any]]]
 
