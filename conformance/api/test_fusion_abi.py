@@ -79,7 +79,7 @@ def test_the_workspace_is_as_large_as_the_query_says(arrangement, offset):
         check(quantize(outputs, (address, size - 1), groups))
     check(quantize(outputs, (address, size), groups))
     workspace.read()
-    want = np.array([spec.fusion.column_sums(-each) for each in np.split(X, 2, axis=1 - stacked)])
+    want = np.array([spec.fusion.fused.column_sums(-each) for each in np.split(X, 2, axis=1 - stacked)])
     assert_same_bits(stored(D, want.shape), want, "dbias")
 
 

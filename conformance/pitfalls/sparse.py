@@ -230,7 +230,7 @@ def quantize_fused_with_extras(s):
         s.expect_patches(q.unquantized)
         for col in _patch_starts(s.shape[1]):
             strip = np.concatenate([p for corner, p in s.patches.items() if corner[1] == col])
-            want = spec.fusion.column_sums(strip.astype(np.float32))
+            want = spec.fusion.fused.column_sums(strip.astype(np.float32))
             s.expect(window(q.dbias, [col], want.shape), want, f"dbias at {col}")
 
     call = partial(bq.quantize_fused, unchanged, s.x, "mxfp4", dbias=True, unquantized=True)

@@ -1,6 +1,6 @@
 // The entry points of quantization: validate into a job, then dispatch.
 #include "api/check_operands.h"
-#include "api/recipes.h"
+#include "core/recipes.h"
 #include "core/status.h"
 
 static bq_status quantize(const bq_context *context, const bq_recipe *recipe, const bq_matrix *x,

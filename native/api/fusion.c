@@ -3,7 +3,7 @@
 
 #include "api/check_expression.h"
 #include "api/check_operands.h"
-#include "api/recipes.h"
+#include "core/recipes.h"
 #include "core/status.h"
 
 static bq_status note_output(const char *name, void *start, int64_t has, int64_t count,

@@ -1,5 +1,5 @@
 // The named recipes. The spec's recipes.py has the same rows.
-#include "api/recipes.h"
+#include "core/recipes.h"
 
 #include <string.h>
 

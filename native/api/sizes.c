@@ -1,7 +1,7 @@
 // The size queries of quantization.
 #include "api/check_operands.h"
-#include "api/recipes.h"
 #include "core/groups.h"
+#include "core/recipes.h"
 #include "core/status.h"
 
 typedef struct sizes {

@@ -1,7 +1,7 @@
 // The block encoder that every quantize kernel shares. A kernel adds only a traversal.
 #pragma once
 
-#include "api/recipes.h"
+#include "core/recipes.h"
 #include "gpu/common/convert.cuh"
 #include "gpu/common/fragment.cuh"
 #include "gpu/plan/choices.h"

@@ -1,7 +1,7 @@
 // The scales of many blocks at once, one to a lane.
 #pragma once
 
-#include "api/recipes.h"
+#include "core/recipes.h"
 #include "cpu/casts/tiles/access.h"
 #include "math/block_scale.h"
 
