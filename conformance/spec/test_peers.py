@@ -5,9 +5,9 @@ import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
+from blockquant_spec._support.arrays import to_numpy
 from blockquant_spec._support.floats import FLOAT_TYPES
 from blockquant_spec.casts.bit_packing import pack_codes
-from blockquant_spec.oracle.storage import to_numpy
 from support import peers
 from support.cases import nudged, under_each_amax
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ._support.arrays import to_numpy
 from ._support.float_mode import in_default_float_mode
 from .casts.recipes import Recipe
 from .oracle import Report, check, explain
-from .oracle.storage import to_numpy
 from .products.scaled_matmul import ScaledProduct
 
 __all__ = ["assert_conforms", "assert_equal", "assert_within_bound"]

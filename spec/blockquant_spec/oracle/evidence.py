@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._support import cast_arguments
+from .._support.arrays import to_numpy
 from .._support.cast_arguments import GivenScale
 from .._support.floats import ONE, Bytes, Floats
 from ..casts import quantize as casts
@@ -17,7 +18,7 @@ from ..casts.geometry import Geometry
 from ..casts.recipes import Recipe
 from ..casts.scales import TensorScale
 from .hypotheses import Hypothesis
-from .storage import StoredCodes, StoredScales, to_numpy
+from .storage import StoredCodes, StoredScales
 
 ORDINARY_RANGE = (2.0**-100, 2.0**100)
 _CHUNK = 1 << 16  # elements whose temporaries stay in the cache

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .._support import checks
-from .._support.floats import FLOAT_TYPES, Bytes, type_name
+from .._support.arrays import to_numpy
+from .._support.floats import Bytes
 from ..casts.bit_packing import unpack_codes
 from ..casts.formats import ElementFormat
 from ..casts.geometry import Geometry
@@ -48,22 +48,6 @@ NIBBLE_ORDERS = {
     "high_first": "the even element is in the high nibble, not the low one",
     "halves": "byte j of a block holds elements j and j + block/2 (as GGUF does), not neighbours",
 }
-
-
-def to_numpy(argument: str, array: Any) -> tuple[NDArray[Any], str]:
-    """A numpy, torch, CuPy or JAX array on the host, and the name of its own dtype."""
-    if not hasattr(array, "dtype"):
-        raise TypeError(f"{argument} is a {type(array).__name__}; expected an array")
-    checks.element_count(argument, array.shape)
-    name = type_name(array.dtype)
-    if hasattr(array, "detach"):
-        import torch
-
-        array = array.detach().cpu()
-        if name == "bfloat16":
-            return array.view(torch.int16).numpy().view(FLOAT_TYPES[name]), name
-        return (array.view(torch.uint8) if array.element_size() == 1 else array).numpy(), name
-    return np.asarray(array.get() if hasattr(array, "__cuda_array_interface__") else array), name
 
 
 class StoredCodes:

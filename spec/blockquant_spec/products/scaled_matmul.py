@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._support import checks
+from .._support.arrays import to_numpy
 from .._support.float_mode import in_default_float_mode
 from .._support.floats import LARGEST, LEAST_SUBNORMAL, ONE, float_type, with_canonical_nan
 from ..casts import scales
 from ..casts.formats import E4M3
 from ..casts.quantize import scale_matrix
-from ..oracle.storage import to_numpy
 from ..records.quantized import Quantized
 
 Doubles = NDArray[np.float64]

@@ -1,0 +1,38 @@
+"""Brings the arrays of any framework, on any device, to numpy. No framework is imported."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import checks
+from .floats import type_name
+
+# A numpy, torch, CuPy or JAX array. They have no base class in common.
+Array: TypeAlias = Any
+
+
+def to_numpy(argument: str, array: Array) -> tuple[NDArray[Any], str]:
+    """Return an array on the host, and the name of its own dtype. Errors name `argument`.
+
+    Memory that is already on the host is shared. A torch tensor of a one-byte type arrives as
+    uint8, since numpy does not have all of those types.
+    """
+    if not hasattr(array, "dtype"):
+        raise TypeError(f"{argument} is a {type(array).__name__}; expected an array")
+    checks.element_count(argument, array.shape)
+    name = type_name(array.dtype)
+    if hasattr(array, "detach"):
+        torch, tensor = sys.modules["torch"], array.detach().cpu().resolve_neg()
+        if name == "bfloat16":
+            return tensor.view(torch.int16).numpy().view(name), name
+        return (tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor).numpy(), name
+    is_cupy = hasattr(array, "get") and hasattr(array, "__cuda_array_interface__")
+    return np.asarray(array.get() if is_cupy else array), name
+
+
+def host_array(argument: str, values: Array) -> NDArray[Any]:
+    """Return `values` as a numpy array of their own dtype: `np.asarray` for every framework."""
+    array, name = to_numpy(argument, values if hasattr(values, "dtype") else np.asarray(values))
+    return array.view(name) if array.dtype == np.uint8 and name in np.sctypeDict else array
