@@ -1,6 +1,7 @@
 """The executable definition of block-scaled quantization, in numpy and ml_dtypes."""
 
 from ._support.float_mode import default_float_mode
+from ._support.pickles import alias_moved_modules
 
 # The modules round their constants as they load.
 with default_float_mode():
@@ -21,6 +22,8 @@ with default_float_mode():
     from .records.grouped import Grouped
     from .records.int4_weights import Int4Weights
     from .records.quantized import Quantized
+
+alias_moved_modules(__name__)
 
 __version__ = "0.1.0"
 
