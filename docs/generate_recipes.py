@@ -32,7 +32,7 @@ def tables() -> Iterator[str]:
 def comparison(first: spec.Recipe, recipes: list[spec.Recipe]) -> str:
     fields = ["scale_rule", "tensor_rule", "apply"] if first.tensor_rule else ["scale_rule"]
     others = [field for field in _DEFAULTS if field not in (*fields, "name", "element", "block")]
-    head = ["Recipe", *(f"`{each}`" for each in fields), "Other fields", "Scales", "Codes", "SNR"]
+    head = ["Recipe", *(f"`{field}`" for field in fields), "Other fields", "Scales", "Codes", "SNR"]
     rows = []
     names: dict[spec.Recipe, list[str]] = {}
     for recipe in recipes:
@@ -41,12 +41,12 @@ def comparison(first: spec.Recipe, recipes: list[spec.Recipe]) -> str:
     for recipe, listed in names.items():
         q = spec.quantize(X, recipe)
         noise = np.square(spec.dequantize(q) - exact).sum()
-        changed = [each for each in others if getattr(recipe, each) != _DEFAULTS[each]]
+        changed = [field for field in others if getattr(recipe, field) != _DEFAULTS[field]]
         rows.append(
             [
                 listing(listed),
-                *(f"`{getattr(recipe, each)}`" for each in fields),
-                listing(f"{each}={getattr(recipe, each)}" for each in changed),
+                *(f"`{getattr(recipe, field)}`" for field in fields),
+                listing(f"{field}={getattr(recipe, field)}" for field in changed),
                 f"{np.mean(q.scales != reference.scales):.2%}",
                 f"{np.mean(q.codes() != reference.codes()):.2%}",
                 f"{10 * np.log10(np.square(exact).sum() / noise):.2f}",

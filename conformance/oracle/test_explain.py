@@ -254,7 +254,7 @@ def test_damage_is_unexplained_and_located(recipe, where, words):
     q.data[where] ^= np.random.default_rng(1).integers(1, 256, q.data[where].shape, np.uint8)
     r = explained(x, q)
     assert (r.recipes, r.differences, r.nearest) == ([], ["unexplained"], recipe)
-    assert any(words in each for each in r.clusters), r.clusters
+    assert any(words in cluster for cluster in r.clusters), r.clusters
 
 
 @pytest.mark.parametrize("scales", [np.zeros_like, np.flip, lambda s: np.full_like(s, 126)])
@@ -308,7 +308,7 @@ def test_mismatches_past_two_to_the_31():
     wrong[65536:] = True
     assert "past element 2^31" in clusters.locations(wrong, geometry)[0]
     wrong[65000] = True
-    assert not any("2^31" in each for each in clusters.locations(wrong, geometry))
+    assert not any("2^31" in place for place in clusters.locations(wrong, geometry))
 
 
 def test_takes_other_forms_of_the_same_bytes():

@@ -92,7 +92,7 @@ def test_activations_and_derivatives_against_float64(name):
     x = np.linspace(-40, 40, 100_001, dtype=np.float32)
     # A step along the imaginary axis differentiates without cancellation.
     exact = FORMULAS[name](x.astype(np.float64) + 1e-30j)
-    value, slope = (spec.evaluate(getattr(ops, each), x) for each in (name, f"d{name}"))
+    value, slope = (spec.evaluate(getattr(ops, op), x) for op in (name, f"d{name}"))
     np.testing.assert_allclose(value, exact.real, rtol=4e-7, atol=2e-8)
     np.testing.assert_allclose(slope, exact.imag * 1e30, rtol=0, atol=3e-6)
 
@@ -216,7 +216,7 @@ def test_the_spec_and_the_header_agree():
         name.removeprefix("BQ_OP_").lower() for name in dir(lib) if name.startswith("BQ_OP_")
     }
     assert opcodes == {"input", "scalar", "constant", *evaluation.OPERATIONS}
-    used = {each.opcode for each in spec.trace(fusion_cases.any_primitive).instructions}
+    used = {step.opcode for step in spec.trace(fusion_cases.any_primitive).instructions}
     assert used >= set(evaluation.OPERATIONS)
     for module in (tracing, fused_arguments, fusion):
         for name in (name for name in vars(module) if name.startswith(("MAX_", "DBIAS_"))):

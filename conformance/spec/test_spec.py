@@ -20,7 +20,7 @@ from blockquant_spec.casts.layouts import SCALE_LAYOUTS
 from support import cases, strategies
 from support.devices import assert_same_bits
 
-FLOAT_FORMATS = [each for each in spec.FORMATS.values() if not each.twos_complement]
+FLOAT_FORMATS = [element for element in spec.FORMATS.values() if not element.twos_complement]
 GFLOAT_BLOCKS = {
     "mxfp8:ocp": gfloat_formats.format_info_mxfp8_e4m3,
     "mxfp8_e5m2:ocp": gfloat_formats.format_info_mxfp8_e5m2,
@@ -56,7 +56,7 @@ def test_codes_and_rounding_agree_with_ml_dtypes(element):
     np.testing.assert_array_equal(element.decode(codes), codes.view(theirs).astype(np.float32))
     patterns = [cases.all_patterns(dtype).astype(np.float32) for dtype in cases.DTYPES[1:]]
     near_ties = cases.nudged(cases.midpoints(element), 3)
-    x = np.concatenate([each.ravel() for each in (*patterns, near_ties, -near_ties)])
+    x = np.concatenate([values.ravel() for values in (*patterns, near_ties, -near_ties)])
     x = x[np.abs(x) <= element.max_value]
     assert_same_bits(element.encode(x), x.astype(theirs).view(np.uint8), "codes")
 
@@ -162,7 +162,7 @@ def test_layouts_put_each_scale_where_their_formula_says(layout, index):
 def test_mn_major_scales():
     x = cases.random_values((5, 300), cases.FLOAT32, 0)
     linear, q = (
-        spec.quantize(x, "fp8_1x128", scale_layout=each) for each in ("linear", "mn_major")
+        spec.quantize(x, "fp8_1x128", scale_layout=layout) for layout in ("linear", "mn_major")
     )
     np.testing.assert_array_equal(q.scales, np.pad(linear.scales.T, ((0, 0), (0, 3))))
 

@@ -32,7 +32,7 @@ def test_each_e8m0_rule_steps_where_it_says(rule):
     """E4M3's largest value is 1.75 * 2^8. Near 20, a float32 logarithm hides an ulp."""
     x = np.array(AMAXES, np.float32)[:, np.newaxis] * np.float32(2**28)
     q = spec.quantize(x, spec.recipe("mxfp8").replace(scale_rule=rule))
-    assert q.scales.ravel().tolist() == [127 + 20 + each for each in EXPONENTS[rule]]
+    assert q.scales.ravel().tolist() == [127 + 20 + exponent for exponent in EXPONENTS[rule]]
 
 
 def formula(text, tensor_amax, **values):

@@ -104,5 +104,5 @@ E2M1 = ElementFormat("e2m1", 4, 1, 0, 6.0)
 INT8 = ElementFormat("int8", 8, 6, 0, 127 / 64, twos_complement=True)
 
 FORMATS = MappingProxyType(
-    {each.name: each for each in globals().values() if isinstance(each, ElementFormat)}
+    {element.name: element for element in globals().values() if isinstance(element, ElementFormat)}
 )

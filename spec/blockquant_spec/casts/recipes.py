@@ -182,7 +182,7 @@ def _named_recipes() -> list[Recipe]:
     # fmt: on
 
 
-RECIPES: Mapping[str, Recipe] = MappingProxyType({each.name: each for each in _named_recipes()})
+RECIPES: Mapping[str, Recipe] = MappingProxyType({row.name: row for row in _named_recipes()})
 
 
 def recipe(name: str | Recipe) -> Recipe:

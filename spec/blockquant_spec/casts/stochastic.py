@@ -68,7 +68,7 @@ def random_stream(
     checks.choice("rounding", rounding, ("nearest", "stochastic"))
     if not isinstance(origin, tuple | list) or len(origin) != 2:
         raise TypeError(f"origin is {origin!r}; expected (row, column)")
-    row, col = (checks.integer("origin", each, POSITION_LIMIT) for each in origin)
+    row, col = (checks.integer("origin", position, POSITION_LIMIT) for position in origin)
     stream = RandomStream(
         checks.integer("seed", seed, SEED_LIMIT),
         checks.integer("offset", offset, OFFSET_LIMIT),

@@ -14,7 +14,7 @@ from .fma import fma
 
 
 def _floats(hexadecimal: str) -> list[np.float32]:
-    return [np.float32(float.fromhex(each)) for each in hexadecimal.split()]
+    return [np.float32(float.fromhex(word)) for word in hexadecimal.split()]
 
 
 LOG2_E, LN2, LN2_REST = _floats("1.715476p0 1.62e43p-1 -1.05c61p-29")

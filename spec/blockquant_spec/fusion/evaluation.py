@@ -68,7 +68,7 @@ def evaluate_unrounded(
     function: Callable[..., Any] | Program, inputs: Any, dtype: Any
 ) -> tuple[Floats, str]:
     """The float32 values, and the dtype that they are to be rounded to."""
-    arrays = [_array(index, each) for index, each in enumerate(input_list(inputs))]
+    arrays = [_array(index, given) for index, given in enumerate(input_list(inputs))]
     program = trace(function, len(arrays))
     result = signature(program, [a.shape for a in arrays], [a.dtype.name for a in arrays], dtype)
     values: list[Floats] = []
@@ -79,7 +79,7 @@ def evaluate_unrounded(
         elif opcode == "constant":
             value = np.array(operands[0], np.uint32).view(np.float32)
         else:
-            value = OPERATIONS[opcode](*(values[each] for each in operands))
+            value = OPERATIONS[opcode](*(values[position] for position in operands))
         values.append(np.asarray(value, np.float32))
     return values[-1], result.dtype
 

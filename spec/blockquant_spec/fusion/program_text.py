@@ -40,16 +40,16 @@ def _program(fields: list[str]) -> Program:
     if len(fields) != 4:
         raise ValueError(f"it has {len(fields)} fields after its version; expected 4")
     arguments = _number("the count of arguments", fields[0], 1 << 31)
-    leaf_texts, split_texts, steps = (each.split(",") if each else [] for each in fields[1:])
+    leaf_texts, split_texts, steps = (field.split(",") if field else [] for field in fields[1:])
     if not 0 < len(steps) <= MAX_INSTRUCTIONS:
         raise ValueError(f"it has {len(steps)} instructions; expected 1 to {MAX_INSTRUCTIONS}")
     if len(leaf_texts) > len(steps):
         raise ValueError("it has more leaves than instructions")
-    leaves = tuple(_leaf(each, arguments) for each in leaf_texts)
+    leaves = tuple(_leaf(text, arguments) for text in leaf_texts)
     splits = frozenset(
-        frozenset(_leaf(each, arguments) for each in split.split(" ")) for split in split_texts
+        frozenset(_leaf(text, arguments) for text in split.split(" ")) for split in split_texts
     )
-    instructions = tuple(_instruction(each, at, len(leaves)) for at, each in enumerate(steps))
+    instructions = tuple(_instruction(step, at, len(leaves)) for at, step in enumerate(steps))
     return Program(arguments, leaves, instructions, splits)
 
 
@@ -57,7 +57,7 @@ def _leaf(text: str, arguments: int) -> Leaf:
     argument, *halves = text.split(".")
     return Leaf(
         _number("a leaf's argument", argument, arguments),
-        tuple(_number("a leaf's half", each, 2) for each in halves),
+        tuple(_number("a leaf's half", half, 2) for half in halves),
     )
 
 
@@ -70,7 +70,7 @@ def _instruction(text: str, position: int, leaves: int) -> Instruction:
         raise ValueError(f"{name} has {len(operands)} operands; expected {OPERAND_COUNTS[opcode]}")
     limit = {"leaf": leaves, "constant": 1 << 32}.get(opcode, position)
     role = f"an operand of {name}"
-    return Instruction(opcode, tuple(_number(role, each, limit) for each in operands))
+    return Instruction(opcode, tuple(_number(role, operand, limit) for operand in operands))
 
 
 def _number(role: str, text: str, limit: int) -> int:

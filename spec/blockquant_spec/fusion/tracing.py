@@ -41,7 +41,7 @@ class Program:
     text: str = dataclasses.field(init=False, repr=False, compare=False)  # see program_text.py
 
     def __post_init__(self) -> None:
-        splits = sorted(" ".join(map(_leaf_text, sorted(each))) for each in self.splits)
+        splits = sorted(" ".join(map(_leaf_text, sorted(split))) for split in self.splits)
         steps = [" ".join([opcode, *map(str, operands)]) for opcode, operands in self.instructions]
         lists = map(",".join, (map(_leaf_text, self.leaves), splits, steps))
         object.__setattr__(self, "text", ";".join([f"{TEXT_VERSION};{self.arguments}", *lists]))
@@ -49,10 +49,10 @@ class Program:
     def __str__(self) -> str:
         lines = []
         for position, (opcode, operands) in enumerate(self.instructions):
-            text = f"{opcode}({', '.join(f'v{each}' for each in operands)})"
+            text = f"{opcode}({', '.join(f'v{operand}' for operand in operands)})"
             if opcode == "leaf":
                 argument, halves = self.leaves[operands[0]]
-                text = f"inputs[{argument}]" + "".join(f".half({each})" for each in halves)
+                text = f"inputs[{argument}]" + "".join(f".half({half})" for half in halves)
             elif opcode == "constant":
                 text = str(np.uint32(operands[0]).view(np.float32))
             lines.append(f"v{position} = {text}")
@@ -76,7 +76,7 @@ class Value:
     def __init__(self, opcode: str, operands: tuple["Value", ...] = (), detail: Any = None) -> None:
         self.opcode, self.operands = opcode, operands
         self.detail = detail  # a Leaf, a constant's value, or which "half"
-        self.depth: int = 1 + max([each.depth for each in operands], default=0)
+        self.depth: int = 1 + max([operand.depth for operand in operands], default=0)
         if self.depth > MAX_INSTRUCTIONS:
             _refuse_length()
 
@@ -167,8 +167,9 @@ def trace(function: Callable[..., Any] | Program, arguments: int | None = None) 
         raise TypeError(f"function is a {type(function).__name__}; expected a function over ops")
     if arguments is None:
         arguments = sum(
-            each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
-            for each in inspect.signature(function).parameters.values()
+            parameter.default is parameter.empty
+            and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+            for parameter in inspect.signature(function).parameters.values()
         )
     given = [Value("leaf", detail=Leaf(index)) for index in range(arguments)]
     writer = _Writer(given)
@@ -215,9 +216,9 @@ class _Writer:
         elif value.opcode == "constant":
             operands = [int(to_float32(value.detail).view(np.uint32))]
         else:
-            written = [self.write(each, halves) for each in value.operands]
+            written = [self.write(operand, halves) for operand in value.operands]
             operands = [position for position, _ in written]
-            leaves = leaves.union(*(each for _, each in written))
+            leaves = leaves.union(*(used for _, used in written))
         instruction = Instruction(value.opcode, tuple(operands))
         position = self.positions.setdefault(instruction, len(self.positions))
         if position >= MAX_INSTRUCTIONS:

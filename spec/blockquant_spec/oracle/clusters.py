@@ -66,7 +66,7 @@ def _pattern(hit: NDArray[np.intp], count: int, width: int, extent: int, noun: s
         last_ones = ", the last" if last == count - 1 and not is_tail else ""
         return f"in {span(first, last)}{tail}{last_ones}"
     if len(hit) <= 3:
-        return "in " + " and ".join(span(each, each) for each in hit.tolist())
+        return "in " + " and ".join(span(index, index) for index in hit.tolist())
     if (period := int(np.gcd.reduce(np.diff(hit)))) > 1:
         return f"in {span(first, first)} and at steps of {period * width} {noun}s from there"
     if 2 * spanned <= count:

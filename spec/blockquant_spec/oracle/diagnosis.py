@@ -25,15 +25,15 @@ def diagnose(
     """Match recipes on `evidence`, then see whether that account holds on the edge cases too."""
     asked = evidence[0].geometry.recipe
     exact = matching.exact_recipes(evidence)
-    names = {each.recipe.name for each in exact}
+    names = {match.recipe.name for match in exact}
     none = Mismatches(np.zeros(evidence[0].grid, np.bool_), np.zeros(evidence[0].grid, np.uint8))
     report = Report(
         recipe=asked.name,
-        recipes=[each.name for each in family(asked) if each.name in names],
+        recipes=[recipe.name for recipe in family(asked) if recipe.name in names],
         nearest=asked.name,
         scale_layout="",
-        codes=sum(each.geometry.rows * each.geometry.cols for each in evidence),
-        scales=sum(each.geometry.scale_lines * each.geometry.blocks for each in evidence),
+        codes=sum(case.geometry.rows * case.geometry.cols for case in evidence),
+        scales=sum(case.geometry.scale_lines * case.geometry.blocks for case in evidence),
         map=MismatchMap(evidence[0].name, evidence[0].geometry, none),
         refusals=dict(refusals or {}),
     )
@@ -43,8 +43,8 @@ def diagnose(
         finding = search.nearest(evidence, [asked] if exact else matching.candidates(evidence))
         account = _describe(report, evidence, finding, exact[0] if exact else None)
     report.scale_layout = account.layout
-    report.edge_cases = {each.name: _edge_outcome(each, account) for each in edge_cases}
-    if asked.tensor_rule and any(each.tensor_scale is None for each in evidence):
+    report.edge_cases = {case.name: _edge_outcome(case, account) for case in edge_cases}
+    if asked.tensor_rule and any(case.tensor_scale is None for case in evidence):
         report.notes.append("No tensor scale was given, so it was not compared.")
     if not exact:
         report.notes.extend(_matches_by_dtype(evidence))
@@ -60,19 +60,19 @@ def _describe(
         account = exact._replace(base=base)
     # A stray layout is a departure, so the counts are those that a consumer would see.
     accepted = [
-        each
-        for each in matching.common_layouts(evidence)
-        if matching.is_accepted(each, evidence[0])
+        layout
+        for layout in matching.common_layouts(evidence)
+        if matching.is_accepted(layout, evidence[0])
     ]
     keeps_layout = account.layout in (*accepted, "padded") or not accepted
     plain = Hypothesis(base, base, layout=account.layout if keeps_layout else accepted[0])
     is_plain = plain == finding.hypothesis
-    found = finding.mismatches if is_plain else [each.compare(plain) for each in evidence]
+    found = finding.mismatches if is_plain else [case.compare(plain) for case in evidence]
 
     report.nearest = base.name
     report.departures = list(_departures(evidence, account))
-    for each, mismatches in zip(evidence, found, strict=True):
-        codes, scale_count = _counts(each, mismatches)
+    for case, mismatches in zip(evidence, found, strict=True):
+        codes, scale_count = _counts(case, mismatches)
         report.differing_codes += codes
         report.differing_scales += scale_count
 
@@ -89,11 +89,11 @@ def _describe(
         codes, scale_count = map(sum, zip(*(_counts(*pair) for pair in faulty), strict=True))
         detail = f"no known departure accounts for {codes:,} codes and {scale_count:,} scales"
         report.departures.append(Departure("unexplained", detail))
-        for each, mismatches in faulty[:3]:
-            prefix = f"{each.name}: " if len(evidence) > 1 else ""
-            report.clusters += [prefix + text for text in _clusters(each, account, mismatches)]
+        for case, mismatches in faulty[:3]:
+            prefix = f"{case.name}: " if len(evidence) > 1 else ""
+            report.clusters += [prefix + text for text in _clusters(case, account, mismatches)]
         if len(faulty) > 3:
-            report.clusters.append("also in " + ", ".join(each.name for each, _ in faulty[3:]))
+            report.clusters.append("also in " + ", ".join(case.name for case, _ in faulty[3:]))
     elif not report.departures:
         detail = f"non_finite is {account.recipe.non_finite!r}, not {base.non_finite!r}"
         report.departures.append(Departure("scale_rule", detail))
@@ -136,10 +136,10 @@ def _departures(evidence: Sequence[Evidence], account: Hypothesis) -> Iterator[D
 
 
 def _dirty_padding(evidence: Sequence[Evidence], account: Hypothesis) -> Iterator[str]:
-    count = sum(each.scales.dirty_padding(account.layout) for each in evidence)
+    count = sum(case.scales.dirty_padding(account.layout) for case in evidence)
     if count and account.layout != "padded":
         yield f"{count:,} padding entries of the scales are not zero"
-    if count := sum(each.codes.dirty_padding(account.order) for each in evidence):
+    if count := sum(case.codes.dirty_padding(account.order) for case in evidence):
         yield f"{count:,} rows of data end in spare bits that are not zero"
 
 
@@ -147,7 +147,7 @@ def _tensor_scale_departure(evidence: Sequence[Evidence], account: Hypothesis) -
     recipe = account.recipe
     if account.tensor_source == "one":
         return "the blocks were scaled with a tensor factor of 1, that is, in one level"
-    odd = next((each for each in evidence if each.tensor_scale_differs(recipe)), None)
+    odd = next((case for case in evidence if case.tensor_scale_differs(recipe)), None)
     if odd is None or (own := odd.tensor(recipe)) is None:
         return None
     kind = str(recipe.tensor_scale_kind)
@@ -169,7 +169,7 @@ def _clusters(evidence: Evidence, account: Hypothesis, mismatches: Mismatches) -
     found = clusters.locations(wrong, evidence.geometry)
     flat = wrong.ravel()
     for text, group in (
-        ("that hold NaN or Inf", evidence.spoiled),
+        ("that hold NaN or Inf", evidence.non_finite),
         ("outside the ordinary range", ~evidence.ordinary),
         ("of zeros", evidence.amax == 0),
     ):
@@ -232,8 +232,8 @@ def _edge_outcome(evidence: Evidence, account: Hypothesis) -> str:
 
 def _matches_by_dtype(evidence: Sequence[Evidence]) -> Iterator[str]:
     """A kernel that converts its input to one dtype matches on that dtype alone."""
-    dtypes = dict.fromkeys(each.dtype.name for each in evidence)
+    dtypes = dict.fromkeys(case.dtype.name for case in evidence)
     for dtype in dtypes if len(dtypes) > 1 else ():
-        if exact := matching.exact_recipes([each for each in evidence if each.dtype.name == dtype]):
-            names = ", ".join(each.recipe.name for each in exact)
+        if exact := matching.exact_recipes([case for case in evidence if case.dtype.name == dtype]):
+            names = ", ".join(match.recipe.name for match in exact)
             yield f"On {dtype} input alone, the bytes are those of {names}."

@@ -76,12 +76,12 @@ class Evidence:
             lines = x.reshape(shape) if options.direction == "row" else x.reshape(shape).T
         self.x = self._as_blocks(lines)
         self.amax = np.empty(len(self.x), np.float32)
-        self.spoiled = np.empty(len(self.x), np.bool_)
+        self.non_finite = np.empty(len(self.x), np.bool_)
         for span in self.chunks():
             # Reducing over the first axis is several times faster than over a short last one.
             values = self.x[span].T.astype(np.float32, order="C")
             self.amax[span] = casts.largest_magnitude(values, axis=0)
-            self.spoiled[span] = ~np.isfinite(values).all(axis=0)
+            self.non_finite[span] = ~np.isfinite(values).all(axis=0)
         self.tensor_amax = self.amax.max()
         self._code_blocks: dict[str, Bytes] = {}
         self._tensors: dict[tuple[Any, ...], TensorScale] = {}
@@ -93,9 +93,9 @@ class Evidence:
     @cached_property
     def ordinary(self) -> NDArray[np.bool_]:
         """The blocks on which every recipe is promised to equal its source."""
-        least, largest = (np.float32(each) for each in ORDINARY_RANGE)
+        least, largest = (np.float32(limit) for limit in ORDINARY_RANGE)
         in_range = (self.amax == 0) | ((least <= self.amax) & (self.amax <= largest))
-        return in_range & ~self.spoiled
+        return in_range & ~self.non_finite
 
     @property
     def is_edge_case(self) -> bool:
@@ -104,11 +104,11 @@ class Evidence:
 
     @cached_property
     def tiles(self) -> tuple[Floats, NDArray[np.bool_]]:
-        """`amax` and `spoiled` as a square recipe sees them."""
+        """`amax` and `non_finite` as a square recipe sees them."""
         square = self.geometry.recipe.replace(square=True)
         return (
             casts.over_tiles(square, self.amax.reshape(self.grid)).ravel(),
-            casts.over_tiles(square, self.spoiled.reshape(self.grid)).ravel(),
+            casts.over_tiles(square, self.non_finite.reshape(self.grid)).ravel(),
         )
 
     def chunks(self) -> Iterator[slice]:
@@ -191,8 +191,8 @@ class Sample:
     def statistics(self, recipe: Recipe) -> tuple[Floats, NDArray[np.bool_]]:
         """Each block's amax, and whether the recipe marks it as NaN."""
         evidence = self.evidence
-        amax, spoiled = evidence.tiles if recipe.square else (evidence.amax, evidence.spoiled)
-        return amax[self.where], spoiled[self.where] & (recipe.non_finite == "nan_block")
+        amax, non_finite = evidence.tiles if recipe.square else (evidence.amax, evidence.non_finite)
+        return amax[self.where], non_finite[self.where] & (recipe.non_finite == "nan_block")
 
     def observed_scales(self, layout: str) -> NDArray[Any]:
         return self.evidence.scales.matrix(layout).reshape(-1)[self.where]

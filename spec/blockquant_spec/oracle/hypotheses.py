@@ -48,11 +48,13 @@ def departure_of(field: str, recipe: Recipe) -> str:
 def family(recipe: Recipe) -> list[Recipe]:
     """The recipe itself, then every other named one whose output has the same form."""
 
-    def form(each: Recipe) -> tuple[object, ...]:
-        has_tile_scales = each.square and each.scale_format == "float32"
-        return each.element, each.block, each.scale_format, has_tile_scales
+    def form(candidate: Recipe) -> tuple[object, ...]:
+        has_tile_scales = candidate.square and candidate.scale_format == "float32"
+        return candidate.element, candidate.block, candidate.scale_format, has_tile_scales
 
-    others = (each for each in RECIPES.values() if each != recipe and form(each) == form(recipe))
+    others = (
+        other for other in RECIPES.values() if other != recipe and form(other) == form(recipe)
+    )
     return [recipe, *others]
 
 

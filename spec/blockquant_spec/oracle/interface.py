@@ -82,9 +82,9 @@ def check(
     if not answers:
         first = next(iter(errors.values()))
         raise ValueError(
-            f"their_quantize refused every input, first with {_said(first)}"
+            f"their_quantize refused every input, first with {_first_line(first)}"
         ) from first
-    refusals = {name: _said(error) for name, error in errors.items()}
+    refusals = {name: _first_line(error) for name, error in errors.items()}
     return explain_cases(answers, refusals, recipe, direction, scale_layout)
 
 
@@ -142,11 +142,11 @@ def explain_cases(
 def _other_readings(answer: Answer, evidence: Evidence) -> Iterator[str]:
     """When nearly all is wrong, the question may be: another direction, or another format."""
     recipe, options = evidence.geometry.recipe, evidence.options
-    questions = [(recipe, each) for each in DIRECTIONS if each != options.direction]
+    questions = [(recipe, direction) for direction in DIRECTIONS if direction != options.direction]
     questions += [
-        (recipe.replace(element=each), options.direction)
-        for each in FORMATS.values()
-        if each.bits == recipe.element.bits and each != recipe.element
+        (recipe.replace(element=element), options.direction)
+        for element in FORMATS.values()
+        if element.bits == recipe.element.bits and element != recipe.element
     ]
     for other, direction in questions:
         try:
@@ -157,7 +157,7 @@ def _other_readings(answer: Answer, evidence: Evidence) -> Iterator[str]:
             continue
         if exact := exact_recipes([reread]):
             names = ", ".join(
-                each.recipe.name for each in exact if each.recipe.name in recipes.RECIPES
+                match.recipe.name for match in exact if match.recipe.name in recipes.RECIPES
             )
             yield f"In direction {direction!r}, these are the bytes of {names or other}."
 
@@ -176,7 +176,7 @@ def _output(result: Any) -> tuple[Any, Any, Any]:
             "(data, scales, tensor_scale)"
         )
     # The function may write its next result into the same buffers.
-    data, scales, tensor_scale = (_copy(each) for each in (*result, None)[:3])
+    data, scales, tensor_scale = (_copy(array) for array in (*result, None)[:3])
     return data, scales, tensor_scale
 
 
@@ -192,6 +192,6 @@ def _torch_tensor(x: NDArray[Any], device: Any) -> Any:
     return torch.tensor(x.view(np.uint8), device=device).view(getattr(torch, x.dtype.name))
 
 
-def _said(error: Exception) -> str:
+def _first_line(error: Exception) -> str:
     message = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

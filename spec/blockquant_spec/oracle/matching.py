@@ -14,8 +14,8 @@ from .storage import STRAY_LAYOUTS
 def candidates(evidence: Sequence[Evidence]) -> list[Recipe]:
     """The recipes that could have been asked for these bytes, the caller's own first."""
     recipes = family(evidence[0].geometry.recipe)
-    for each in evidence:
-        if (given := each.options.given) and given.argument != "amax":
+    for case in evidence:
+        if (given := case.options.given) and given.argument != "amax":
             recipes = [r for r in recipes if f"{r.tensor_scale_kind}_scale" == given.argument]
     return recipes
 
@@ -25,10 +25,10 @@ def common_layouts(evidence: Sequence[Evidence]) -> list[str]:
     layouts = [
         layout
         for layout in evidence[0].scales.layouts
-        if all(layout in each.scales.layouts for each in evidence)
+        if all(layout in case.scales.layouts for case in evidence)
     ]
     if not layouts:
-        sizes = "; ".join(f"{each.name}: {', '.join(each.scales.layouts)}" for each in evidence)
+        sizes = "; ".join(f"{case.name}: {', '.join(case.scales.layouts)}" for case in evidence)
         raise ValueError(f"the scales' sizes fit no single layout ({sizes}); expected one for all")
     return sorted(layouts, key=lambda layout: layout != evidence[0].options.scale_layout)
 
@@ -39,23 +39,23 @@ def is_accepted(layout: str, evidence: Evidence) -> bool:
 
 def exact_recipes(evidence: Sequence[Evidence]) -> list[Hypothesis]:
     """Every candidate that gives all of these bytes, with the layout under which it does."""
-    if any(each.codes.dirty_padding("low_first") for each in evidence):
+    if any(case.codes.dirty_padding("low_first") for case in evidence):
         return []
     layouts = [
         layout
         for layout in common_layouts(evidence)
         if is_accepted(layout, evidence[0])
-        and not any(each.scales.dirty_padding(layout) for each in evidence)
+        and not any(case.scales.dirty_padding(layout) for case in evidence)
     ]
     recipes = [
         recipe
         for recipe in candidates(evidence)
-        if not any(each.tensor_scale_differs(recipe) for each in evidence)
+        if not any(case.tensor_scale_differs(recipe) for case in evidence)
     ]
     alive = {arithmetic(recipe): layouts for recipe in recipes if layouts}
-    for each in evidence:
-        for span in each.chunks():
-            alive = _survivors(Sample(each, span), alive)
+    for case in evidence:
+        for span in case.chunks():
+            alive = _survivors(Sample(case, span), alive)
             if not alive:
                 return []
     return [
@@ -70,7 +70,9 @@ def _survivors(sample: Sample, alive: dict[Recipe, list[str]]) -> dict[Recipe, l
     codes_agree: dict[tuple[Any, ...], bool] = {}
     for recipe, layouts in alive.items():
         bits, factor = sample.expected_scales(Hypothesis(recipe, recipe))
-        layouts = [each for each in layouts if np.array_equal(bits, sample.observed_scales(each))]
+        layouts = [
+            layout for layout in layouts if np.array_equal(bits, sample.observed_scales(layout))
+        ]
         if not layouts:
             continue
         key = (factor.tobytes(), *rounding_fields(recipe), sample.statistics(recipe)[1].tobytes())

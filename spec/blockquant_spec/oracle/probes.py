@@ -38,7 +38,7 @@ def probes(recipe: Recipe, dtypes: Sequence[Any], direction: str = "row") -> dic
         raise TypeError(f"dtypes is {dtypes!r}; expected a list of some of {', '.join(DTYPES)}")
     result = {}
     with np.errstate(all="ignore"):
-        for dtype in (float_type(each, "dtypes") for each in dtypes):
+        for dtype in (float_type(name, "dtypes") for name in dtypes):
             builder = _Builder(recipe, dtype)
             for name, lines in (*builder.ordinary(), *builder.edge_cases()):
                 x = lines if direction == "row" else lines.T
@@ -52,7 +52,7 @@ class _Builder:
         self._random = np.random.default_rng(0)
         self._limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
         # Leave room for a significand and a nudge.
-        least, largest = (int(np.log2(each)) for each in ORDINARY_RANGE)
+        least, largest = (int(np.log2(limit)) for limit in ORDINARY_RANGE)
         self._exponents = (-14, 14) if dtype == np.float16 else (least + 1, largest - 2)
 
     def ordinary(self) -> Iterator[tuple[str, Array]]:

@@ -51,7 +51,11 @@ class Report:
     @property
     def differences(self) -> list[str]:
         """The names of the departures, if no recipe gives these bytes."""
-        return [] if self.recipes else list(dict.fromkeys(each.name for each in self.departures))
+        return (
+            []
+            if self.recipes
+            else list(dict.fromkeys(departure.name for departure in self.departures))
+        )
 
     @property
     def matches(self) -> bool:
@@ -61,13 +65,13 @@ class Report:
     @property
     def is_complete(self) -> bool:
         """Whether no input was refused and every edge case agrees."""
-        return not self.refusals and all(each == AGREES for each in self.edge_cases.values())
+        return not self.refusals and all(outcome == AGREES for outcome in self.edge_cases.values())
 
     def as_dict(self) -> dict[str, Any]:
         """The report in JSON's types. NaN and the infinities are strings."""
         result = {"version": JSON_VERSION, "matches": self.matches, "differences": self.differences}
         result |= {name: value for name, value in vars(self).items() if name != "map"}
-        result["departures"] = [each._asdict() for each in self.departures]
+        result["departures"] = [departure._asdict() for departure in self.departures]
         result["reproducer"] = self.reproducer and _finite(dataclasses.asdict(self.reproducer))
         return result
 
@@ -127,7 +131,7 @@ def _wrapped(text: str, indent: str = "") -> str:
 
 def _finite(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(each) for each in value]
+        return [_finite(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

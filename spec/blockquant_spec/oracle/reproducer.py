@@ -40,7 +40,7 @@ class Reproducer:
             f"One block, {self.place} ({self.dtype}, amax {number(self.amax)}{tensor}):",
             f"  scale     expected {self.expected_scale:#04x}, observed {self.observed_scale:#04x}",
         ]
-        inputs = [number(each) for each in self.inputs]
+        inputs = [number(value) for value in self.inputs]
         pairs = list(zip(self.expected_codes, self.observed_codes, strict=True))
         rows = {
             "input": inputs,

@@ -22,7 +22,9 @@ MOST_CHANGES = 3  # to the arithmetic; departures in storage come on top
 _FIRST_SAMPLE = 8192  # elements
 _COUNTEREXAMPLES = 32  # blocks that join the sample in one round
 _ROUNDS = 24
-_WORK = 1 << 26  # elements compared, after which only an exact hypothesis earns another round
+_MAX_COMPARED = (
+    1 << 26
+)  # elements compared, after which only an exact hypothesis earns another round
 
 # A departure that leaves mismatches must divide their number by this much, or it is a guess.
 _EVIDENCE_PER_DEPARTURE = 8
@@ -37,26 +39,26 @@ class Finding(NamedTuple):
 
     @property
     def is_exact(self) -> bool:
-        return not any(each.blocks.any() for each in self.mismatches)
+        return not any(found.blocks.any() for found in self.mismatches)
 
 
 def nearest(evidence: Sequence[Evidence], bases: Sequence[Recipe]) -> Finding:
     """The best account that starts from one of `bases`. A tie goes to the earlier one."""
     # Outside the ordinary range the libraries follow no recipe, so those blocks get no vote.
-    any_ordinary = any(each.ordinary.any() for each in evidence)
-    voters = [each.ordinary | (not any_ordinary) for each in evidence]
+    any_ordinary = any(case.ordinary.any() for case in evidence)
+    voters = [case.ordinary | (not any_ordinary) for case in evidence]
     chosen = [np.empty(0, np.intp) for _ in evidence]
-    first = next(index for index, each in enumerate(voters) if each.any())
+    first = next(index for index, votes in enumerate(voters) if votes.any())
     chosen[first] = spread(voters[first], _FIRST_SAMPLE // bases[0].block)
 
     findings: dict[Hypothesis, tuple[Score, Finding]] = {}
-    elements = sum(each.x.size for each in evidence)
+    elements = sum(case.x.size for case in evidence)
     for rounds in range(_ROUNDS):
-        samples = [Sample(*each) for each in zip(evidence, chosen, strict=True) if each[1].size]
-        entry = _Contest(evidence, samples, bases).winner()
-        if entry.hypothesis in findings or (entry.wrong and rounds * elements >= _WORK):
+        samples = [Sample(*pair) for pair in zip(evidence, chosen, strict=True) if pair[1].size]
+        entry = _BranchAndBound(evidence, samples, bases).winner()
+        if entry.hypothesis in findings or (entry.wrong and rounds * elements >= _MAX_COMPARED):
             break
-        finding = Finding(entry.hypothesis, [each.compare(entry.hypothesis) for each in evidence])
+        finding = Finding(entry.hypothesis, [case.compare(entry.hypothesis) for case in evidence])
         wrong = 0
         for index, (found, votes) in enumerate(zip(finding.mismatches, voters, strict=True)):
             wrong += int(
@@ -67,7 +69,7 @@ def nearest(evidence: Sequence[Evidence], bases: Sequence[Recipe]) -> Finding:
         findings[entry.hypothesis] = (entry._replace(wrong=wrong).score(bases), finding)
         if not wrong:
             break
-    return min(findings.values(), key=lambda each: each[0])[1]
+    return min(findings.values(), key=lambda item: item[0])[1]
 
 
 def spread(mask: NDArray[np.bool_], count: int) -> NDArray[np.intp]:
@@ -78,7 +80,7 @@ def spread(mask: NDArray[np.bool_], count: int) -> NDArray[np.intp]:
     return np.unique(positions[np.random.default_rng(0).integers(len(positions), size=count)])
 
 
-class _Entry(NamedTuple):
+class _Candidate(NamedTuple):
     hypothesis: Hypothesis
     departures: int
     wrong: int  # scales, plus blocks of codes
@@ -92,7 +94,7 @@ class _Entry(NamedTuple):
         return True, (self.wrong + 2) * _EVIDENCE_PER_DEPARTURE**self.departures * (1 + is_other)
 
 
-class _Contest:
+class _BranchAndBound:
     """Branch and bound on one sample. Scales come first, as they are cheap and prune the most."""
 
     def __init__(
@@ -100,32 +102,32 @@ class _Contest:
     ) -> None:
         self._evidence, self._samples, self._bases = evidence, samples, bases
         self._observed = {
-            layout: np.concatenate([each.observed_scales(layout) for each in samples])
+            layout: np.concatenate([sample.observed_scales(layout) for sample in samples])
             for layout in common_layouts(evidence)
         }
         self._layout_cost = {
             layout: (not is_accepted(layout, evidence[0]))
-            + (layout != "padded" and any(each.scales.dirty_padding(layout) for each in evidence))
+            + (layout != "padded" and any(case.scales.dirty_padding(layout) for case in evidence))
             for layout in self._observed
         }
         self._order_cost = {
             order: (order != "low_first")
-            + any(each.codes.dirty_padding(order) for each in evidence)
+            + any(case.codes.dirty_padding(order) for case in evidence)
             for order in evidence[0].codes.orders
-            if all(order in each.codes.orders for each in evidence)
+            if all(order in case.codes.orders for case in evidence)
         }
         self._zero_blocks = (
-            np.concatenate([each.evidence.amax[each.where] for each in samples]) == 0
+            np.concatenate([sample.evidence.amax[sample.where] for sample in samples]) == 0
         )
         self._scales: dict[tuple[Any, ...], bytes] = {}
         self._readings: dict[bytes, list[tuple[dict[str, Any], int, int]]] = {}
         self._codes: dict[tuple[Any, ...], list[tuple[str, int]]] = {}
         self._factors: dict[tuple[Any, ...], list[Floats]] = {}
 
-    def winner(self) -> _Entry:
+    def winner(self) -> _Candidate:
         best, best_score = None, (True, 1 << 62)
         # For each base, its scale steps by their number of changes, one for each distinct result.
-        steps: dict[Recipe, list[list[_Entry]]] = {base: [] for base in self._bases}
+        steps: dict[Recipe, list[list[_Candidate]]] = {base: [] for base in self._bases}
         seen: set[tuple[Any, ...]] = set()
         for count in range(MOST_CHANGES + 1):
             if best_score <= (False, 4 * count):
@@ -145,25 +147,25 @@ class _Contest:
 
     def _scale_steps(
         self, base: Recipe, count: int, seen: set[tuple[Any, ...]]
-    ) -> Iterator[_Entry]:
+    ) -> Iterator[_Candidate]:
         for changes in _combinations(self._scale_choices(base), count):
             hypothesis = _changed(Hypothesis(base, base), changes)
             recipe = hypothesis.recipe
             tensors = self._tensors(hypothesis)
             key = (_scaling(recipe), hypothesis.inverted, tensors)
             if key not in self._scales:
-                bits = [each.expected_scales(hypothesis)[0] for each in self._samples]
+                bits = [sample.expected_scales(hypothesis)[0] for sample in self._samples]
                 self._scales[key] = np.concatenate(bits).tobytes()
             # However a tensor scale departs, it is one departure.
             moved = sum(field in ("tensor_rule", "tensor_source") for field, _ in changes)
-            stored_differs = any(each.tensor_scale_differs(recipe) for each in self._evidence)
+            stored_differs = any(case.tensor_scale_differs(recipe) for case in self._evidence)
             departures = count - moved + (moved > 0 or stored_differs)
             result = (base.name, self._scales[key], tensors, recipe.work_dtype, hypothesis.inverted)
             if any((*result, fewer) in seen for fewer in range(departures + 1)):
                 continue
             seen.add((*result, departures))
             for fields, cost, wrong in self._readings_of(self._scales[key]):
-                yield _Entry(hypothesis._replace(**fields), departures + cost, wrong)
+                yield _Candidate(hypothesis._replace(**fields), departures + cost, wrong)
 
     def _scale_choices(self, base: Recipe) -> dict[str, list[Any]]:
         rules = [rule for rule, kind in SCALE_RULES.items() if kind == base.scale_format]
@@ -173,7 +175,7 @@ class _Contest:
         if base.scale_format == "e4m3":
             choices |= {field: CHOICES[field] for field in ("min_scale", "zero_scale")}
             choices["tensor_rule"] = [rule for rule in TENSOR_RULES if rule]
-            has_stored = all(each.tensor_scale is not None for each in self._evidence)
+            has_stored = all(case.tensor_scale is not None for case in self._evidence)
             choices["tensor_source"] = ["one", "stored"] if has_stored else ["one"]
         else:
             choices["inverted"] = [True]
@@ -182,8 +184,8 @@ class _Contest:
 
     def _tensors(self, hypothesis: Hypothesis) -> tuple[Any, ...]:
         recipe, source = hypothesis.recipe, hypothesis.tensor_source
-        tensors = (each.evidence.tensor(recipe, source) for each in self._samples)
-        return tuple(each and each[1:] for each in tensors)
+        tensors = (sample.evidence.tensor(recipe, source) for sample in self._samples)
+        return tuple(tensor and tensor[1:] for tensor in tensors)
 
     def _readings_of(self, scales: bytes) -> list[tuple[dict[str, Any], int, int]]:
         """The ways to find these scales among the observed: fields, departures and mismatches.
@@ -191,7 +193,7 @@ class _Contest:
         A reading is left out if another has no more of either.
         """
         if scales not in self._readings:
-            readings = sorted(self._all_readings(scales), key=lambda each: each[1:])
+            readings = sorted(self._all_readings(scales), key=lambda item: item[1:])
             kept = readings[:1]
             for reading in readings:
                 if reading[2] < kept[-1][2]:
@@ -215,17 +217,17 @@ class _Contest:
                     cost += not (offset and bits == 0)
                     yield {**fields, "zero_block": bits}, cost, int(np.count_nonzero(wrong))
 
-    def _completions(self, partial: _Entry, count: int) -> Iterator[_Entry]:
+    def _completions(self, partial: _Candidate, count: int) -> Iterator[_Candidate]:
         base = partial.hypothesis.base
         choices = {field: CHOICES[field] for field in ("ties", "zero_sign")}
         if base.scale_format == "e4m3":
-            choices["apply"] = tuple(each for each in CHOICES["apply"] if each != "x*m")
+            choices["apply"] = tuple(rule for rule in CHOICES["apply"] if rule != "x*m")
         may_rescale = partial.hypothesis.offset != 0 and base.scale_format != "e4m3"
         for changes in _combinations(_without_current(choices, base), count):
             for rescaled in (False, True) if may_rescale else (False,):
                 hypothesis = _changed(partial.hypothesis, (*changes, ("rescaled", rescaled)))
                 for order, wrong in self._wrong_codes(hypothesis):
-                    yield _Entry(
+                    yield _Candidate(
                         hypothesis._replace(order=order),
                         partial.departures + self._order_cost[order],
                         partial.wrong + wrong,
@@ -237,10 +239,10 @@ class _Contest:
         shift = hypothesis.rescaled * hypothesis.offset
         factor_key = (_scaling(recipe), recipe.apply, self._tensors(hypothesis), shift)
         if factor_key not in self._factors:
-            factors = [each.expected_scales(hypothesis)[1] for each in self._samples]
+            factors = [sample.expected_scales(hypothesis)[1] for sample in self._samples]
             self._factors[factor_key] = factors
         factors = self._factors[factor_key]
-        key = (*(each.tobytes() for each in factors), *rounding_fields(recipe))
+        key = (*(factor.tobytes() for factor in factors), *rounding_fields(recipe))
         if key not in self._codes:
             wrong = dict.fromkeys(self._order_cost, 0)
             for sample, factor in zip(self._samples, factors, strict=True):

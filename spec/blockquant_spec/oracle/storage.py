@@ -120,20 +120,20 @@ class StoredScales:
         else:
             _check_byte_type("scales", array, name, geometry.recipe.scale_format)
             self._flat = array.ravel().view(np.uint8)
-            known |= {each: SCALE_LAYOUTS[each] for each in ("128x4", "8x4", "amd")}
-        stray = {each: layout for each, (layout, _) in STRAY_LAYOUTS.items()}
+            known |= {key: SCALE_LAYOUTS[key] for key in ("128x4", "8x4", "amd")}
+        stray = {key: layout for key, (layout, _) in STRAY_LAYOUTS.items()}
         if geometry.direction == "col":
             stray |= _STRAY_FOR_COLUMNS
         self.layouts = {
-            each: layout
-            for each, layout in (known | stray).items()
+            key: layout
+            for key, layout in (known | stray).items()
             if self._size(layout) == array.size
         }
         if not self.layouts:
             others = ", ".join(
-                f"{self._size(layout)} in layout {each!r}"
-                for each, layout in known.items()
-                if each != "linear"
+                f"{self._size(layout)} in layout {key!r}"
+                for key, layout in known.items()
+                if key != "linear"
             )
             raise ValueError(
                 f"scales has shape {array.shape}; expected {geometry.scales_shape} for "

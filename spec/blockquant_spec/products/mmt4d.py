@@ -19,7 +19,7 @@ MMT4D_TYPES = {
 }
 
 
-class Product(NamedTuple):
+class Mmt4dSizes(NamedTuple):
     """The sizes of one call: outer sizes in tiles, then the tile in elements."""
 
     batch: tuple[int, ...]
@@ -52,7 +52,7 @@ def mmt4d(lhs: Any, rhs: Any, types: str, *, acc: Any = None) -> NDArray[np.int3
     return total.astype(np.int32, order="C").reshape(product.out_shape)
 
 
-def product_of(types: str, lhs: Any, rhs: Any, acc: Any) -> Product:
+def product_of(types: str, lhs: Any, rhs: Any, acc: Any) -> Mmt4dSizes:
     """The checked arguments of `mmt4d`. Only the operands' `shape` and `dtype` are read."""
     checks.choice("types", types, MMT4D_TYPES)
     lhs_type, rhs_type = MMT4D_TYPES[types]
@@ -79,7 +79,7 @@ def product_of(types: str, lhs: Any, rhs: Any, acc: Any) -> Product:
             raise ValueError(f"{shapes}; expected the same {name}, not {ours[0]} and {theirs[0]}")
     if not all(1 <= size <= MAX_TILE_SIZE for size in (m0, n0, k0)):
         raise ValueError(f"the tile is {(m0, n0, k0)}; expected sizes from 1 to {MAX_TILE_SIZE}")
-    product = Product(left[:-4], m1, n1, k1, m0, n0, k0)
+    product = Mmt4dSizes(left[:-4], m1, n1, k1, m0, n0, k0)
     for name, shape in (("lhs", left), ("rhs", right), ("the result", product.out_shape)):
         checks.element_count(name, shape)
     if acc is not None:

@@ -89,10 +89,13 @@ def scaled_matmul(qa: Quantized, qb: Quantized, dtype: Any = "float32") -> Scale
             f"hadamard_signs is {qa.hadamard_signs} for qa and {qb.hadamard_signs} for qb; "
             "expected the same, so that the transforms cancel"
         )
-    finite_a, finite_b = (np.where(np.isfinite(each.values), each.values, 0) for each in (a, b))
+    finite_a, finite_b = (
+        np.where(np.isfinite(operand.values), operand.values, 0) for operand in (a, b)
+    )
     factor = a.factor * b.factor
     is_power_of_two = all(
-        (each.factor.numerator * each.factor.denominator).bit_count() == 1 for each in (a, b)
+        (operand.factor.numerator * operand.factor.denominator).bit_count() == 1
+        for operand in (a, b)
     )
 
     # All terms of a sum are multiples of `quantum`, so sums below 2^53 quanta are exact.
@@ -102,7 +105,7 @@ def scaled_matmul(qa: Quantized, qb: Quantized, dtype: Any = "float32") -> Scale
     doubt = np.where(magnitude < quantum * 2.0**52, 0, 2 * (length + 1) * _FLOAT64_UNIT * magnitude)
     multiplier = float(factor)
     total, magnitude, quantum, doubt = (
-        each * multiplier for each in (total, magnitude, quantum, doubt)
+        array * multiplier for array in (total, magnitude, quantum, doubt)
     )
     if not is_power_of_two:
         doubt += 8 * _FLOAT64_UNIT * np.abs(total)
@@ -114,7 +117,7 @@ def scaled_matmul(qa: Quantized, qb: Quantized, dtype: Any = "float32") -> Scale
 
     # No partial sum, in any order, exceeds the total of the terms of one sign.
     reach = (magnitude + np.abs(total)) / 2 * (1 + 2.0**-20) + doubt
-    terms = np.minimum.outer(*(np.count_nonzero(each, axis=1) for each in (finite_a, finite_b)))
+    terms = np.minimum.outer(*(np.count_nonzero(values, axis=1) for values in (finite_a, finite_b)))
     growth = np.expm1((np.maximum(terms - 1, 0) + _TERM_ROUNDINGS) * _FLOAT32_UNIT)
     error = _FLOAT32_UNIT * (np.maximum(terms - 1, 0) * reach + _TERM_ROUNDINGS * magnitude)
     # An underflow loses up to half the least number, which later factors then multiply.
@@ -146,7 +149,7 @@ def _operand(argument: str, q: Quantized) -> _Operand:
     if not isinstance(q, Quantized):
         raise TypeError(f"{argument} is a {type(q).__name__}; expected a Quantized")
     geometry, recipe = q.geometry, q.recipe
-    data, stored = (to_numpy(argument, each)[0] for each in (q.data, q.scales))
+    data, stored = (to_numpy(argument, array)[0] for array in (q.data, q.scales))
     q = Quantized.of(geometry, q.shape, data, stored, q.tensor_scale)
     factor = Fraction(1)
     if recipe.tensor_rule is None:
@@ -205,7 +208,7 @@ def _settle(
 
     @cache
     def integers(of_a: bool, line: int) -> list[int]:
-        return [int(each) for each in np.ldexp((a if of_a else b)[line], _INTEGER_SHIFT).tolist()]
+        return [int(value) for value in np.ldexp((a if of_a else b)[line], _INTEGER_SHIFT).tolist()]
 
     for row, col in np.argwhere(unsure).tolist():
         total = sum(map(int.__mul__, integers(True, row), integers(False, col)))

@@ -8,7 +8,7 @@ from typing import Any
 from .._support import checks
 from ..casts.geometry import Geometry
 from ..casts.partition import Partition
-from .quantized import Described, Quantized
+from .quantized import HasGeometry, Quantized
 
 # The values of `status`, which says why sizes that lived on a device were refused.
 STATUS_MESSAGES = {
@@ -20,7 +20,7 @@ STATUS_MESSAGES = {
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Grouped(Described):
+class Grouped(HasGeometry):
     """All arrays live on the input's device. `g[i]` reads the offsets, so it may synchronize."""
 
     geometry: Geometry  # of an empty member: the options that all members share

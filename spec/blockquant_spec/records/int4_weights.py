@@ -46,13 +46,15 @@ class Int4Weights:
         object.__setattr__(self, "shape", weights_shape("shape", self.shape))
         object.__setattr__(self, "group_size", checked_group_size(self.group_size))
         for name, layout in zip(_ARRAYS, array_layouts(self.shape, self.group_size), strict=True):
-            object.__setattr__(self, name, _adopt(name, getattr(self, name), *layout))
+            object.__setattr__(self, name, _checked_aligned(name, getattr(self, name), *layout))
 
     @classmethod
     def empty(cls, shape: tuple[int, int], group_size: int) -> "Int4Weights":
         """Weights whose arrays are yet to be written."""
         return cls(
-            shape, group_size, *(_aligned(*each) for each in array_layouts(shape, group_size))
+            shape,
+            group_size,
+            *(_empty_aligned(*layout) for layout in array_layouts(shape, group_size)),
         )
 
     @property
@@ -151,13 +153,13 @@ def array_layouts(shape: tuple[int, int], group_size: int) -> list[tuple[tuple[i
     return [((panels, -(-cols // width), height, width // 2), "uint8"), parameters, parameters]
 
 
-def _aligned(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+def _empty_aligned(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = np.empty(size + _CACHE_LINE, np.uint8)
     return buffer[-buffer.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
-def _adopt(argument: str, array: Any, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+def _checked_aligned(argument: str, array: Any, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     array = np.asarray(array)
     if array.dtype.name != dtype or array.shape != shape:
         raise ValueError(
@@ -166,6 +168,6 @@ def _adopt(argument: str, array: Any, shape: tuple[int, ...], dtype: str) -> NDA
         )
     if array.flags.c_contiguous and array.dtype.isnative and array.ctypes.data % _CACHE_LINE == 0:
         return array
-    copy = _aligned(shape, dtype)
+    copy = _empty_aligned(shape, dtype)
     copy[...] = array
     return copy

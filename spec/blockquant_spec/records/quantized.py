@@ -16,7 +16,7 @@ from ..casts.geometry import RUN, Geometry
 from ..casts.recipes import Recipe
 
 
-class Described:
+class HasGeometry:
     """The read-only attributes that a geometry gives to whatever holds it."""
 
     geometry: Geometry
@@ -43,7 +43,10 @@ class Described:
         return self.recipe.tensor_scale_kind
 
 
-class Quantized(Described):
+Described = HasGeometry  # the name by which the bindings import it
+
+
+class Quantized(HasGeometry):
     """Codes and scales in arrays of any kind (numpy, torch, CuPy), on any device.
 
     `shape` is the shape of the tensor that was quantized, whatever the direction.
