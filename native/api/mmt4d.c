@@ -4,7 +4,7 @@
 #include "core/dispatch.h"
 #include "core/matmul_jobs.h"
 #include "core/status.h"
-#include "cpu/matmul/mmt4d.h"
+#include "cpu/matmul/mmt4d/mmt4d.h"
 
 // The bytes of an array with these five sizes, none of which is negative.
 static bq_status array_bytes(const char *name, const int64_t sizes[5], int bits, int64_t *bytes) {

@@ -2,7 +2,7 @@
 // them right. Both take the maxima of block_maxima.
 #pragma once
 
-#include "cpu/casts/tiles.h"
+#include "cpu/casts/tile_functions.h"
 
 // For a recipe that saturates, whose amaxes skip NaN.
 void bq_skip_nan(const bq_tile *tile, bq_blocking blocking, uint32_t *maxima);

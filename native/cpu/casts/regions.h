@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/groups.h"
-#include "cpu/casts/tiles.h"
+#include "cpu/casts/tile_functions.h"
 
 enum { BQ_PANEL_ROWS = 128 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/dispatch.h"
-#include "cpu/casts/tiles.h"
+#include "cpu/casts/tile_functions.h"
 #include "cpu/features.h"
 
 // A row's `detail` is the bq_tile_functions of its instruction set.

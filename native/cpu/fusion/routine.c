@@ -1,6 +1,6 @@
 // Turns a program into steps. A value stays in the registers if only the next step reads it, and
 // otherwise takes a slot of the arena, which may be a dead value's.
-#include "cpu/fusion/tiles.h"
+#include "cpu/fusion/fusion_functions.h"
 #include "math/scalar_lanes.h"
 
 // What is known about the result of an instruction.

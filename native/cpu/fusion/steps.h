@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/casts/tiles/access.h"
-#include "cpu/fusion/tiles.h"
+#include "cpu/fusion/fusion_functions.h"
 #include "math/expression.h"
 
 // A batch stays in registers from step to step. It takes half of AVX2's.

@@ -4,7 +4,7 @@
 #include "core/dispatch.h"
 #include "core/status.h"
 #include "cpu/features.h"
-#include "cpu/fusion/tiles.h"
+#include "cpu/fusion/fusion_functions.h"
 
 // A row's `detail` is the bq_fusion_functions of its instruction set.
 bq_status bq_cpu_transpose(const bq_kernel *kernel, const bq_context *context, const void *job);

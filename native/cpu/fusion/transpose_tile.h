@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/casts/tiles/access.h"
-#include "cpu/fusion/tiles.h"
+#include "cpu/fusion/fusion_functions.h"
 
 // Compiles `function` for each element size, which is its first argument.
 #define FOR_SIZE(bytes, function, ...)       \

@@ -2,8 +2,8 @@
 #define BQ_FOR_PRODUCTS
 #include BQ_ISA_FILE
 // The vocabulary comes first.
-#include "cpu/matmul/int4_tiles.h"
-#include "cpu/matmul/mmt4d_tiles.h"
+#include "cpu/matmul/int4/products.h"
+#include "cpu/matmul/mmt4d/tile_kernels.h"
 
 BQ_TILES(DEFINE_TILE, BQ_ISA, BQ_ISA_TILES)
 

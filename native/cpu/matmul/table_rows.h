@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cpu/features.h"
-#include "cpu/matmul/int4.h"
-#include "cpu/matmul/mmt4d.h"
-#include "cpu/matmul/pack.h"
+#include "cpu/matmul/int4/int4.h"
+#include "cpu/matmul/mmt4d/mmt4d.h"
+#include "cpu/matmul/mmt4d/pack.h"
 
 #define BQ_DEFINE_FITS(isa, types, m0, n0, k0, scheme)                     \
   static bool fits_##isa##_##types##_##m0##_##n0##_##k0(const void *job) { \

@@ -130,6 +130,6 @@ bq_status bq_code_of_variant(const bq_variant *variant, int32_t capability, bq_b
   define_list(&source, "BQ_ACCESSES", variant->access, sizeof variant->access);
   define_list(&source, "BQ_PINNED_RECIPE", &variant->recipe, sizeof variant->recipe);
   append_program(&source, &variant->program);
-  append(&source, "#include \"gpu/jit/entry.cuh\"\n");
+  append(&source, "#include \"gpu/fusion/jit_entry.cuh\"\n");
   return bq_obtain_code(source.characters, capability, code);
 }

@@ -1,7 +1,7 @@
 // Loads and stores that the tile functions share.
 #pragma once
 
-#include "cpu/casts/tiles.h"
+#include "cpu/casts/tile_functions.h"
 #include "math/floats.h"
 
 // A chunk is four vectors of values, whose codes fill one vector of bytes.

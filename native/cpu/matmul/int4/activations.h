@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cpu/caches.h"
-#include "cpu/matmul/groups.h"
-#include "cpu/matmul/int4.h"
+#include "cpu/matmul/int4/int4.h"
+#include "cpu/matmul/int4/load_group.h"
 
 #ifndef STAGED_ROWS
 #define STAGED_ROWS (MOST_SUMS / 2)

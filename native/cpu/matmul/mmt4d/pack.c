@@ -1,5 +1,5 @@
 // pack and unpack are one traversal, which copies either way. A task is a row of tiles.
-#include "cpu/matmul/pack.h"
+#include "cpu/matmul/mmt4d/pack.h"
 
 #include <string.h>
 

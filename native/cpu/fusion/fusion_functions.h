@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/fusion_jobs.h"
-#include "cpu/casts/tiles.h"
+#include "cpu/casts/tile_functions.h"
 
 enum {
   BQ_LARGEST_BATCH = 64,  // elements that an expression is evaluated on at once

@@ -1,7 +1,7 @@
 // mmt4d for any tile, an element at a time.
 #include <string.h>
 
-#include "cpu/matmul/mmt4d.h"
+#include "cpu/matmul/mmt4d/mmt4d.h"
 
 BQ_INLINE int32_t element_at(const uint8_t *array, int64_t index, int bits, bool is_signed) {
   if (bits == 8) return (int8_t)array[index];

@@ -1,5 +1,5 @@
 // The outer loops of matmul_int4. An output is one thread's work, so threads cannot change it.
-#include "cpu/matmul/int4.h"
+#include "cpu/matmul/int4/int4.h"
 
 #include <string.h>
 

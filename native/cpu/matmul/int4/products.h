@@ -1,7 +1,7 @@
 // The products of matmul_int4. Include a vocabulary first.
 #pragma once
 
-#include "cpu/matmul/int4_activations.h"
+#include "cpu/matmul/int4/activations.h"
 #include "cpu/matmul/register_tile.h"
 
 enum {

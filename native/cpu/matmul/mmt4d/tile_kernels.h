@@ -1,7 +1,7 @@
 // The mmt4d tile functions. Include a vocabulary first, then expand DEFINE_TILE over its tiles.
 #pragma once
 
-#include "cpu/matmul/mmt4d.h"
+#include "cpu/matmul/mmt4d/mmt4d.h"
 #include "cpu/matmul/register_tile.h"
 
 // With few rows memory sets the pace. Where each vector lies in a tile of its own, it is a stream

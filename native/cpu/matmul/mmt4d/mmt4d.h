@@ -3,7 +3,7 @@
 
 #include "core/dispatch.h"
 #include "core/matmul_jobs.h"
-#include "cpu/matmul/tiles.h"
+#include "cpu/matmul/mmt4d/tile_list.h"
 #include "cpu/matmul/work.h"
 
 typedef struct bq_tile_sizes {

@@ -1,5 +1,5 @@
 // The outer loops of mmt4d over tuned tiles, and the choice of a tile.
-#include "cpu/matmul/mmt4d.h"
+#include "cpu/matmul/mmt4d/mmt4d.h"
 
 #include <string.h>
 

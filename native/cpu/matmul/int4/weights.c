@@ -1,6 +1,6 @@
 // Quantizing weights straight into their packed layout, and the way back. A task is a panel.
-#include "cpu/matmul/groups.h"
-#include "cpu/matmul/int4.h"
+#include "cpu/matmul/int4/int4.h"
+#include "cpu/matmul/int4/load_group.h"
 #include "cpu/matmul/work.h"
 
 enum { ROW_STEP_BYTES = BQ_STEP_CODES / 2 };
