@@ -6,13 +6,13 @@
 static bq_status quantize(const bq_context *context, const bq_recipe *recipe, const bq_matrix *x,
                           const bq_groups *groups, const bq_options *options,
                           const bq_quantized *first, const bq_quantized *second) {
-  bq_job job = {0};
+  bq_cast_job job = {0};
   bq_buffers buffers;
   buffers.count = 0;
   BQ_TRY(bq_read_recipe(recipe, &job.recipe));
   BQ_TRY(bq_read_matrix(x, &job, &buffers));
   if (groups) BQ_TRY(bq_read_groups(groups, &job, &buffers));
-  BQ_TRY(bq_read_targets(first, second, options, &job, &buffers));
+  BQ_TRY(bq_read_outputs(first, second, options, &job, &buffers));
   return bq_dispatch(context, "quantize", &job, &buffers);
 }
 
@@ -33,14 +33,14 @@ bq_status bq_quantize_grouped(const bq_context *context, const bq_recipe *recipe
 static bq_status dequantize(const bq_context *context, const bq_recipe *recipe,
                             const bq_quantized *q, const bq_groups *groups,
                             const bq_options *options, const bq_matrix *x) {
-  bq_job job = {.decodes = true};
+  bq_cast_job job = {.decodes = true};
   bq_buffers buffers;
   buffers.count = 0;
   BQ_TRY(bq_read_recipe(recipe, &job.recipe));
   BQ_TRY(bq_read_matrix(x, &job, &buffers));
   if (groups) BQ_TRY(bq_read_groups(groups, &job, &buffers));
-  BQ_TRY(bq_read_side(q, &job));
-  BQ_TRY(bq_note_side(&job, 0, &buffers));
+  BQ_TRY(bq_read_quantized(q, &job));
+  BQ_TRY(bq_add_quantized_buffers(&job, 0, &buffers));
   if (groups) BQ_TRY(bq_read_options(options, &job, &buffers));
   return bq_dispatch(context, "dequantize", &job, &buffers);
 }
@@ -60,28 +60,28 @@ bq_status bq_dequantize_grouped(const bq_context *context, const bq_recipe *reci
 bq_status bq_amax(const bq_context *context, const bq_matrix *x, const bq_quantized *q,
                   float *amax) {
   static const bq_quantized untransformed = {.size = sizeof untransformed};
-  bq_job job = {.amax = amax};
+  bq_cast_job job = {.amax = amax};
   bq_buffers buffers;
   buffers.count = 0;
   BQ_TRY(bq_read_matrix(x, &job, &buffers));
-  BQ_TRY(bq_read_side(q ? q : &untransformed, &job));
+  BQ_TRY(bq_read_quantized(q ? q : &untransformed, &job));
   bq_add_buffer(&buffers, "amax", amax, 4, 4, true);
   return bq_dispatch(context, "amax", &job, &buffers);
 }
 
 bq_status bq_convert_scales(const bq_context *context, const bq_recipe *recipe, int64_t rows,
                             int64_t cols, const bq_quantized *from, const bq_quantized *to) {
-  bq_job job = {.x = {.rows = rows, .cols = cols}};
+  bq_cast_job job = {.x = {.rows = rows, .cols = cols}};
   bq_buffers buffers;
   buffers.count = 0;
   BQ_TRY(bq_read_recipe(recipe, &job.recipe));
   BQ_TRY(bq_check_shape(rows, cols));
-  BQ_TRY(bq_read_side(from, &job));
-  BQ_TRY(bq_read_side(to, &job));
-  BQ_REQUIRE(job.sides[0].direction == job.sides[1].direction,
+  BQ_TRY(bq_read_quantized(from, &job));
+  BQ_TRY(bq_read_quantized(to, &job));
+  BQ_REQUIRE(job.quantized[0].direction == job.quantized[1].direction,
              "the directions are %d and %d; converting scales keeps the direction",
-             job.sides[0].direction, job.sides[1].direction);
-  BQ_TRY(bq_note_scales(&job, 0, false, &buffers));
-  BQ_TRY(bq_note_scales(&job, 1, true, &buffers));
+             job.quantized[0].direction, job.quantized[1].direction);
+  BQ_TRY(bq_add_scales_buffer(&job, 0, false, &buffers));
+  BQ_TRY(bq_add_scales_buffer(&job, 1, true, &buffers));
   return bq_dispatch(context, "convert_scales", &job, &buffers);
 }

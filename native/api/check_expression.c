@@ -62,8 +62,8 @@ bq_status bq_read_program(const bq_expression *x, bq_program *program) {
   return BQ_OK;
 }
 
-bq_status bq_note_input(const char *name, const bq_expression *x, const bq_input *input,
-                        int32_t element_bytes, bq_buffers *buffers) {
+bq_status bq_add_input_buffer(const char *name, const bq_expression *x, const bq_input *input,
+                              int32_t element_bytes, bq_buffers *buffers) {
   int64_t span = 1;
   bool empty = false;
   for (int axis = 0; axis < x->rank; axis++) {
@@ -79,13 +79,13 @@ bq_status bq_note_input(const char *name, const bq_expression *x, const bq_input
   return BQ_OK;
 }
 
-bq_status bq_note_inputs(const bq_expression *x, bq_buffers *buffers) {
+bq_status bq_add_input_buffers(const bq_expression *x, bq_buffers *buffers) {
   static const char *const names[BQ_MAX_INPUTS] = {"input 0", "input 1", "input 2", "input 3",
                                                    "input 4", "input 5", "input 6", "input 7"};
   for (int i = 0; i < x->input_count; i++) {
     const bq_input *input = &x->inputs[i];
     BQ_TRY(check_float_type(names[i], input->dtype));
-    BQ_TRY(bq_note_input(names[i], x, input, bq_dtype_bytes(input->dtype), buffers));
+    BQ_TRY(bq_add_input_buffer(names[i], x, input, bq_dtype_bytes(input->dtype), buffers));
   }
   return BQ_OK;
 }

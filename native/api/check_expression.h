@@ -13,9 +13,9 @@ bq_status bq_read_expression(const bq_expression *given, bq_expression *x, int64
 bq_status bq_read_program(const bq_expression *x, bq_program *program);
 
 // Checks an input's strides against x's shape, and notes the memory that they span.
-bq_status bq_note_input(const char *name, const bq_expression *x, const bq_input *input,
-                        int32_t element_bytes, bq_buffers *buffers);
-bq_status bq_note_inputs(const bq_expression *x, bq_buffers *buffers);
+bq_status bq_add_input_buffer(const char *name, const bq_expression *x, const bq_input *input,
+                              int32_t element_bytes, bq_buffers *buffers);
+bq_status bq_add_input_buffers(const bq_expression *x, bq_buffers *buffers);
 
 // x with its axes in this order, merged. With `keeps_last`, the last axis stays as it is.
 void bq_merge_axes(const bq_expression *x, const int32_t *order, bool keeps_last,

@@ -17,7 +17,7 @@ bq_status bq_check_shape(int64_t rows, int64_t cols) {
   return BQ_OK;
 }
 
-bq_status bq_read_matrix(const bq_matrix *given, bq_job *job, bq_buffers *buffers) {
+bq_status bq_read_matrix(const bq_matrix *given, bq_cast_job *job, bq_buffers *buffers) {
   bq_matrix *x = &job->x;
   READ_STRUCT("x", bq_matrix, pitch, given, x);
   BQ_REQUIRE(x->dtype == BQ_FLOAT32 || x->dtype == BQ_BFLOAT16 || x->dtype == BQ_FLOAT16,
@@ -46,12 +46,12 @@ static bq_status read_sizes(const char *name, const void *sizes, int32_t dtype, 
   return BQ_OK;
 }
 
-static void note_optional(bq_buffers *buffers, const char *name, const void *start, int64_t count,
-                          int32_t bytes, bool written) {
+static void add_optional_buffer(bq_buffers *buffers, const char *name, const void *start,
+                                int64_t count, int32_t bytes, bool written) {
   if (start) bq_add_buffer(buffers, name, start, count * bytes, bytes, written);
 }
 
-bq_status bq_read_groups(const bq_groups *given, bq_job *job, bq_buffers *buffers) {
+bq_status bq_read_groups(const bq_groups *given, bq_cast_job *job, bq_buffers *buffers) {
   bq_groups *groups = &job->groups;
   READ_STRUCT("groups", bq_groups, status, given, groups);
   job->grouped = true;
@@ -79,14 +79,14 @@ bq_status bq_read_groups(const bq_groups *given, bq_job *job, bq_buffers *buffer
                "%d members of %" PRId64 " x %" PRId64 " do not fit in x", groups->members,
                groups->rows, groups->cols);
   }
-  note_optional(buffers, "member_rows", groups->member_rows, groups->members, 8, true);
-  note_optional(buffers, "member_cols", groups->member_cols, groups->members, 8, true);
-  note_optional(buffers, "status", groups->status, 1, 4, true);
+  add_optional_buffer(buffers, "member_rows", groups->member_rows, groups->members, 8, true);
+  add_optional_buffer(buffers, "member_cols", groups->member_cols, groups->members, 8, true);
+  add_optional_buffer(buffers, "status", groups->status, 1, 4, true);
   return BQ_OK;
 }
 
-bq_status bq_read_side(const bq_quantized *given, bq_job *job) {
-  bq_quantized *q = &job->sides[job->side_count++];
+bq_status bq_read_quantized(const bq_quantized *given, bq_cast_job *job) {
+  bq_quantized *q = &job->quantized[job->quantized_count++];
   READ_STRUCT("q", bq_quantized, scale_offsets, given, q);
   BQ_TRY(bq_require_range("direction", q->direction, 0, BQ_TRANSPOSE));
   BQ_TRY(bq_require_range("scale_layout", q->scale_layout, 0, BQ_LAYOUT_AMD));
@@ -106,8 +106,9 @@ bq_status bq_read_side(const bq_quantized *given, bq_job *job) {
 }
 
 // A group's real sizes may be on the device, so all of its buffer counts as used.
-static bq_status note_sized(const bq_job *job, const char *name, const void *start, int64_t has,
-                            int64_t needs, int32_t alignment, bool written, bq_buffers *buffers) {
+static bq_status add_sized_buffer(const bq_cast_job *job, const char *name, const void *start,
+                                  int64_t has, int64_t needs, int32_t alignment, bool written,
+                                  bq_buffers *buffers) {
   if (job->grouped) needs = bq_max(has, 0);
   BQ_REQUIRE(has >= needs, "%s has %" PRId64 " bytes; expected at least %" PRId64, name, has,
              needs);
@@ -115,16 +116,17 @@ static bq_status note_sized(const bq_job *job, const char *name, const void *sta
   return BQ_OK;
 }
 
-bq_status bq_note_scales(const bq_job *job, int side, bool written, bq_buffers *buffers) {
-  const bq_quantized *q = &job->sides[side];
+bq_status bq_add_scales_buffer(const bq_cast_job *job, int output, bool written,
+                               bq_buffers *buffers) {
+  const bq_quantized *q = &job->quantized[output];
   const bq_geometry g = bq_geometry_of(&job->recipe, q, job->x.rows, job->x.cols);
   const int32_t scale_bytes = bq_scale_bytes(&job->recipe);
-  return note_sized(job, side ? "the second scales" : "scales", q->scales, q->scales_bytes,
-                    bq_scale_count(&g) * scale_bytes, scale_bytes, written, buffers);
+  return add_sized_buffer(job, output ? "the second scales" : "scales", q->scales, q->scales_bytes,
+                          bq_scale_count(&g) * scale_bytes, scale_bytes, written, buffers);
 }
 
-static bq_status note_scale_source(const bq_job *job, const bq_quantized *q, int64_t members,
-                                   bq_buffers *buffers) {
+static bq_status check_scale_source(const bq_cast_job *job, const bq_quantized *q, int64_t members,
+                                    bq_buffers *buffers) {
   const int32_t tensor_rule = job->recipe.tensor_rule;
   BQ_TRY(bq_require_range("scale_source", q->scale_source, 0, BQ_SOURCE_FACTOR));
   if (q->scale_source == BQ_SOURCE_MEASURE) return BQ_OK;
@@ -145,14 +147,14 @@ static bq_status note_scale_source(const bq_job *job, const bq_quantized *q, int
   return BQ_OK;
 }
 
-bq_status bq_note_side(const bq_job *job, int side, bq_buffers *buffers) {
-  const bq_quantized *q = &job->sides[side];
+bq_status bq_add_quantized_buffers(const bq_cast_job *job, int output, bq_buffers *buffers) {
+  const bq_quantized *q = &job->quantized[output];
   const bq_geometry g = bq_geometry_of(&job->recipe, q, job->x.rows, job->x.cols);
   const bool written = !job->decodes;
   const int64_t members = job->grouped ? job->groups.members : 1;
-  BQ_TRY(note_sized(job, side ? "the second data" : "data", q->data, q->data_bytes, g.data_bytes, 1,
-                    written, buffers));
-  BQ_TRY(bq_note_scales(job, side, written, buffers));
+  BQ_TRY(add_sized_buffer(job, output ? "the second data" : "data", q->data, q->data_bytes,
+                          g.data_bytes, 1, written, buffers));
+  BQ_TRY(bq_add_scales_buffer(job, output, written, buffers));
   if (job->recipe.tensor_rule != BQ_TENSOR_NONE) {
     // An earlier result's tensor scale may be given back, since it is rewritten with its own value.
     const int32_t stored_kind =
@@ -164,13 +166,13 @@ bq_status bq_note_side(const bq_job *job, int side, bq_buffers *buffers) {
   }
   if (!written) return BQ_OK;
   if (job->grouped) {
-    note_optional(buffers, "data_offsets", q->data_offsets, members + 1, 8, true);
-    note_optional(buffers, "scale_offsets", q->scale_offsets, members + 1, 8, true);
+    add_optional_buffer(buffers, "data_offsets", q->data_offsets, members + 1, 8, true);
+    add_optional_buffer(buffers, "scale_offsets", q->scale_offsets, members + 1, 8, true);
   }
-  return note_scale_source(job, q, members, buffers);
+  return check_scale_source(job, q, members, buffers);
 }
 
-static bq_status check_stochastic(const bq_job *job, bq_buffers *buffers) {
+static bq_status check_stochastic(const bq_cast_job *job, bq_buffers *buffers) {
   const bq_options *options = &job->options;
   const bool grouped = job->grouped;
   BQ_REQUIRE(options->offset < BQ_OFFSET_LIMIT, "offset is %" PRIu64 "; expected less than 2^44",
@@ -186,19 +188,19 @@ static bq_status check_stochastic(const bq_job *job, bq_buffers *buffers) {
              rows, cols);
   BQ_TRY(bq_require_range("the origin's row", options->origin_row, 0, BQ_POSITION_LIMIT - rows));
   BQ_TRY(bq_require_range("the origin's column", options->origin_col, 0, BQ_POSITION_LIMIT - cols));
-  for (int side = 0; side < job->side_count; side++) {
-    const bool by_row = job->sides[side].direction == BQ_ROW;
+  for (int output = 0; output < job->quantized_count; output++) {
+    const bool by_row = job->quantized[output].direction == BQ_ROW;
     const int64_t position = by_row ? options->origin_col : options->origin_row;
     BQ_REQUIRE(position % BQ_RUN == 0,
                "the origin's %s is %" PRId64 "; along a block axis it must be a multiple of 16",
                by_row ? "column" : "row", position);
   }
-  note_optional(buffers, "seed", options->seed_at, 1, 8, false);
-  note_optional(buffers, "offset", options->offset_at, 1, 8, false);
+  add_optional_buffer(buffers, "seed", options->seed_at, 1, 8, false);
+  add_optional_buffer(buffers, "offset", options->offset_at, 1, 8, false);
   return BQ_OK;
 }
 
-bq_status bq_read_options(const bq_options *given, bq_job *job, bq_buffers *buffers) {
+bq_status bq_read_options(const bq_options *given, bq_cast_job *job, bq_buffers *buffers) {
   bq_options *options = &job->options;
   if (given) READ_STRUCT("options", bq_options, workspace_bytes, given, options);
   if (job->decodes) {
@@ -214,7 +216,7 @@ bq_status bq_read_options(const bq_options *given, bq_job *job, bq_buffers *buff
                options->noop_dtype);
     bq_add_buffer(buffers, "noop", options->noop, bytes, bytes, false);
   }
-  if (job->grouped || bq_measures(job, 0) || bq_measures(job, 1)) {
+  if (job->grouped || bq_needs_amax(job, 0) || bq_needs_amax(job, 1)) {
     const int64_t needed = bq_workspace_bytes(job->groups.members);
     BQ_REQUIRE(options->workspace_bytes >= needed && (uintptr_t)options->workspace % 8 == 0,
                "workspace has %" PRId64 " bytes at %p; expected %" PRId64 ", aligned to 8",
@@ -224,15 +226,16 @@ bq_status bq_read_options(const bq_options *given, bq_job *job, bq_buffers *buff
   return BQ_OK;
 }
 
-bq_status bq_read_targets(const bq_quantized *first, const bq_quantized *second,
-                          const bq_options *options, bq_job *job, bq_buffers *buffers) {
-  BQ_TRY(bq_read_side(first, job));
-  BQ_TRY(bq_note_side(job, 0, buffers));
+bq_status bq_read_outputs(const bq_quantized *first, const bq_quantized *second,
+                          const bq_options *options, bq_cast_job *job, bq_buffers *buffers) {
+  BQ_TRY(bq_read_quantized(first, job));
+  BQ_TRY(bq_add_quantized_buffers(job, 0, buffers));
   if (second) {
-    BQ_TRY(bq_read_side(second, job));
-    BQ_REQUIRE(job->sides[0].direction != job->sides[1].direction,
-               "both directions are %d; a pair has two different ones", job->sides[0].direction);
-    BQ_TRY(bq_note_side(job, 1, buffers));
+    BQ_TRY(bq_read_quantized(second, job));
+    BQ_REQUIRE(job->quantized[0].direction != job->quantized[1].direction,
+               "both directions are %d; a pair has two different ones",
+               job->quantized[0].direction);
+    BQ_TRY(bq_add_quantized_buffers(job, 1, buffers));
   }
   return bq_read_options(options, job, buffers);
 }

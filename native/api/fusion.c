@@ -6,8 +6,8 @@
 #include "core/recipes.h"
 #include "core/status.h"
 
-static bq_status note_output(const char *name, void *start, int64_t has, int64_t count,
-                             int32_t element_bytes, bq_buffers *buffers) {
+static bq_status add_output_buffer(const char *name, void *start, int64_t has, int64_t count,
+                                   int32_t element_bytes, bq_buffers *buffers) {
   const int64_t needs = count * element_bytes;
   BQ_REQUIRE(has >= needs, "%s has %" PRId64 " bytes; expected at least %" PRId64, name, has,
              needs);
@@ -32,8 +32,8 @@ static bq_status transpose(const bq_context *context, const char *op, const bq_e
   int32_t order[BQ_MAX_AXES];
   BQ_TRY(read_axes(axes, x->rank, order));
   bq_merge_axes(x, order, false, &job->sources);
-  BQ_TRY(
-      note_output("out", job->out, out_bytes, job->sources.elements, job->element_bytes, buffers));
+  BQ_TRY(add_output_buffer("out", job->out, out_bytes, job->sources.elements, job->element_bytes,
+                           buffers));
   return bq_dispatch(context, op, job, buffers);
 }
 
@@ -51,7 +51,7 @@ bq_status bq_transpose(const bq_context *context, const bq_array *given, const i
   memcpy(x.inputs[0].strides, array.strides, sizeof array.strides);
   bq_buffers buffers;
   buffers.count = 0;
-  BQ_TRY(bq_note_input("x", &x, &x.inputs[0], bytes, &buffers));
+  BQ_TRY(bq_add_input_buffer("x", &x, &x.inputs[0], bytes, &buffers));
   bq_transpose_job job = {.element_bytes = bytes, .out = out, .plan = plan};
   return transpose(context, "transpose", &x, axes, out_bytes, &job, &buffers);
 }
@@ -65,7 +65,7 @@ static bq_status transpose_fused(const bq_context *context, const bq_expression 
   buffers.count = 0;
   BQ_TRY(bq_read_expression(given, &x, &elements));
   BQ_TRY(bq_read_program(&x, &program));
-  BQ_TRY(bq_note_inputs(&x, &buffers));
+  BQ_TRY(bq_add_input_buffers(&x, &buffers));
   job->program = &program;
   job->dtype = x.dtype;
   job->element_bytes = bq_dtype_bytes(x.dtype);
@@ -88,7 +88,7 @@ bq_status bq_prepare_transpose_fused(const bq_context *context, const bq_express
 
 // Reads the expression as the matrix or group that it stands for.
 static bq_status read_shapes(const bq_expression *given, const bq_groups *groups, bool with_dbias,
-                             bq_expression *x, bq_job *cast, bq_buffers *buffers) {
+                             bq_expression *x, bq_cast_job *cast, bq_buffers *buffers) {
   int64_t elements, rows = 1;
   BQ_TRY(bq_read_expression(given, x, &elements));
   BQ_REQUIRE(x->rank, "x has no axes; expected at least one");
@@ -103,7 +103,7 @@ static bq_status read_shapes(const bq_expression *given, const bq_groups *groups
 }
 
 // The band sums follow the workspace of a plain call, from the next multiple of 16 bytes.
-static int64_t workspace_bytes(const bq_job *cast, bool with_dbias) {
+static int64_t workspace_bytes(const bq_cast_job *cast, bool with_dbias) {
   const int64_t sums = with_dbias ? bq_band_capacity(cast) * bq_dbias_width(cast) : 0;
   return bq_workspace_bytes(cast->groups.members) + (with_dbias ? 8 + bq_round_up(4 * sums, 8) : 0);
 }
@@ -111,7 +111,7 @@ static int64_t workspace_bytes(const bq_job *cast, bool with_dbias) {
 bq_status bq_fused_workspace_size(const bq_expression *given, const bq_groups *groups,
                                   int32_t with_dbias, int64_t *bytes) {
   bq_expression x;
-  bq_job cast = {0};
+  bq_cast_job cast = {0};
   bq_buffers unused;
   unused.count = 0;
   BQ_REQUIRE(bytes, "bytes is null");
@@ -122,16 +122,16 @@ bq_status bq_fused_workspace_size(const bq_expression *given, const bq_groups *g
 }
 
 // After the options.
-static bq_status note_outputs(const bq_fused_outputs *outputs, bq_fused_job *job,
-                              bq_buffers *buffers) {
-  bq_job *cast = &job->cast;
+static bq_status add_output_buffers(const bq_fused_outputs *outputs, bq_fused_job *job,
+                                    bq_buffers *buffers) {
+  bq_cast_job *cast = &job->cast;
   if ((cast->x.data = outputs->result)) {
-    BQ_TRY(note_output("result", outputs->result, outputs->result_bytes, job->sources.elements,
-                       bq_dtype_bytes(cast->x.dtype), buffers));
+    BQ_TRY(add_output_buffer("result", outputs->result, outputs->result_bytes,
+                             job->sources.elements, bq_dtype_bytes(cast->x.dtype), buffers));
   }
   if (!(job->dbias = outputs->dbias)) return BQ_OK;
   const int64_t sums = (cast->grouped ? cast->groups.members : 1) * bq_dbias_width(cast);
-  BQ_TRY(note_output("dbias", outputs->dbias, outputs->dbias_bytes, sums, 4, buffers));
+  BQ_TRY(add_output_buffer("dbias", outputs->dbias, outputs->dbias_bytes, sums, 4, buffers));
   const int64_t plain = workspace_bytes(cast, false), needed = workspace_bytes(cast, true);
   const uintptr_t start = (uintptr_t)cast->options.workspace;
   BQ_REQUIRE(start && start % 8 == 0 && cast->options.workspace_bytes >= needed,
@@ -145,7 +145,7 @@ static bq_status note_outputs(const bq_fused_outputs *outputs, bq_fused_job *job
 
 static bq_status quantize_fused(const bq_context *context, const bq_recipe *recipe,
                                 const bq_expression *given, const bq_groups *groups,
-                                const bq_options *options, const bq_quantized *const sides[2],
+                                const bq_options *options, const bq_quantized *const quantized[2],
                                 const bq_fused_outputs *given_outputs, bq_fused_job *job) {
   static const int32_t in_order[BQ_MAX_AXES] = {0, 1, 2, 3, 4, 5};
   bq_expression x;
@@ -160,11 +160,11 @@ static bq_status quantize_fused(const bq_context *context, const bq_recipe *reci
   BQ_TRY(bq_read_recipe(recipe, &job->cast.recipe));
   BQ_TRY(read_shapes(given, groups, outputs.dbias != NULL, &x, &job->cast, &buffers));
   BQ_TRY(bq_read_program(&x, &program));
-  BQ_TRY(bq_note_inputs(&x, &buffers));
+  BQ_TRY(bq_add_input_buffers(&x, &buffers));
   job->program = &program;
   bq_merge_axes(&x, in_order, true, &job->sources);
-  BQ_TRY(bq_read_targets(sides[0], sides[1], options, &job->cast, &buffers));
-  BQ_TRY(note_outputs(&outputs, job, &buffers));
+  BQ_TRY(bq_read_outputs(quantized[0], quantized[1], options, &job->cast, &buffers));
+  BQ_TRY(add_output_buffers(&outputs, job, &buffers));
   return bq_dispatch(context, "quantize_fused", job, &buffers);
 }
 
@@ -173,9 +173,9 @@ bq_status bq_quantize_fused(const bq_context *context, const bq_recipe *recipe,
                             const bq_options *options, const bq_quantized *first,
                             const bq_quantized *second, const bq_fused_outputs *outputs,
                             const struct bq_plan *plan) {
-  const bq_quantized *const sides[2] = {first, second};
+  const bq_quantized *const quantized[2] = {first, second};
   bq_fused_job job = {.plan = plan};
-  return quantize_fused(context, recipe, x, groups, options, sides, outputs, &job);
+  return quantize_fused(context, recipe, x, groups, options, quantized, outputs, &job);
 }
 
 bq_status bq_prepare_quantize_fused(const bq_context *context, const bq_recipe *recipe,
@@ -183,7 +183,7 @@ bq_status bq_prepare_quantize_fused(const bq_context *context, const bq_recipe *
                                     const bq_options *options, const bq_quantized *first,
                                     const bq_quantized *second, const bq_fused_outputs *outputs,
                                     const struct bq_plan *plan) {
-  const bq_quantized *const sides[2] = {first, second};
+  const bq_quantized *const quantized[2] = {first, second};
   bq_fused_job job = {.plan = plan, .prepares = true};
-  return quantize_fused(context, recipe, x, groups, options, sides, outputs, &job);
+  return quantize_fused(context, recipe, x, groups, options, quantized, outputs, &job);
 }

@@ -12,7 +12,7 @@ static int64_t data_size(const bq_int4_job *job) {
 }
 
 static int64_t scales_size(const bq_int4_job *job) {
-  return job->panels * job->groups * BQ_PANEL_ROWS * 4;
+  return job->panels * job->groups * BQ_INT4_PANEL_ROWS * 4;
 }
 
 static bq_status read_layout(const bq_int4_weights *given, bq_int4_job *job) {
@@ -23,9 +23,9 @@ static bq_status read_layout(const bq_int4_weights *given, bq_int4_job *job) {
              w->version, BQ_INT4_LAYOUT_VERSION);
   BQ_TRY(bq_check_shape(w->rows, w->cols));
   const int32_t size = w->group_size;
-  BQ_REQUIRE(size >= BQ_LEAST_GROUP && size <= BQ_LARGEST_GROUP && (size & (size - 1)) == 0,
+  BQ_REQUIRE(size >= BQ_INT4_MIN_GROUP && size <= BQ_INT4_MAX_GROUP && (size & (size - 1)) == 0,
              "weights->group_size is %d; expected 32, 64, 128 or 256", size);
-  job->panels = bq_ceil_div(w->rows, BQ_PANEL_ROWS);
+  job->panels = bq_ceil_div(w->rows, BQ_INT4_PANEL_ROWS);
   job->steps = bq_ceil_div(w->cols, BQ_STEP_CODES);
   job->groups = bq_ceil_div(w->cols, size);
   return BQ_OK;
@@ -47,7 +47,7 @@ static bq_status read_weights(const bq_int4_weights *given, bool written, bq_int
 }
 
 static bq_status read_x(const bq_matrix *given, bq_int4_job *job, bq_buffers *buffers) {
-  bq_job reading = {0};
+  bq_cast_job reading = {0};
   BQ_TRY(bq_read_matrix(given, &reading, buffers));
   job->x = reading.x;
   BQ_REQUIRE(job->x.cols == job->weights.cols,
@@ -90,8 +90,8 @@ bq_status bq_dequantize_int4(const bq_context *context, const bq_int4_weights *w
 // Rows padded to whole groups, at two bytes for each code and two floats for each group.
 int64_t bq_matmul_int4_workspace_size(int64_t rows, int64_t cols) {
   if (bq_check_shape(rows, cols) != BQ_OK) return -1;
-  const int64_t codes = rows * bq_round_up(cols, BQ_LARGEST_GROUP);
-  return codes ? codes * 2 + codes / BQ_LEAST_GROUP * 8 + WORKSPACE_ALIGNMENT : 0;
+  const int64_t codes = rows * bq_round_up(cols, BQ_INT4_MAX_GROUP);
+  return codes ? codes * 2 + codes / BQ_INT4_MIN_GROUP * 8 + WORKSPACE_ALIGNMENT : 0;
 }
 
 bq_status bq_matmul_int4(const bq_context *context, int32_t recipe, const bq_matrix *x,

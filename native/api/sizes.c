@@ -9,12 +9,12 @@ typedef struct sizes {
   int64_t scales;  // elements
 } sizes;
 
-static sizes sizes_of(const bq_job *job, int64_t rows, int64_t cols) {
-  const bq_geometry g = bq_geometry_of(&job->recipe, &job->sides[0], rows, cols);
+static sizes sizes_of(const bq_cast_job *job, int64_t rows, int64_t cols) {
+  const bq_geometry g = bq_geometry_of(&job->recipe, &job->quantized[0], rows, cols);
   return (sizes){g.data_bytes, bq_scale_count(&g)};
 }
 
-static bq_status report(const bq_job *job, sizes found, int64_t gaps, int64_t *data_bytes,
+static bq_status report(const bq_cast_job *job, sizes found, int64_t gaps, int64_t *data_bytes,
                         int64_t *scales_bytes) {
   BQ_REQUIRE(data_bytes && scales_bytes, "data_bytes or scales_bytes is null");
   *data_bytes = found.data + gaps;
@@ -24,10 +24,10 @@ static bq_status report(const bq_job *job, sizes found, int64_t gaps, int64_t *d
 
 bq_status bq_quantized_size(const bq_recipe *recipe, int64_t rows, int64_t cols,
                             const bq_quantized *q, int64_t *data_bytes, int64_t *scales_bytes) {
-  bq_job job = {.x = {.rows = rows, .cols = cols}};
+  bq_cast_job job = {.x = {.rows = rows, .cols = cols}};
   BQ_TRY(bq_read_recipe(recipe, &job.recipe));
   BQ_TRY(bq_check_shape(rows, cols));
-  BQ_TRY(bq_read_side(q, &job));
+  BQ_TRY(bq_read_quantized(q, &job));
   return report(&job, sizes_of(&job, rows, cols), 0, data_bytes, scales_bytes);
 }
 
@@ -36,18 +36,18 @@ int64_t bq_workspace_size(int64_t members) {
 }
 
 // Thin members are the worst: a byte for each code, and a padded scale for few codes.
-static sizes bound_for_any_shapes(const bq_job *job) {
-  const int64_t lines = bq_line_multiple(job->sides[0].scale_layout);
-  const int64_t blocks = bq_block_multiple(job->sides[0].scale_layout);
+static sizes bound_for_any_shapes(const bq_cast_job *job) {
+  const int64_t lines = bq_line_multiple(job->quantized[0].scale_layout);
+  const int64_t blocks = bq_block_multiple(job->quantized[0].scale_layout);
   const int64_t per_element = bq_max(blocks, bq_ceil_div(lines, job->recipe.block));
   const int64_t capacity = bq_capacity(job);
   return (sizes){capacity, capacity * per_element + job->groups.members * lines * blocks};
 }
 
 // Sizes add up exactly in steps of a granule, and each member wastes less than one.
-static sizes bound_along_one_axis(const bq_job *job) {
+static sizes bound_along_one_axis(const bq_cast_job *job) {
   const bq_groups *groups = &job->groups;
-  const bq_quantized *q = &job->sides[0];
+  const bq_quantized *q = &job->quantized[0];
   const bool rows_vary = groups->row_sizes != NULL;
   const int64_t fixed = rows_vary ? groups->cols : groups->rows;
   const int64_t total =
@@ -69,12 +69,12 @@ static sizes bound_along_one_axis(const bq_job *job) {
 
 bq_status bq_grouped_size(const bq_recipe *recipe, const bq_matrix *x, const bq_groups *given,
                           const bq_quantized *q, int64_t *data_bytes, int64_t *scales_bytes) {
-  bq_job job = {0};
+  bq_cast_job job = {0};
   bq_buffers unused = {.count = 0};
   BQ_TRY(bq_read_recipe(recipe, &job.recipe));
   BQ_TRY(bq_read_matrix(x, &job, &unused));
   BQ_TRY(bq_read_groups(given, &job, &unused));
-  BQ_TRY(bq_read_side(q, &job));
+  BQ_TRY(bq_read_quantized(q, &job));
   const bq_groups *groups = &job.groups;
   sizes bound;
   if (groups->row_sizes && groups->col_sizes) {

@@ -6,23 +6,23 @@
 #include "core/geometry.h"
 
 // Every struct has this version's full size, and x.pitch is never left as zero.
-typedef struct bq_job {
+typedef struct bq_cast_job {
   bq_recipe recipe;
   bq_matrix x;
   bq_options options;
   // The directions to write, the one to decode or measure, or a conversion's source and target.
-  bq_quantized sides[2];
-  int32_t side_count;
+  bq_quantized quantized[2];
+  int32_t quantized_count;
   bool grouped;
   bool decodes;  // x is the output
   bq_groups groups;
   float *amax;  // bq_amax's result
-} bq_job;
+} bq_cast_job;
 
-// Whether this side's tensor scale needs a pass over x.
-BQ_INLINE bool bq_measures(const bq_job *job, int side) {
-  return side < job->side_count && job->recipe.tensor_rule != BQ_TENSOR_NONE &&
-         job->sides[side].scale_source == BQ_SOURCE_MEASURE;
+// Whether this output's tensor scale needs a pass over x.
+BQ_INLINE bool bq_needs_amax(const bq_cast_job *job, int output) {
+  return output < job->quantized_count && job->recipe.tensor_rule != BQ_TENSOR_NONE &&
+         job->quantized[output].scale_source == BQ_SOURCE_MEASURE;
 }
 
 // Reads a value from the caller's memory, which on a CPU need not be aligned.

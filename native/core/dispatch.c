@@ -35,7 +35,7 @@ bq_status bq_kernel_at(int32_t index, bq_kernel_info *info) {
       .name = kernel->name,
       .op = kernel->op,
       .limits = kernel->limits ? kernel->limits : "",
-      .reason = tables[backend]->why_not(kernel->needs, -1),
+      .reason = tables[backend]->unsupported_reason(kernel->needs, -1),
   };
   return bq_write_struct("info", info, &row, sizeof row, BQ_SIZE_THROUGH(bq_kernel_info, reason));
 }
@@ -86,7 +86,7 @@ static bq_status choose_kernel(const bq_context *context, const char *op, const 
   const char *reason = "there is none";
   for (const bq_kernel *kernel = table->rows; kernel < table->rows + table->count; kernel++) {
     if (strcmp(kernel->op, op) != 0 || (forced && strcmp(kernel->name, forced) != 0)) continue;
-    reason = table->why_not(kernel->needs, context->device);
+    reason = table->unsupported_reason(kernel->needs, context->device);
     const bool accepted = !kernel->accepts || kernel->accepts(job);
     if (forced && reason) return bq_fail(BQ_UNSUPPORTED, "%s cannot run: %s", forced, reason);
     if (forced && !accepted) {
@@ -109,9 +109,9 @@ bq_status bq_dispatch(const bq_context *given, const char *op, const void *job,
   BQ_TRY(read_context(given, &context));
   BQ_TRY(check_buffers(buffers));
   if (context.card) return bq_plan_call(&context, op, job);
-  BQ_REQUIRE(
-      context.backend != BQ_CPU || strcmp(op, "quantize") || !((const bq_job *)job)->options.plan,
-      "a plan was given, but plans are for GPUs and this call is on the CPU");
+  BQ_REQUIRE(context.backend != BQ_CPU || strcmp(op, "quantize") ||
+                 !((const bq_cast_job *)job)->options.plan,
+             "a plan was given, but plans are for GPUs and this call is on the CPU");
   BQ_TRY(choose_kernel(&context, op, job, &kernel));
   BQ_TRY(tables[context.backend]->call(kernel, &context, job, buffers));
   last_kernel = kernel->name;

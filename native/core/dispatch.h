@@ -6,12 +6,12 @@
 
 typedef struct bq_kernel bq_kernel;
 
-// `job` is the validated call, of the type that the op's entry points pass: a bq_job for the ops
-// of job.h.
+// `job` is the validated call, of the type that the op's entry points pass: a bq_cast_job for the
+// ops of job.h.
 struct bq_kernel {
   const char *name;
   const char *op;
-  uint32_t needs;  // what the backend's why_not takes
+  uint32_t needs;  // what the backend's unsupported_reason takes
   bq_status (*run)(const bq_kernel *kernel, const bq_context *context, const void *job);
   const void *detail;  // for `run`, which several rows may share
   // For a kernel that takes only some calls: which, in words and as a test.
@@ -39,7 +39,7 @@ typedef struct bq_kernel_table {
   const bq_kernel *rows;  // within an op, fastest first
   int count;
   // Why a kernel with these needs cannot run on the device, or on any if that is -1; else null.
-  const char *(*why_not)(uint32_t needs, int32_t device);
+  const char *(*unsupported_reason)(uint32_t needs, int32_t device);
   // Runs the kernel with whatever state and buffer checks the backend needs around it.
   bq_status (*call)(const bq_kernel *kernel, const bq_context *context, const void *job,
                     const bq_buffers *buffers);

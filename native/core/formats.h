@@ -69,7 +69,7 @@ BQ_INLINE bool bq_divides(const bq_recipe *recipe) {
 }
 
 // Whether an element needs only one multiply-add before the format's own rounding.
-BQ_INLINE bool bq_is_plain(const bq_recipe *recipe) {
+BQ_INLINE bool bq_is_simple_recipe(const bq_recipe *recipe) {
   return !bq_divides(recipe) && recipe->ties == BQ_TIES_EVEN &&
          recipe->work_dtype == BQ_WORK_FLOAT32 &&
          (recipe->zero_sign == BQ_ZERO_SIGN_KEEP ||

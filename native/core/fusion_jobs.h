@@ -42,7 +42,7 @@ typedef struct bq_transpose_job {
 typedef struct bq_fused_job {
   // x has the expression's dtype and matrix shape, and adjacent rows. Its data is where the
   // unquantized result goes, or is null.
-  bq_job cast;
+  bq_cast_job cast;
   // The last axis is x's columns, even if it has size 1; the others are its rows.
   bq_sources sources;
   float *dbias;      // or null
@@ -64,12 +64,12 @@ BQ_INLINE int64_t bq_row_offset(const bq_sources *sources, const bq_input *input
 
 // The rest is for a job whose members have one width.
 
-BQ_INLINE int64_t bq_dbias_width(const bq_job *job) {
+BQ_INLINE int64_t bq_dbias_width(const bq_cast_job *job) {
   return job->grouped ? job->groups.cols : job->x.cols;
 }
 
 // A member's bands take consecutive rows of band_sums, from this one.
-BQ_INLINE int64_t bq_first_band(const bq_job *job, int64_t index, const bq_member *member) {
+BQ_INLINE int64_t bq_first_band(const bq_cast_job *job, int64_t index, const bq_member *member) {
   const bool stacked = job->groups.arrangement == BQ_STACKED;
   const int64_t start = member->start.input;
   const int64_t height = job->groups.arrangement == BQ_PACKED ? 1 : job->x.rows;
@@ -77,7 +77,7 @@ BQ_INLINE int64_t bq_first_band(const bq_job *job, int64_t index, const bq_membe
   return rows_before / BQ_DBIAS_BAND + index;
 }
 
-BQ_INLINE int64_t bq_band_capacity(const bq_job *job) {
+BQ_INLINE int64_t bq_band_capacity(const bq_cast_job *job) {
   const int64_t rows = job->x.rows * job->x.cols / bq_max(bq_dbias_width(job), 1);
   return rows / BQ_DBIAS_BAND + (job->grouped ? job->groups.members : 1);
 }

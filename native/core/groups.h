@@ -25,15 +25,15 @@ BQ_INLINE int64_t bq_workspace_bytes(int64_t members) {
   return 8 * members + (members + 1) * (int64_t)sizeof(bq_member);
 }
 
-BQ_INLINE float *bq_measured_amax(const bq_job *job, int64_t member, int side) {
-  return (float *)job->options.workspace + 2 * member + side;
+BQ_INLINE float *bq_measured_amax(const bq_cast_job *job, int64_t member, int output) {
+  return (float *)job->options.workspace + 2 * member + output;
 }
 
-BQ_INLINE bq_member *bq_member_table(const bq_job *job) {
+BQ_INLINE bq_member *bq_member_table(const bq_cast_job *job) {
   return (bq_member *)bq_measured_amax(job, job->groups.members, 0);
 }
 
-BQ_INLINE int64_t bq_capacity(const bq_job *job) {
+BQ_INLINE int64_t bq_capacity(const bq_cast_job *job) {
   return job->groups.arrangement == BQ_STACKED ? job->x.rows : job->x.cols;
 }
 
@@ -53,7 +53,7 @@ BQ_INLINE int64_t bq_member_size(const bq_groups *groups, const void *sizes, int
 
 // Reads one member's sizes, and sets `taken` but for its `work`. A refused member is left empty,
 // so that sums over any sizes stay far from overflow.
-BQ_INLINE bq_group_status bq_read_member(const bq_job *job, int64_t index, bq_member *member,
+BQ_INLINE bq_group_status bq_read_member(const bq_cast_job *job, int64_t index, bq_member *member,
                                          bq_extents *taken) {
   const bq_groups *groups = &job->groups;
   const bq_extents nothing = {0, 0, {0, 0}, {0, 0}};
@@ -69,12 +69,12 @@ BQ_INLINE bq_group_status bq_read_member(const bq_job *job, int64_t index, bq_me
   bq_extents sizes = nothing;
   sizes.input = input;
   BQ_UNROLL
-  for (int side = 0; side < 2; side++) {
-    if (side >= job->side_count) break;
-    const bq_geometry g = bq_geometry_of(&job->recipe, &job->sides[side], rows, cols);
-    if (job->sides[side].hadamard && g.length % BQ_RUN) return BQ_GROUP_HADAMARD_LENGTH;
-    sizes.data_bytes[side] = bq_round_up(g.data_bytes, BQ_MEMBER_ALIGNMENT);
-    sizes.scales_bytes[side] =
+  for (int output = 0; output < 2; output++) {
+    if (output >= job->quantized_count) break;
+    const bq_geometry g = bq_geometry_of(&job->recipe, &job->quantized[output], rows, cols);
+    if (job->quantized[output].hadamard && g.length % BQ_RUN) return BQ_GROUP_HADAMARD_LENGTH;
+    sizes.data_bytes[output] = bq_round_up(g.data_bytes, BQ_MEMBER_ALIGNMENT);
+    sizes.scales_bytes[output] =
         bq_round_up(bq_scale_count(&g) * bq_scale_bytes(&job->recipe), BQ_MEMBER_ALIGNMENT);
   }
   *taken = sizes;
@@ -92,12 +92,12 @@ BQ_INLINE bq_extents bq_add_extents(bq_extents a, bq_extents b) {
   return sum;
 }
 
-BQ_INLINE bq_group_status bq_check_totals(const bq_job *job, const bq_extents *totals) {
+BQ_INLINE bq_group_status bq_check_totals(const bq_cast_job *job, const bq_extents *totals) {
   if (totals->input > bq_capacity(job)) return BQ_GROUP_EXCEEDS_CAPACITY;
   BQ_UNROLL
-  for (int side = 0; side < 2; side++) {
-    if (totals->data_bytes[side] > job->sides[side].data_bytes ||
-        totals->scales_bytes[side] > job->sides[side].scales_bytes) {
+  for (int output = 0; output < 2; output++) {
+    if (totals->data_bytes[output] > job->quantized[output].data_bytes ||
+        totals->scales_bytes[output] > job->quantized[output].scales_bytes) {
       return BQ_GROUP_EXCEEDS_OUTPUT;
     }
   }
@@ -105,12 +105,12 @@ BQ_INLINE bq_group_status bq_check_totals(const bq_job *job, const bq_extents *t
 }
 
 // An ungrouped call is a group whose only member is x.
-BQ_INLINE bq_member bq_whole_member(const bq_job *job) {
+BQ_INLINE bq_member bq_whole_member(const bq_cast_job *job) {
   const bq_member whole = {{0, 0, {0, 0}, {0, 0}}, job->x.rows, job->x.cols};
   return whole;
 }
 
-BQ_INLINE bq_matrix bq_member_matrix(const bq_job *job, const bq_member *member) {
+BQ_INLINE bq_matrix bq_member_matrix(const bq_cast_job *job, const bq_member *member) {
   const int64_t element_bytes = bq_dtype_bytes(job->x.dtype);
   const int32_t arrangement = job->groups.arrangement;
   bq_matrix x = job->x;
@@ -130,7 +130,8 @@ BQ_INLINE bq_matrix bq_member_matrix(const bq_job *job, const bq_member *member)
 
 // Writes what the caller sees of one table entry, the last included: offsets, sizes, and the
 // zeros between the member's end and the next one's start.
-BQ_INLINE void bq_publish_member(const bq_job *job, int64_t index, const bq_member *member) {
+BQ_INLINE void bq_write_member_outputs(const bq_cast_job *job, int64_t index,
+                                       const bq_member *member) {
   const bq_groups *groups = &job->groups;
   const int32_t scale_bytes = bq_scale_bytes(&job->recipe);
   if (index < groups->members) {
@@ -139,11 +140,11 @@ BQ_INLINE void bq_publish_member(const bq_job *job, int64_t index, const bq_memb
   }
   if (job->decodes) return;
   BQ_UNROLL
-  for (int side = 0; side < 2; side++) {
-    if (side >= job->side_count) break;
-    const bq_quantized *q = &job->sides[side];
-    const int64_t data_start = member->start.data_bytes[side];
-    const int64_t scales_start = member->start.scales_bytes[side];
+  for (int output = 0; output < 2; output++) {
+    if (output >= job->quantized_count) break;
+    const bq_quantized *q = &job->quantized[output];
+    const int64_t data_start = member->start.data_bytes[output];
+    const int64_t scales_start = member->start.scales_bytes[output];
     const int64_t scale_offset = scale_bytes == 4 ? scales_start / 4 : scales_start;
     if (q->data_offsets) BQ_WRITE(q->data_offsets + index, data_start);
     if (q->scale_offsets) BQ_WRITE(q->scale_offsets + index, scale_offset);

@@ -27,11 +27,11 @@ BQ_INLINE int bq_rhs_bits(int32_t types) {
 
 // Packed 4-bit weights are panels of 32 rows. A step is 8 codes of each row of a panel.
 enum {
-  BQ_PANEL_ROWS = 32,
+  BQ_INT4_PANEL_ROWS = 32,
   BQ_STEP_CODES = 8,
-  BQ_STEP_BYTES = BQ_PANEL_ROWS * BQ_STEP_CODES / 2,
-  BQ_LEAST_GROUP = 32,
-  BQ_LARGEST_GROUP = 256,
+  BQ_STEP_BYTES = BQ_INT4_PANEL_ROWS * BQ_STEP_CODES / 2,
+  BQ_INT4_MIN_GROUP = 32,
+  BQ_INT4_MAX_GROUP = 256,
 };
 
 // For "quantize_int4", "dequantize_int4" and "matmul_int4".

@@ -51,7 +51,7 @@ static uint32_t features(void) {
   return found;
 }
 
-const char *bq_cpu_lacks(uint32_t isa, int32_t device) {
+const char *bq_cpu_unsupported_reason(uint32_t isa, int32_t device) {
 #define DESCRIBE(isa, base, lanes, products, tiles, flags, features, test) \
   [BQ_ISA_##isa] = {BQ_ISA_##base, "this CPU lacks " features},
   static const struct {

@@ -23,4 +23,4 @@ static bq_status call(const bq_kernel *kernel, const bq_context *context, const 
   return status;
 }
 
-const bq_kernel_table bq_cpu_table = {rows, BQ_COUNT(rows), bq_cpu_lacks, call};
+const bq_kernel_table bq_cpu_table = {rows, BQ_COUNT(rows), bq_cpu_unsupported_reason, call};

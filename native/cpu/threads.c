@@ -16,9 +16,9 @@ enum { POLL_NANOSECONDS = 100000 };
 
 // `gate` packs what a worker needs to join a round in one atomic step, so that a caller never
 // waits for a worker that woke too late to help.
-#define SEAT UINT64_C(1)             // bits 0-15: workers that may still join
+#define VACANCY UINT64_C(1)          // bits 0-15: workers that may still join
 #define WORKING (UINT64_C(1) << 16)  // bits 16-31: workers that have joined and not finished
-#define SEATS (WORKING - 1)
+#define VACANCIES (WORKING - 1)
 
 typedef struct pool {
   atomic_flag in_use;
@@ -78,7 +78,7 @@ static int64_t nanoseconds(void) {
   return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
-static bool has_seat(void) { return the_pool.gate & SEATS; }
+static bool has_vacancy(void) { return the_pool.gate & VACANCIES; }
 static bool is_drained(void) { return the_pool.gate == 0; }
 
 static void wait_until(bool (*ready)(void), pthread_cond_t *signal) {
@@ -110,10 +110,10 @@ static void run_tasks(void) {
 static void *work(void *unused) {
   bq_enter_float_mode();
   for (;;) {
-    wait_until(has_seat, &the_pool.opened);
+    wait_until(has_vacancy, &the_pool.opened);
     uint64_t gate = the_pool.gate;
-    if (gate & SEATS &&
-        atomic_compare_exchange_weak(&the_pool.gate, &gate, gate - SEAT + WORKING)) {
+    if (gate & VACANCIES &&
+        atomic_compare_exchange_weak(&the_pool.gate, &gate, gate - VACANCY + WORKING)) {
       run_tasks();
       if (atomic_fetch_sub(&the_pool.gate, WORKING) == WORKING) wake(&the_pool.drained, 1);
     }
@@ -152,10 +152,10 @@ void bq_parallel_for(int32_t threads, int64_t count, bq_task task, void *shared)
   the_pool.shared = shared;
   the_pool.count = count;
   the_pool.next = 0;
-  the_pool.gate = (uint64_t)helpers * SEAT;
+  the_pool.gate = (uint64_t)helpers * VACANCY;
   wake(&the_pool.opened, helpers);
   run_tasks();
-  the_pool.gate &= ~SEATS;
+  the_pool.gate &= ~VACANCIES;
   wait_until(is_drained, &the_pool.drained);
   atomic_flag_clear(&the_pool.in_use);
 }

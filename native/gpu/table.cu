@@ -6,9 +6,9 @@
 namespace bq {
 namespace {
 
-const bq_job &job_of(const void *job) { return *static_cast<const bq_job *>(job); }
+const bq_cast_job &job_of(const void *job) { return *static_cast<const bq_cast_job *>(job); }
 
-bq_status check_pitch(const bq_job &job) {
+bq_status check_pitch(const bq_cast_job &job) {
   const int element_bytes = bq_dtype_bytes(job.x.dtype);
   BQ_REQUIRE(job.x.pitch % element_bytes == 0,
              "x->pitch is %lld; on a GPU it must be a multiple of %d",
@@ -17,32 +17,32 @@ bq_status check_pitch(const bq_job &job) {
 }
 
 bq_status clear(const bq_context &context, float *amaxes, int count) {
-  return checked(cudaMemsetAsync(amaxes, 0, count * sizeof(float), stream_of(context)),
-                 "clearing an amax");
+  return check_cuda(cudaMemsetAsync(amaxes, 0, count * sizeof(float), stream_of(context)),
+                    "clearing an amax");
 }
 
 // Checks the caller's plan, if there is one, against the call and this row's kernel.
-bq_status check_plan(const bq_context &context, const bq_job &job, bq_plan_kernel kernel) {
+bq_status check_plan(const bq_context &context, const bq_cast_job &job, bq_plan_kernel kernel) {
   if (!job.options.plan) return BQ_OK;
-  const bq_card described = description_of(context.device);
-  bq_schedule schedule;
-  BQ_TRY(bq_schedule_quantize(&described, &job, job.options.plan, &schedule));
-  BQ_REQUIRE(schedule.plan.kernel == kernel, "the plan's kernel is not %s, which is forced",
+  const bq_card described = describe_card(context.device);
+  bq_resolved_plan resolved;
+  BQ_TRY(bq_plan_quantize(&described, &job, job.options.plan, &resolved));
+  BQ_REQUIRE(resolved.plan.kernel == kernel, "the plan's kernel is not %s, which is forced",
              context.kernel);
   return BQ_OK;
 }
 
 // The set-up launch of a group, and the amax pass of a recipe that needs one.
-bq_status prepare(const bq_context &context, const bq_job &job, TileMode mode) {
+bq_status prepare(const bq_context &context, const bq_cast_job &job, TileMode mode) {
   BQ_TRY(check_pitch(job));
   float *targets[2];
-  BQ_TRY(set_up(context, job, targets));
+  BQ_TRY(set_up_cast(context, job, targets));
   if (!targets[0] && !targets[1]) return BQ_OK;
-  return bq_measures_through_tiles(&job) ? measure_tiles(context, job, mode, targets[0], targets[1])
-                                         : measure_rows(context, job, targets[0], targets[1]);
+  return bq_amax_needs_tiles(&job) ? amax_tiles(context, job, mode, targets[0], targets[1])
+                                   : amax_rows(context, job, targets[0], targets[1]);
 }
 
-bool is_plain_rows(const void *job) { return bq_is_plain_rows(&job_of(job)); }
+bool is_plain_rows(const void *job) { return bq_fits_row_kernel(&job_of(job)); }
 
 bool is_planned_for_rows(const void *job) { return !bq_asks_for_tiles(job_of(job).options.plan); }
 
@@ -59,15 +59,15 @@ bq_status run_quantize_tiles(const bq_kernel *, const bq_context *context, const
   return quantize_tiles(*context, job_of(job), kMode);
 }
 
-bool is_untransformed(const void *job) { return !job_of(job).sides[0].hadamard; }
+bool is_untransformed(const void *job) { return !job_of(job).quantized[0].hadamard; }
 
 template <bool kThroughTiles>
 bq_status run_amax(const bq_kernel *, const bq_context *context, const void *pointer) {
-  const bq_job &job = job_of(pointer);
+  const bq_cast_job &job = job_of(pointer);
   BQ_TRY(check_pitch(job));
   BQ_TRY(clear(*context, job.amax, 1));
-  return kThroughTiles ? measure_tiles(*context, job, TileMode::kPersistentTma, job.amax, nullptr)
-                       : measure_rows(*context, job, job.amax, nullptr);
+  return kThroughTiles ? amax_tiles(*context, job, TileMode::kPersistentTma, job.amax, nullptr)
+                       : amax_rows(*context, job, job.amax, nullptr);
 }
 
 bool is_aligned_rows(const void *job) { return can_dequantize_rows(job_of(job)); }
@@ -84,7 +84,7 @@ bq_status run_dequantize_columns(const bq_kernel *, const bq_context *context, c
 
 bq_status run_dequantize_tiles(const bq_kernel *, const bq_context *context, const void *job) {
   BQ_TRY(check_pitch(job_of(job)));
-  if (job_of(job).grouped) BQ_TRY(lay_out_members(*context, job_of(job)));
+  if (job_of(job).grouped) BQ_TRY(set_up_group(*context, job_of(job)));
   return dequantize_tiles(*context, job_of(job));
 }
 
@@ -150,14 +150,14 @@ constexpr bq_kernel rows[] = {
 
 }  // namespace
 
-bq_status set_up(const bq_context &context, const bq_job &job, float *(&targets)[2]) {
-  for (int side = 0; side < 2; side++)
-    targets[side] = bq_measures(&job, side) ? bq_measured_amax(&job, 0, side) : nullptr;
-  if (job.grouped) return lay_out_members(context, job);
+bq_status set_up_cast(const bq_context &context, const bq_cast_job &job, float *(&targets)[2]) {
+  for (int output = 0; output < 2; output++)
+    targets[output] = bq_needs_amax(&job, output) ? bq_measured_amax(&job, 0, output) : nullptr;
+  if (job.grouped) return set_up_group(context, job);
   return targets[0] || targets[1] ? clear(context, bq_measured_amax(&job, 0, 0), 2) : BQ_OK;
 }
 
 }  // namespace bq
 
-const bq_kernel_table bq_cuda_table = {bq::rows, BQ_COUNT(bq::rows), bq::why_not,
+const bq_kernel_table bq_cuda_table = {bq::rows, BQ_COUNT(bq::rows), bq::unsupported_reason,
                                        bq::call_on_device};

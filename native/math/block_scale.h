@@ -48,7 +48,7 @@ BQ_INLINE bq_u32 bq_e8m0_code(const bq_recipe *recipe, bq_format format, bq_f32 
     exponent = bits >> 23;
   } else if (recipe->scale_rule == BQ_SCALE_FLOOR_LOG) {
     // The logarithm of Inf is Inf, which only the final clamp brings down.
-    exponent = u32_select(a > BQ_LARGEST, u32_splat(511), (bits + bq_log2f_slack(bits)) >> 23);
+    exponent = u32_select(a > BQ_MAX_FLOAT, u32_splat(511), (bits + bq_log2f_slack(bits)) >> 23);
   } else if (recipe->scale_rule == BQ_SCALE_CEIL) {
     exponent = bq_biased_ceil_log2(bits);
   } else if (recipe->scale_rule == BQ_SCALE_EVEN || recipe->scale_rule == BQ_SCALE_EVEN1) {
@@ -81,8 +81,8 @@ BQ_INLINE bq_f32 bq_e8m0_value(bq_u32 code) {
 }
 
 // The E4M3 scale before rounding, in [0, 448].
-BQ_INLINE bq_f32 bq_wanted_scale(const bq_recipe *recipe, bq_format format, int32_t dtype,
-                                 bq_tensor_scale tensor, bq_f32 a) {
+BQ_INLINE bq_f32 bq_unrounded_scale(const bq_recipe *recipe, bq_format format, int32_t dtype,
+                                    bq_tensor_scale tensor, bq_f32 a) {
   bq_f32 wanted;
   if (recipe->scale_rule == BQ_SCALE_A_TIMES_GR) {
     wanted = a * (tensor.encode * format.reciprocal);
@@ -91,7 +91,7 @@ BQ_INLINE bq_f32 bq_wanted_scale(const bq_recipe *recipe, bq_format format, int3
   } else if (recipe->scale_rule == BQ_SCALE_A_OVER_MAX_D) {
     wanted = a / (format.max_value * tensor.decode);
   } else {
-    const bq_f32 ratio = bq_work(recipe, dtype, a / format.max_value);
+    const bq_f32 ratio = bq_round_to_work_dtype(recipe, dtype, a / format.max_value);
     wanted = recipe->scale_rule == BQ_SCALE_RATIO_TIMES_G ? ratio * tensor.encode
                                                           : ratio / tensor.decode;
   }
@@ -124,7 +124,7 @@ BQ_INLINE bq_f32 bq_two_level_factor(const bq_recipe *recipe, bq_tensor_scale te
     }
   }
   // A finite, nonzero factor cannot turn a number into NaN.
-  return f32_max(f32_min(factor, f32_splat(BQ_LARGEST)), f32_splat(BQ_LEAST_SUBNORMAL));
+  return f32_max(f32_min(factor, f32_splat(BQ_MAX_FLOAT)), f32_splat(BQ_MIN_SUBNORMAL));
 }
 
 // A backend with a conversion instruction defines these two before including this header.
@@ -139,7 +139,7 @@ BQ_INLINE bq_f32 bq_two_level_factor(const bq_recipe *recipe, bq_tensor_scale te
 #endif
 
 // Whether the recipe marks a block with this amax as NaN. Its codes are then all zero.
-BQ_INLINE bq_mask bq_is_spoiled(const bq_recipe *recipe, bq_f32 amax) {
+BQ_INLINE bq_mask bq_is_nan_block(const bq_recipe *recipe, bq_f32 amax) {
   const uint32_t last_good =
       recipe->non_finite == BQ_NON_FINITE_NAN_BLOCK ? BQ_EXPONENT_FIELD - 1 : BQ_NAN_BITS;
   return u32_above(f32_bits(amax), u32_splat(last_good));
@@ -160,7 +160,7 @@ BQ_INLINE bq_block_scale bq_choose_scale(const bq_recipe *recipe, bq_format form
     scale.factor = bq_e8m0_value(254u - scale.stored);
   } else if (bq_scale_format_of(recipe) == BQ_SCALES_E4M3) {
     nan_scale = 0x7F;
-    const bq_f32 wanted = bq_wanted_scale(recipe, format, dtype, tensor, amax);
+    const bq_f32 wanted = bq_unrounded_scale(recipe, format, dtype, tensor, amax);
     scale.stored = BQ_ROUND_SCALE(wanted);
     if (recipe->zero_scale == BQ_ZERO_SCALE_EIGHTH) {
       scale.stored = u32_select(scale.stored == 0u, u32_splat(0x20), scale.stored);
@@ -168,9 +168,9 @@ BQ_INLINE bq_block_scale bq_choose_scale(const bq_recipe *recipe, bq_format form
     scale.factor = bq_two_level_factor(recipe, tensor, BQ_CHOSEN_SCALE_VALUE(scale.stored));
   } else {
     nan_scale = BQ_NAN_BITS;
-    bq_f32 factor = f32_max(format.max_value / amax, f32_splat(BQ_LEAST_NORMAL));
+    bq_f32 factor = f32_max(format.max_value / amax, f32_splat(BQ_MIN_NORMAL));
     factor = f32_select(bq_is_finite(factor), factor, f32_splat(bq_largest_finite(dtype)));
-    factor = f32_select((amax == 0.0f) | (amax > BQ_LARGEST), f32_splat(1.0f), factor);
+    factor = f32_select((amax == 0.0f) | (amax > BQ_MAX_FLOAT), f32_splat(1.0f), factor);
     if (recipe->scale_rule == BQ_SCALE_POWER_OF_TWO) {
       scale.factor = f32_from_bits(f32_bits(factor) & BQ_EXPONENT_FIELD);
       scale.stored = f32_bits(bq_e8m0_value(254u - (f32_bits(factor) >> 23)));
@@ -180,7 +180,7 @@ BQ_INLINE bq_block_scale bq_choose_scale(const bq_recipe *recipe, bq_format form
     }
   }
   if (recipe->non_finite == BQ_NON_FINITE_NAN_BLOCK) {
-    scale.stored = u32_select(bq_is_spoiled(recipe, amax), u32_splat(nan_scale), scale.stored);
+    scale.stored = u32_select(bq_is_nan_block(recipe, amax), u32_splat(nan_scale), scale.stored);
   }
   return scale;
 }

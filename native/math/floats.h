@@ -6,9 +6,9 @@
 #define BQ_SIGN_BIT 0x80000000u
 #define BQ_EXPONENT_FIELD 0x7F800000u  // also the bits of Inf
 #define BQ_NAN_BITS 0x7FFFFFFFu        // the only NaN that is ever output
-#define BQ_LARGEST 0x1.FFFFFEp127f
-#define BQ_LEAST_NORMAL 0x1p-126f
-#define BQ_LEAST_SUBNORMAL 0x1p-149f
+#define BQ_MAX_FLOAT 0x1.FFFFFEp127f
+#define BQ_MIN_NORMAL 0x1p-126f
+#define BQ_MIN_SUBNORMAL 0x1p-149f
 
 BQ_INLINE uint32_t bq_power_of_two_bits(int32_t exponent) {
   return (uint32_t)(127 + exponent) << 23;
@@ -48,11 +48,11 @@ BQ_INLINE bq_f32 bq_round_to(int32_t dtype, bq_f32 value) {
 }
 
 // Some libraries keep intermediate results in the input's dtype.
-BQ_INLINE bq_f32 bq_work(const bq_recipe *recipe, int32_t dtype, bq_f32 value) {
+BQ_INLINE bq_f32 bq_round_to_work_dtype(const bq_recipe *recipe, int32_t dtype, bq_f32 value) {
   return recipe->work_dtype == BQ_WORK_INPUT ? bq_round_to(dtype, value) : value;
 }
 
 BQ_INLINE float bq_largest_finite(int32_t dtype) {
   if (dtype == BQ_FLOAT16) return 65504.0f;
-  return dtype == BQ_BFLOAT16 ? 0x1.FEp127f : BQ_LARGEST;
+  return dtype == BQ_BFLOAT16 ? 0x1.FEp127f : BQ_MAX_FLOAT;
 }

@@ -3,22 +3,23 @@
 #include "cpu/casts/stores.h"
 #include "cpu/casts/table_rows.h"
 
-typedef struct workspace {
+typedef struct thread_state {
   bq_scratch scratch;
   uint8_t scales[sizeof(float) * (BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK)];
   float factors[BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK];
-} workspace;
+} thread_state;
 
 static void read_factors(const bq_walk *walk, const bq_store *store, float tensor_scale,
-                         workspace *work) {
-  const bq_region_plan *plan = walk->region->plan;
+                         thread_state *work) {
+  const bq_work_split *split = walk->region->split;
   const int32_t across = bq_blocks_across(&walk->tile, store->blocking);
   const int32_t count = bq_blocks_down(&walk->tile, store->blocking) * across;
   bq_read_scales(store, &walk->area, across, work->scales);
-  plan->tiles->decode_scales(&plan->job->recipe, tensor_scale, work->scales, count, work->factors);
+  split->tiles->decode_scales(&split->job->recipe, tensor_scale, work->scales, count,
+                              work->factors);
   if (!store->geometry.scale_line_shift) return;
   // A square's one scale was read for its first line.
-  const int32_t mask = plan->job->recipe.block - 1;
+  const int32_t mask = split->job->recipe.block - 1;
   for (int32_t i = 0; i < count; i++) {
     work->factors[i] =
         work->factors[store->blocking.by_column ? i & ~mask : i - (i / across & mask) * across];
@@ -27,7 +28,7 @@ static void read_factors(const bq_walk *walk, const bq_store *store, float tenso
 
 // A byte for each code of the tile.
 static bq_view read_codes(const bq_walk *walk, const bq_store *store, bq_scratch *scratch) {
-  const bq_tile_functions *tiles = walk->region->plan->tiles;
+  const bq_tile_functions *tiles = walk->region->split->tiles;
   const bq_rectangle *area = &walk->area, *panel = &walk->panel;
   const bq_view stage = bq_scratch_codes(walk, scratch);
   if (store->q->direction != BQ_TRANSPOSE) {
@@ -41,23 +42,23 @@ static bq_view read_codes(const bq_walk *walk, const bq_store *store, bq_scratch
   return stage;
 }
 
-static void dequantize_tile(const bq_walk *walk, const bq_store *store, workspace *work) {
-  const bq_region_plan *plan = walk->region->plan;
+static void dequantize_tile(const bq_walk *walk, const bq_store *store, thread_state *work) {
+  const bq_work_split *split = walk->region->split;
   const bq_quantized *q = store->q;
-  const bq_coding coding = {.recipe = &plan->job->recipe,
+  const bq_coding coding = {.recipe = &split->job->recipe,
                             .blocking = store->blocking,
                             .factors = work->factors,
                             .codes = read_codes(walk, store, &work->scratch),
                             .bits = 8,
-                            .ahead = q->hadamard ? (bq_ahead){(uintptr_t)work, 0} : walk->ahead,
+                            .ahead = q->hadamard ? (bq_prefetch){(uintptr_t)work, 0} : walk->ahead,
                             .codes_ahead = bq_codes_ahead(store, walk)};
   const bq_tile wide = bq_scratch_tile(walk, &work->scratch, BQ_FLOAT32);
   bq_tile result = walk->tile;
   if (bq_is_ragged(walk)) result.at = wide.at;
-  plan->tiles->decode(q->hadamard ? &wide : &result, &coding);
+  split->tiles->decode(q->hadamard ? &wide : &result, &coding);
   if (q->hadamard) {
-    plan->tiles->hadamard(&wide, &result, store->blocking.by_column, q->hadamard_signs, true,
-                          walk->ahead);
+    split->tiles->hadamard(&wide, &result, store->blocking.by_column, q->hadamard_signs, true,
+                           walk->ahead);
   }
   if (!bq_is_ragged(walk)) return;
   for (int64_t row = 0; row < result.rows; row++) {
@@ -67,12 +68,12 @@ static void dequantize_tile(const bq_walk *walk, const bq_store *store, workspac
 }
 
 static void dequantize_region(const bq_region *region) {
-  const bq_job *job = region->plan->job;
-  const bq_store store = bq_store_of(job, 0, &region->plan->table[region->member]);
+  const bq_cast_job *job = region->split->job;
+  const bq_store store = bq_store_of(job, 0, &region->split->table[region->member]);
   const float tensor_scale = job->recipe.tensor_rule == BQ_TENSOR_NONE
                                  ? 1.0f
                                  : bq_read_float(store.q->tensor_scale, region->member);
-  workspace work;
+  thread_state work;
   // Lanes past x's edge decode what was there before, and the results are dropped.
   memset(work.scales, 0, sizeof work.scales);
   for (bq_walk walk = bq_start_walk(region); walk.area.rows; bq_advance(&walk)) {
@@ -82,8 +83,8 @@ static void dequantize_region(const bq_region *region) {
 }
 
 bq_status bq_cpu_dequantize(const bq_kernel *kernel, const bq_context *context, const void *job) {
-  bq_region_plan plan;
-  BQ_TRY(bq_make_plan(&plan, job, kernel->detail, NULL, context->threads));
-  bq_for_each_region(&plan, dequantize_region);
+  bq_work_split split;
+  BQ_TRY(bq_split_work(&split, job, kernel->detail, NULL, context->threads));
+  bq_for_each_region(&split, dequantize_region);
   return BQ_OK;
 }

@@ -22,6 +22,6 @@ const bq_tile_functions BQ_OF_ISA(bq_tiles) = {
     .pack = pack,
     .unpack = unpack,
     .pack_columns = pack_columns,
-    .end_streaming = end_streaming,
+    .fence_nontemporal = fence_nontemporal,
     .unpack_columns = unpack_columns,
 };

@@ -40,16 +40,16 @@ void bq_skip_nan(const bq_tile *tile, bq_blocking blocking, uint32_t *maxima) {
   }
 }
 
-void bq_mend_codes(const bq_tile *tile, const bq_coding *coding, const uint32_t *maxima) {
+void bq_fix_nonfinite_codes(const bq_tile *tile, const bq_coding *coding, const uint32_t *maxima) {
   const bq_recipe *recipe = coding->recipe;
   const uint8_t nan_code = (uint8_t)bq_encode_nearest(bq_format_of(recipe->element), bq_nan());
   for (int32_t index = 0; index < count_blocks(tile, coding->blocking); index++) {
     if (maxima[index] < BQ_EXPONENT_FIELD) continue;
-    const bool spoiled = bq_is_spoiled(recipe, f32_from_bits(maxima[index]));
+    const bool is_nan_block = bq_is_nan_block(recipe, f32_from_bits(maxima[index]));
     const block b = block_at(tile, coding->blocking, index);
     for (int32_t i = 0; i < b.count; i++) {
-      if (spoiled || bq_is_nan(value_of(tile, b, i))) {
-        *element_of(coding->codes, 1, b, i) = spoiled ? 0 : nan_code;
+      if (is_nan_block || bq_is_nan(value_of(tile, b, i))) {
+        *element_of(coding->codes, 1, b, i) = is_nan_block ? 0 : nan_code;
       }
     }
   }

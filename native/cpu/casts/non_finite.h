@@ -8,4 +8,4 @@
 void bq_skip_nan(const bq_tile *tile, bq_blocking blocking, uint32_t *maxima);
 
 // Corrects codes of 8 bits: those of each NaN, or those of each block that the recipe marks.
-void bq_mend_codes(const bq_tile *tile, const bq_coding *coding, const uint32_t *maxima);
+void bq_fix_nonfinite_codes(const bq_tile *tile, const bq_coding *coding, const uint32_t *maxima);

@@ -11,104 +11,107 @@
 
 // Transposed codes are written in short pieces, and fetching the lines that those replace costs
 // more than encoding them. From this many bytes, the output would not stay in the caches anyway.
-enum { LEAST_STREAMED = 4 << 20 };
+enum { MIN_NONTEMPORAL_BYTES = 4 << 20 };
 
 // What is fixed for one direction of one member.
 typedef struct target {
   bq_store store;
   bq_tensor_scale tensor;
   bq_random random;
-  bool streams;
+  bool nontemporal;
 } target;
 
-typedef struct workspace {
+typedef struct thread_state {
   bq_scratch scratch;
   uint32_t maxima[BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK];
   float factors[BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK];
   uint32_t maxima_with_nan[BQ_TILE_BLOCKS];
-} workspace;
+} thread_state;
 
-static bool should_stream(const bq_region_plan *plan, const bq_store *store) {
+static bool wants_nontemporal(const bq_work_split *split, const bq_store *store) {
   return store->q->direction == BQ_TRANSPOSE && store->bits != 6 &&
-         plan->elements * store->bits / 8 >= LEAST_STREAMED &&
+         split->elements * store->bits / 8 >= MIN_NONTEMPORAL_BYTES &&
          ((uintptr_t)store->data.data | (uintptr_t)store->data.pitch) % BQ_CACHE_LINE == 0;
 }
 
-static bq_tensor_scale tensor_scale_of(const bq_job *job, int side, int64_t member) {
+static bq_tensor_scale tensor_scale_of(const bq_cast_job *job, int output, int64_t member) {
   if (job->recipe.tensor_rule == BQ_TENSOR_NONE) return (bq_tensor_scale){1.0f, 1.0f, 1.0f};
   return bq_tensor_scale_of(&job->recipe, bq_format_of(job->recipe.element), job->x.dtype,
-                            job->sides[side].scale_source, bq_tensor_input(job, side, member));
+                            job->quantized[output].scale_source,
+                            bq_tensor_input(job, output, member));
 }
 
-// Leaves the tile's scales in `stored` and its factors in the workspace. Returns the maxima that
-// bq_mend_codes needs, or null if all is finite.
-static const uint32_t *scale_tile(const bq_region_plan *plan, const target *to, const bq_tile *tile,
-                                  workspace *work, uint8_t *stored) {
-  const bq_recipe *recipe = &plan->job->recipe;
+// Leaves the tile's scales in `stored` and its factors in the thread_state. Returns the maxima that
+// bq_fix_nonfinite_codes needs, or null if all is finite.
+static const uint32_t *scale_tile(const bq_work_split *split, const target *to, const bq_tile *tile,
+                                  thread_state *work, uint8_t *stored) {
+  const bq_recipe *recipe = &split->job->recipe;
   const bq_blocking blocking = to->store.blocking;
   const int32_t count = bq_blocks_down(tile, blocking) * bq_blocks_across(tile, blocking);
-  const uint32_t *to_mend = NULL;
-  if (!plan->tiles->block_maxima(tile, blocking, work->maxima)) {
-    to_mend = work->maxima;
+  const uint32_t *nonfinite_maxima = NULL;
+  if (!split->tiles->block_maxima(tile, blocking, work->maxima)) {
+    nonfinite_maxima = work->maxima;
     if (recipe->non_finite == BQ_NON_FINITE_SATURATE) {
-      to_mend = memcpy(work->maxima_with_nan, work->maxima, (size_t)count * sizeof *to_mend);
+      nonfinite_maxima =
+          memcpy(work->maxima_with_nan, work->maxima, (size_t)count * sizeof *nonfinite_maxima);
       bq_skip_nan(tile, blocking, work->maxima);
     }
   }
-  if (recipe->square) plan->tiles->share_maxima(tile, blocking, work->maxima);
-  plan->tiles->choose_scales(recipe, tile->dtype, &to->tensor, work->maxima, count, stored,
-                             work->factors);
-  return to_mend;
+  if (recipe->square) split->tiles->share_maxima(tile, blocking, work->maxima);
+  split->tiles->choose_scales(recipe, tile->dtype, &to->tensor, work->maxima, count, stored,
+                              work->factors);
+  return nonfinite_maxima;
 }
 
-static void quantize_tile(const bq_walk *walk, const target *to, workspace *work,
+static void quantize_tile(const bq_walk *walk, const target *to, thread_state *work,
                           uint8_t *panel_scales) {
-  const bq_region_plan *plan = walk->region->plan;
+  const bq_work_split *split = walk->region->split;
   const bq_store *store = &to->store;
   const bq_blocking blocking = store->blocking;
   const bq_rectangle *area = &walk->area, *panel = &walk->panel;
-  bq_ahead ahead = walk->ahead;
+  bq_prefetch ahead = walk->ahead;
   const bq_tile tile = bq_read_tile(walk, store->q, &work->scratch, &ahead);
 
   const int64_t blocks_above = (area->top - panel->top) * tile.width >> blocking.shift;
 
-  const uint32_t *to_mend =
-      scale_tile(plan, to, &tile, work, panel_scales + blocks_above * store->scale_bytes);
+  const uint32_t *nonfinite_maxima =
+      scale_tile(split, to, &tile, work, panel_scales + blocks_above * store->scale_bytes);
 
   const bool transposed = store->q->direction == BQ_TRANSPOSE;
-  const bool staged = transposed || to_mend || bq_is_ragged(walk);
+  const bool staged = transposed || nonfinite_maxima || bq_is_ragged(walk);
   const bq_view stage = bq_scratch_codes(walk, &work->scratch);
-  bq_coding coding = {
-      .recipe = &plan->job->recipe,
-      .blocking = blocking,
-      .factors = work->factors,
-      .codes = staged ? stage : bq_codes_of(store, area),
-      .bits = staged ? 8 : store->bits,
-      .ahead = ahead,
-      .codes_ahead = to->streams ? (bq_pieces){.per_row = 0} : bq_codes_ahead(store, walk)};
-  if (plan->job->options.rounding == BQ_STOCHASTIC) {
-    plan->tiles->draw_random(&to->random, &tile, blocking.by_column, area->top, area->left,
-                             stage.data);
+  bq_coding coding = {.recipe = &split->job->recipe,
+                      .blocking = blocking,
+                      .factors = work->factors,
+                      .codes = staged ? stage : bq_codes_of(store, area),
+                      .bits = staged ? 8 : store->bits,
+                      .ahead = ahead,
+                      .codes_ahead = to->nontemporal ? (bq_code_prefetch){.per_row = 0}
+                                                     : bq_codes_ahead(store, walk)};
+  if (split->job->options.rounding == BQ_STOCHASTIC) {
+    split->tiles->draw_random(&to->random, &tile, blocking.by_column, area->top, area->left,
+                              stage.data);
     coding.random = stage.data;
   }
-  plan->tiles->encode(&tile, &coding);
-  if (to_mend) bq_mend_codes(&tile, &coding, to_mend);
+  split->tiles->encode(&tile, &coding);
+  if (nonfinite_maxima) bq_fix_nonfinite_codes(&tile, &coding, nonfinite_maxima);
   if (staged && !transposed) {
-    plan->tiles->pack(stage, bq_codes_of(store, area), store->bits, tile.rows, (int32_t)area->cols);
+    split->tiles->pack(stage, bq_codes_of(store, area), store->bits, tile.rows,
+                       (int32_t)area->cols);
   }
 
   if (!bq_ends_panel(walk)) return;
   bq_write_scales(store, panel, bq_blocks_across(&tile, blocking), panel_scales);
   if (transposed) {
-    plan->tiles->pack_columns(bq_view_at(stage, panel->top - area->top, 0),
-                              bq_codes_of(store, panel), store->bits, (int32_t)panel->cols,
-                              (int32_t)panel->rows, to->streams);
+    split->tiles->pack_columns(bq_view_at(stage, panel->top - area->top, 0),
+                               bq_codes_of(store, panel), store->bits, (int32_t)panel->cols,
+                               (int32_t)panel->rows, to->nontemporal);
   }
 }
 
 // A pair reads its tile four times, and at the usual pitches x's rows evict each other from the
 // nearest cache. Those of a copy do not.
-static void gather_tile(bq_walk *walk, bq_scratch *scratch) {
+static void copy_tile_to_scratch(bq_walk *walk, bq_scratch *scratch) {
   const bq_tile copy = bq_scratch_tile(walk, scratch, walk->tile.dtype);
   for (int64_t row = 0; row < copy.rows; row++) {
     memcpy(bq_view_at(copy.at, row, 0).data, bq_view_at(walk->tile.at, row, 0).data,
@@ -118,63 +121,64 @@ static void gather_tile(bq_walk *walk, bq_scratch *scratch) {
 }
 
 static void quantize_region(const bq_region *region) {
-  const bq_job *job = region->plan->job;
+  const bq_cast_job *job = region->split->job;
   const bq_options *options = &job->options;
   target targets[2];
-  for (int side = 0; side < job->side_count; side++) {
-    // A transposed side goes last, because its codes wait in the scratch for the panel's end.
+  for (int output = 0; output < job->quantized_count; output++) {
+    // A transposed output goes last, because its codes wait in the scratch for the panel's end.
     target *to =
-        &targets[job->sides[0].direction == BQ_TRANSPOSE ? job->side_count - 1 - side : side];
-    to->store = bq_store_of(job, side, &region->plan->table[region->member]);
-    to->tensor = tensor_scale_of(job, side, region->member);
-    to->streams = should_stream(region->plan, &to->store);
+        &targets[job->quantized[0].direction == BQ_TRANSPOSE ? job->quantized_count - 1 - output
+                                                             : output];
+    to->store = bq_store_of(job, output, &region->split->table[region->member]);
+    to->tensor = tensor_scale_of(job, output, region->member);
+    to->nontemporal = wants_nontemporal(region->split, &to->store);
     if (options->rounding != BQ_STOCHASTIC) continue;
     to->random = bq_random_of(options, bq_seed(options), bq_offset(options),
-                              job->sides[side].direction, region->member);
+                              job->quantized[output].direction, region->member);
   }
-  // A float32 copy would fill the cache, and a transform of the first side would overwrite it.
-  const bool gathers = job->side_count == 2 && job->x.dtype != BQ_FLOAT32 &&
-                       !region->plan->source && !targets[0].store.q->hadamard;
-  workspace work;
+  // A float32 copy would fill the cache, and a transform of the first output would overwrite it.
+  const bool copies = job->quantized_count == 2 && job->x.dtype != BQ_FLOAT32 &&
+                      !region->split->source && !targets[0].store.q->hadamard;
+  thread_state work;
   for (bq_walk walk = bq_start_walk(region); walk.area.rows; bq_advance(&walk)) {
-    if (gathers && !bq_is_ragged(&walk)) gather_tile(&walk, &work.scratch);
-    for (int i = 0; i < job->side_count; i++) {
+    if (copies && !bq_is_ragged(&walk)) copy_tile_to_scratch(&walk, &work.scratch);
+    for (int i = 0; i < job->quantized_count; i++) {
       quantize_tile(&walk, &targets[i], &work, bq_scratch_scales(&walk, &work.scratch, i));
     }
   }
-  if (targets[job->side_count - 1].streams) region->plan->tiles->end_streaming();
+  if (targets[job->quantized_count - 1].nontemporal) region->split->tiles->fence_nontemporal();
 }
 
 static void clear_padding(void *shared, int64_t member) {
-  const bq_region_plan *plan = shared;
-  for (int side = 0; side < plan->job->side_count; side++) {
-    const bq_store store = bq_store_of(plan->job, side, &plan->table[member]);
+  const bq_work_split *split = shared;
+  for (int output = 0; output < split->job->quantized_count; output++) {
+    const bq_store store = bq_store_of(split->job, output, &split->table[member]);
     bq_clear_padding(&store);
   }
 }
 
-void bq_quantize_members(const bq_region_plan *plan) {
-  const bq_job *job = plan->job;
-  if (job->sides[0].scale_layout != BQ_LAYOUT_LINEAR ||
-      job->sides[1].scale_layout != BQ_LAYOUT_LINEAR) {
-    bq_parallel_for(plan->threads, plan->members, clear_padding, (void *)plan);
+void bq_quantize_members(const bq_work_split *split) {
+  const bq_cast_job *job = split->job;
+  if (job->quantized[0].scale_layout != BQ_LAYOUT_LINEAR ||
+      job->quantized[1].scale_layout != BQ_LAYOUT_LINEAR) {
+    bq_parallel_for(split->threads, split->members, clear_padding, (void *)split);
   }
-  bq_for_each_region(plan, quantize_region);
+  bq_for_each_region(split, quantize_region);
   if (job->recipe.tensor_rule == BQ_TENSOR_NONE) return;
-  for (int side = 0; side < job->side_count; side++) {
-    for (int64_t member = 0; member < plan->members; member++) {
-      const float stored = tensor_scale_of(job, side, member).stored;
-      BQ_WRITE(job->sides[side].tensor_scale + member, stored);
+  for (int output = 0; output < job->quantized_count; output++) {
+    for (int64_t member = 0; member < split->members; member++) {
+      const float stored = tensor_scale_of(job, output, member).stored;
+      BQ_WRITE(job->quantized[output].tensor_scale + member, stored);
     }
   }
 }
 
 bq_status bq_cpu_quantize(const bq_kernel *kernel, const bq_context *context, const void *given) {
-  const bq_job *job = given;
+  const bq_cast_job *job = given;
   if (bq_is_noop(&job->options)) return BQ_OK;
-  bq_region_plan plan;
-  BQ_TRY(bq_make_plan(&plan, job, kernel->detail, NULL, context->threads));
-  bq_measure_if_needed(&plan);
-  bq_quantize_members(&plan);
+  bq_work_split split;
+  BQ_TRY(bq_split_work(&split, job, kernel->detail, NULL, context->threads));
+  bq_measure_if_needed(&split);
+  bq_quantize_members(&split);
   return BQ_OK;
 }

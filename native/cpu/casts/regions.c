@@ -9,44 +9,44 @@ enum {
   STRIP_COLS = 2048,  // the widest tile
 
   // Less is not worth handing to a thread.
-  LEAST_REGION = 1 << 16,
+  MIN_REGION_ELEMENTS = 1 << 16,
   // Threads that share a cache line of scales slow each other, and a line covers this many rows or
   // columns of an MX format.
   REGION_SIDE = 2048,
   REGIONS_PER_THREAD = 8,
 };
 
-static void shape_tiles(bq_region_plan *plan) {
-  const bq_job *job = plan->job;
-  plan->granule = (int32_t)bq_max(job->recipe.block, BQ_TILE_GRANULE);
-  const bool needs_panels = plan->source && plan->source->needs_panels;
+static void shape_tiles(bq_work_split *split) {
+  const bq_cast_job *job = split->job;
+  split->width_multiple = (int32_t)bq_max(job->recipe.block, BQ_TILE_WIDTH_MULTIPLE);
+  const bool needs_panels = split->source && split->source->needs_panels;
   bool tall = job->recipe.square || needs_panels;
-  for (int side = 0; side < job->side_count; side++) {
+  for (int output = 0; output < job->quantized_count; output++) {
     // bq_amax has no recipe, and without a transform no direction either.
-    const bq_quantized *q = &job->sides[side];
+    const bq_quantized *q = &job->quantized[output];
     tall |= q->direction != BQ_ROW && (job->recipe.block || q->hadamard);
-    plan->transposes |= q->direction == BQ_TRANSPOSE && job->recipe.block;
+    split->transposes |= q->direction == BQ_TRANSPOSE && job->recipe.block;
   }
-  plan->has_tall_panels = plan->transposes || needs_panels;
-  plan->height = tall ? (int32_t)bq_max(job->recipe.block, 32) : 1;
+  split->has_tall_panels = split->transposes || needs_panels;
+  split->height = tall ? (int32_t)bq_max(job->recipe.block, 32) : 1;
 }
 
 // Regions are whole panels, as large as leaves every thread several.
-static void shape_regions(bq_region_plan *plan, int64_t widest) {
+static void shape_regions(bq_work_split *split, int64_t widest) {
   const int64_t share =
-      plan->elements / (plan->threads == 1 ? 1 : plan->threads * REGIONS_PER_THREAD);
-  const int64_t size = bq_min(bq_max(share, LEAST_REGION), REGION_SIDE * REGION_SIDE);
+      split->elements / (split->threads == 1 ? 1 : split->threads * REGIONS_PER_THREAD);
+  const int64_t size = bq_min(bq_max(share, MIN_REGION_ELEMENTS), REGION_SIDE * REGION_SIDE);
   int64_t cols = size & -STRIP_COLS, rows = 1;
-  if (plan->height > 1) {
-    rows = BQ_PANEL_ROWS;
-    cols = plan->transposes ? REGION_SIDE : 8 * REGION_SIDE;
-    while (cols * (plan->transposes ? cols : rows) > 2 * size) cols /= 2;
+  if (split->height > 1) {
+    rows = BQ_CAST_PANEL_ROWS;
+    cols = split->transposes ? REGION_SIDE : 8 * REGION_SIDE;
+    while (cols * (split->transposes ? cols : rows) > 2 * size) cols /= 2;
   }
-  plan->region_cols = cols;
-  plan->region_rows = bq_round_up(bq_max(size / bq_max(bq_min(cols, widest), 1), 1), rows);
+  split->region_cols = cols;
+  split->region_rows = bq_round_up(bq_max(size / bq_max(bq_min(cols, widest), 1), 1), rows);
 }
 
-static bq_status refuse_member(const bq_job *job, int64_t index, bq_group_status status) {
+static bq_status refuse_member(const bq_cast_job *job, int64_t index, bq_group_status status) {
   const bq_groups *groups = &job->groups;
   const int64_t rows = groups->row_sizes
                            ? bq_read_integer(groups->row_sizes, groups->row_sizes_dtype, index)
@@ -68,7 +68,7 @@ static bq_status refuse_member(const bq_job *job, int64_t index, bq_group_status
                  rows, cols, groups->cumulative ? " (cumulative)" : "", why);
 }
 
-static bq_status read_members(const bq_job *job, bq_member *table) {
+static bq_status read_members(const bq_cast_job *job, bq_member *table) {
   bq_extents totals = {0};
   for (int64_t index = 0; index < job->groups.members; index++) {
     bq_extents taken;
@@ -82,71 +82,72 @@ static bq_status read_members(const bq_job *job, bq_member *table) {
   return BQ_OK;
 }
 
-bq_status bq_make_plan(bq_region_plan *plan, const bq_job *job, const bq_tile_functions *tiles,
-                       const bq_tile_source *source, int32_t threads) {
-  *plan = (bq_region_plan){.job = job, .tiles = tiles, .source = source, .threads = threads};
-  plan->whole[0] = bq_whole_member(job);
-  plan->members = job->grouped ? job->groups.members : 1;
-  bq_member *table = job->grouped ? bq_member_table(job) : plan->whole;
-  plan->table = table;
+bq_status bq_split_work(bq_work_split *split, const bq_cast_job *job,
+                        const bq_tile_functions *tiles, const bq_tile_source *source,
+                        int32_t threads) {
+  *split = (bq_work_split){.job = job, .tiles = tiles, .source = source, .threads = threads};
+  split->whole[0] = bq_whole_member(job);
+  split->members = job->grouped ? job->groups.members : 1;
+  bq_member *table = job->grouped ? bq_member_table(job) : split->whole;
+  split->table = table;
   if (job->grouped) BQ_TRY(read_members(job, table));
 
   int64_t elements = 0, widest = 0;
-  for (int64_t index = 0; index < plan->members; index++) {
+  for (int64_t index = 0; index < split->members; index++) {
     elements += table[index].rows * table[index].cols;
     widest = bq_max(widest, table[index].rows ? table[index].cols : 0);
   }
-  plan->elements = elements;
-  if (elements <= LEAST_REGION) plan->threads = 1;
-  shape_tiles(plan);
-  shape_regions(plan, widest);
-  for (int64_t index = 0; index < plan->members; index++) {
+  split->elements = elements;
+  if (elements <= MIN_REGION_ELEMENTS) split->threads = 1;
+  shape_tiles(split);
+  shape_regions(split, widest);
+  for (int64_t index = 0; index < split->members; index++) {
     table[index + 1].start.work =
-        table[index].start.work + bq_ceil_div(table[index].rows, plan->region_rows) *
-                                      bq_ceil_div(table[index].cols, plan->region_cols);
+        table[index].start.work + bq_ceil_div(table[index].rows, split->region_rows) *
+                                      bq_ceil_div(table[index].cols, split->region_cols);
   }
   if (!job->grouped) return BQ_OK;
-  for (int64_t index = 0; index <= plan->members; index++)
-    bq_publish_member(job, index, &table[index]);
+  for (int64_t index = 0; index <= split->members; index++)
+    bq_write_member_outputs(job, index, &table[index]);
   const int32_t status = BQ_GROUP_OK;
   if (job->groups.status) BQ_WRITE(job->groups.status, status);
   return BQ_OK;
 }
 
 typedef struct traversal {
-  const bq_region_plan *plan;
+  const bq_work_split *split;
   bq_visit visit;
 } traversal;
 
 static void visit_region(void *shared, int64_t index) {
   const traversal *all = shared;
-  const bq_region_plan *plan = all->plan;
+  const bq_work_split *split = all->split;
   // The last member that starts at or before the index; empty ones before it start there too.
   int64_t low = 0;
-  for (int64_t high = plan->members; high - low > 1;) {
+  for (int64_t high = split->members; high - low > 1;) {
     const int64_t middle = (low + high) / 2;
-    *(plan->table[middle].start.work <= index ? &low : &high) = middle;
+    *(split->table[middle].start.work <= index ? &low : &high) = middle;
   }
-  const bq_member *member = &plan->table[low];
-  const int64_t across = bq_ceil_div(member->cols, plan->region_cols);
-  const int64_t top = (index - member->start.work) / across * plan->region_rows;
-  const int64_t left = (index - member->start.work) % across * plan->region_cols;
-  bq_region region = {plan,
+  const bq_member *member = &split->table[low];
+  const int64_t across = bq_ceil_div(member->cols, split->region_cols);
+  const int64_t top = (index - member->start.work) / across * split->region_rows;
+  const int64_t left = (index - member->start.work) % across * split->region_cols;
+  bq_region region = {split,
                       low,
-                      bq_member_matrix(plan->job, member),
-                      {top, left, bq_min(plan->region_rows, member->rows - top),
-                       bq_min(plan->region_cols, member->cols - left)},
+                      bq_member_matrix(split->job, member),
+                      {top, left, bq_min(split->region_rows, member->rows - top),
+                       bq_min(split->region_cols, member->cols - left)},
                       NULL};
-  if (plan->source) {
-    plan->source->enter(&region, all->visit);
+  if (split->source) {
+    split->source->enter(&region, all->visit);
   } else {
     all->visit(&region);
   }
 }
 
-void bq_for_each_region(const bq_region_plan *plan, bq_visit visit) {
-  traversal all = {plan, visit};
-  bq_parallel_for(plan->threads, plan->table[plan->members].start.work, visit_region, &all);
+void bq_for_each_region(const bq_work_split *split, bq_visit visit) {
+  traversal all = {split, visit};
+  bq_parallel_for(split->threads, split->table[split->members].start.work, visit_region, &all);
 }
 
 // Moves `panel` and `area` to the next tile.
@@ -175,34 +176,36 @@ static uintptr_t address_of(const bq_matrix *x, const bq_rectangle *area) {
 void bq_advance(bq_walk *walk) {
   const bq_matrix *x = &walk->region->x;
   step(walk, &walk->panel, &walk->area);
-  walk->tile = (bq_tile){{(uint8_t *)address_of(x, &walk->area), x->pitch},
-                         x->dtype,
-                         (int32_t)walk->area.rows,
-                         (int32_t)bq_round_up(walk->area.cols, walk->region->plan->granule)};
+  walk->tile =
+      (bq_tile){{(uint8_t *)address_of(x, &walk->area), x->pitch},
+                x->dtype,
+                (int32_t)walk->area.rows,
+                (int32_t)bq_round_up(walk->area.cols, walk->region->split->width_multiple)};
   bq_rectangle panel = walk->panel;
   walk->next = walk->area;
   step(walk, &panel, &walk->next);  // Where rows start within a cache line, the tile to the left
                                     // has brought that line already.
-  walk->ahead = (bq_ahead){address_of(x, &walk->next) + BQ_CACHE_LINE - 1, x->pitch};
-  const bq_tile_source *source = walk->region->plan->source;
+  walk->ahead = (bq_prefetch){address_of(x, &walk->next) + BQ_CACHE_LINE - 1, x->pitch};
+  const bq_tile_source *source = walk->region->split->source;
   if (source && walk->area.rows) source->fill(walk);
 }
 
 bq_walk bq_start_walk(const bq_region *region) {
-  const bq_region_plan *plan = region->plan;
+  const bq_work_split *split = region->split;
   const bq_rectangle start = {region->area.top, region->area.left, 0, 0};
   bq_walk walk = {.region = region, .panel = start, .area = start};
-  if (plan->height == 1) {
+  if (split->height == 1) {
     // Strips of equal width, so that what one prefetches is what the next reads.
     const int64_t strips = bq_ceil_div(region->area.cols, STRIP_COLS);
-    walk.panel_cols = bq_round_up(bq_ceil_div(region->area.cols, strips), 2 * BQ_TILE_GRANULE);
-    if (region->area.cols <= BQ_TILE_GRANULE) walk.panel_cols = plan->granule;
+    walk.panel_cols =
+        bq_round_up(bq_ceil_div(region->area.cols, strips), 2 * BQ_TILE_WIDTH_MULTIPLE);
+    if (region->area.cols <= BQ_TILE_WIDTH_MULTIPLE) walk.panel_cols = split->width_multiple;
     walk.tile_rows = BQ_TILE_ELEMENTS / walk.panel_cols;
   } else {
-    walk.panel_cols = plan->height == 32 ? BQ_TALL_TILE_WIDTH : BQ_TALL_TILE_WIDTH / 2;
-    walk.tile_rows = plan->height;
+    walk.panel_cols = split->height == 32 ? BQ_TALL_TILE_WIDTH : BQ_TALL_TILE_WIDTH / 2;
+    walk.tile_rows = split->height;
   }
-  walk.panel_rows = plan->has_tall_panels ? BQ_PANEL_ROWS : walk.tile_rows;
+  walk.panel_rows = split->has_tall_panels ? BQ_CAST_PANEL_ROWS : walk.tile_rows;
   bq_advance(&walk);
   return walk;
 }
@@ -218,15 +221,15 @@ bq_tile bq_scratch_tile(const bq_walk *walk, bq_scratch *scratch, int32_t dtype)
   return (bq_tile){{start, width * bq_dtype_bytes(dtype)}, dtype, walk->tile.rows, width};
 }
 
-uint8_t *bq_scratch_scales(const bq_walk *walk, bq_scratch *scratch, int side) {
+uint8_t *bq_scratch_scales(const bq_walk *walk, bq_scratch *scratch, int output) {
   const int64_t blocks =
-      walk->panel_rows * walk->panel_cols >> bq_block_shift(&walk->region->plan->job->recipe);
+      walk->panel_rows * walk->panel_cols >> bq_block_shift(&walk->region->split->job->recipe);
   return bq_scratch_tile(walk, scratch, BQ_FLOAT32).at.data +
-         4 * walk->tile_rows * walk->panel_cols + side * 4 * (blocks + BQ_BLOCKS_SLACK);
+         4 * walk->tile_rows * walk->panel_cols + output * 4 * (blocks + BQ_BLOCKS_SLACK);
 }
 
 bq_tile bq_read_tile(const bq_walk *walk, const bq_quantized *q, bq_scratch *scratch,
-                     bq_ahead *ahead) {
+                     bq_prefetch *ahead) {
   bq_tile tile = walk->tile;
   if (!bq_is_ragged(walk) && !q->hadamard) return tile;
   const bq_tile copy = bq_scratch_tile(walk, scratch, tile.dtype);
@@ -240,9 +243,9 @@ bq_tile bq_read_tile(const bq_walk *walk, const bq_quantized *q, bq_scratch *scr
     tile = copy;
   }
   if (q->hadamard) {
-    walk->region->plan->tiles->hadamard(&tile, &copy, q->direction != BQ_ROW, q->hadamard_signs,
-                                        false, *ahead);
-    *ahead = (bq_ahead){(uintptr_t)copy.at.data, 0};
+    walk->region->split->tiles->hadamard(&tile, &copy, q->direction != BQ_ROW, q->hadamard_signs,
+                                         false, *ahead);
+    *ahead = (bq_prefetch){(uintptr_t)copy.at.data, 0};
   }
   return copy;
 }

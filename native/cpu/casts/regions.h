@@ -5,7 +5,7 @@
 #include "core/groups.h"
 #include "cpu/casts/tile_functions.h"
 
-enum { BQ_PANEL_ROWS = 128 };
+enum { BQ_CAST_PANEL_ROWS = 128 };
 
 typedef struct bq_rectangle {
   int64_t top;
@@ -24,15 +24,15 @@ typedef struct bq_tile_source {
   void (*enter)(bq_region *region, bq_visit visit);
   // Fills the walk's tile, which it may move elsewhere.
   void (*fill)(bq_walk *walk);
-  bool needs_panels;  // of BQ_PANEL_ROWS rows, and at most BQ_TALL_TILE_WIDTH columns
+  bool needs_panels;  // of BQ_CAST_PANEL_ROWS rows, and at most BQ_TALL_TILE_WIDTH columns
 } bq_tile_source;
 
-typedef struct bq_region_plan {
-  const bq_job *job;
+typedef struct bq_work_split {
+  const bq_cast_job *job;
   const bq_tile_functions *tiles;
   const bq_tile_source *source;  // or null
   int32_t threads;
-  int32_t granule;  // of a tile's width
+  int32_t width_multiple;  // of a tile's width
   // Tiles must hold columns of this many rows. If it is 1 they are as wide as they can be.
   int32_t height;
   bool transposes;
@@ -43,21 +43,22 @@ typedef struct bq_region_plan {
   int64_t elements;        // of all members
   const bq_member *table;  // members + 1 entries, whose `work` counts regions
   bq_member whole[2];      // the table of an ungrouped job
-} bq_region_plan;
+} bq_work_split;
 
 // Checks a group's sizes, then publishes its layout. Nothing is written on failure.
-bq_status bq_make_plan(bq_region_plan *plan, const bq_job *job, const bq_tile_functions *tiles,
-                       const bq_tile_source *source, int32_t threads);
+bq_status bq_split_work(bq_work_split *split, const bq_cast_job *job,
+                        const bq_tile_functions *tiles, const bq_tile_source *source,
+                        int32_t threads);
 
 struct bq_region {
-  const bq_region_plan *plan;
+  const bq_work_split *split;
   int64_t member;
   bq_matrix x;  // the member
   bq_rectangle area;
   void *source_state;
 };
 
-void bq_for_each_region(const bq_region_plan *plan, bq_visit visit);
+void bq_for_each_region(const bq_work_split *split, bq_visit visit);
 
 // A walk over a region's tiles: down each panel, and from panel to panel in reading order.
 struct bq_walk {
@@ -69,7 +70,7 @@ struct bq_walk {
   bq_rectangle area;  // of the tile; the walk is over when it has no rows
   bq_tile tile;       // in x; its width is padded, and may pass x's edge
   bq_rectangle next;  // the area of the next tile
-  bq_ahead ahead;     // that tile in x
+  bq_prefetch ahead;  // that tile in x
 };
 
 bq_walk bq_start_walk(const bq_region *region);
@@ -81,8 +82,8 @@ BQ_INLINE bool bq_ends_panel(const bq_walk *walk) {
   return walk->area.top + walk->area.rows == walk->panel.top + walk->panel.rows;
 }
 
-// A byte per code of a panel, a float32 per element of a tile, then each side's scales for a panel.
-// Blocks of 128 need the most: their panel is one tile of 128 x 128.
+// A byte per code of a panel, a float32 per element of a tile, then each output's scales for a
+// panel. Blocks of 128 need the most: their panel is one tile of 128 x 128.
 typedef struct bq_scratch {
   _Alignas(BQ_CACHE_LINE)
       uint8_t bytes[5 * 128 * 128 + BQ_RANDOM_SLACK + 2 * 4 * (128 + BQ_BLOCKS_SLACK)];
@@ -94,15 +95,15 @@ bq_view bq_scratch_codes(const bq_walk *walk, bq_scratch *scratch);
 // A tile like the walk's, in the scratch.
 bq_tile bq_scratch_tile(const bq_walk *walk, bq_scratch *scratch, int32_t dtype);
 
-uint8_t *bq_scratch_scales(const bq_walk *walk, bq_scratch *scratch, int side);
+uint8_t *bq_scratch_scales(const bq_walk *walk, bq_scratch *scratch, int output);
 
-// The values that a side quantizes: x's own, or a copy that is padded with zeros or transformed.
+// The values that a output quantizes: x's own, or a copy that is padded with zeros or transformed.
 // Sets `ahead` to what is still to be prefetched.
 bq_tile bq_read_tile(const bq_walk *walk, const bq_quantized *q, bq_scratch *scratch,
-                     bq_ahead *ahead);
+                     bq_prefetch *ahead);
 
-// Leaves the amax of each member and side that bq_measures in the workspace.
-void bq_measure_if_needed(const bq_region_plan *plan);
+// Leaves the amax of each member and output that bq_needs_amax in the thread_state.
+void bq_measure_if_needed(const bq_work_split *split);
 
-// After that, writes every side.
-void bq_quantize_members(const bq_region_plan *plan);
+// After that, writes every output.
+void bq_quantize_members(const bq_work_split *split);

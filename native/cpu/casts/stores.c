@@ -1,11 +1,11 @@
 #include "cpu/casts/stores.h"
 
-bq_store bq_store_of(const bq_job *job, int side, const bq_member *member) {
-  const bq_quantized *q = &job->sides[side];
+bq_store bq_store_of(const bq_cast_job *job, int output, const bq_member *member) {
+  const bq_quantized *q = &job->quantized[output];
   const bq_geometry geometry = bq_geometry_of(&job->recipe, q, member->rows, member->cols);
   // The buffers of an empty matrix may be null.
-  const uintptr_t data = (uintptr_t)q->data + (uintptr_t)member->start.data_bytes[side];
-  const uintptr_t scales = (uintptr_t)q->scales + (uintptr_t)member->start.scales_bytes[side];
+  const uintptr_t data = (uintptr_t)q->data + (uintptr_t)member->start.data_bytes[output];
+  const uintptr_t scales = (uintptr_t)q->scales + (uintptr_t)member->start.scales_bytes[output];
   return (bq_store){.q = q,
                     .geometry = geometry,
                     .blocking = {bq_block_shift(&job->recipe), q->direction != BQ_ROW},
@@ -21,24 +21,24 @@ bq_view bq_codes_of(const bq_store *store, const bq_rectangle *area) {
              : bq_view_at(store->data, area->top, area->left * store->bits >> 3);
 }
 
-bq_pieces bq_codes_ahead(const bq_store *store, const bq_walk *walk) {
-  const bq_region_plan *plan = walk->region->plan;
-  if (plan->height == 1)
-    return (bq_pieces){.per_row = 0};  // long rows, which the hardware prefetches
+bq_code_prefetch bq_codes_ahead(const bq_store *store, const bq_walk *walk) {
+  const bq_work_split *split = walk->region->split;
+  if (split->height == 1)
+    return (bq_code_prefetch){.per_row = 0};  // long rows, which the hardware prefetches
   int64_t row = walk->next.top, col = walk->next.left, count = walk->next.cols, per_row = 1;
   if (store->q->direction == BQ_TRANSPOSE) {
     // This tile's share of the panel that moves next: its own is written last, and read first.
     const bq_rectangle *panel = &walk->panel;
-    per_row = walk->panel_cols / BQ_PANEL_ROWS;
-    row = panel->left + (plan->job->decodes ? panel->cols : 0) +
+    per_row = walk->panel_cols / BQ_CAST_PANEL_ROWS;
+    row = panel->left + (split->job->decodes ? panel->cols : 0) +
           (walk->area.top - panel->top) * per_row;
     col = panel->top;
     count = panel->rows;
   }
   const int64_t offset = row * store->data.pitch + bq_packed_bytes(col, store->bits);
-  return (bq_pieces){{(uintptr_t)store->data.data + (uintptr_t)offset, store->data.pitch},
-                     (int32_t)bq_packed_bytes(count, store->bits),
-                     (int32_t)per_row};
+  return (bq_code_prefetch){{(uintptr_t)store->data.data + (uintptr_t)offset, store->data.pitch},
+                            (int32_t)bq_packed_bytes(count, store->bits),
+                            (int32_t)per_row};
 }
 
 // A range of scale lines and blocks, and where an array holds their scales. Strides count scales.

@@ -13,13 +13,13 @@ typedef struct bq_store {
   uint8_t *scales;
 } bq_store;
 
-bq_store bq_store_of(const bq_job *job, int side, const bq_member *member);
+bq_store bq_store_of(const bq_cast_job *job, int output, const bq_member *member);
 
 // Where the codes of an area of x start.
 bq_view bq_codes_of(const bq_store *store, const bq_rectangle *area);
 
 // The codes to prefetch during the walk's tile.
-bq_pieces bq_codes_ahead(const bq_store *store, const bq_walk *walk);
+bq_code_prefetch bq_codes_ahead(const bq_store *store, const bq_walk *walk);
 
 // The scales of the blocks in an area of x, to or from an array in the order of bq_blocking, whose
 // rows hold `across`. The area starts on a block.

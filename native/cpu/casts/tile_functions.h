@@ -8,7 +8,7 @@
 
 enum {
   // A tile's width is a multiple of this and of the block, so vectors never straddle its edge.
-  BQ_TILE_GRANULE = 64,
+  BQ_TILE_WIDTH_MULTIPLE = 64,
   BQ_TILE_ELEMENTS = 8192,   // at most, but for a single square of 128
   BQ_TALL_TILE_WIDTH = 256,  // at most, where blocks are columns
   BQ_TILE_BLOCKS = BQ_TILE_ELEMENTS / BQ_RUN,
@@ -50,18 +50,18 @@ BQ_INLINE int32_t bq_blocks_down(const bq_tile *tile, bq_blocking blocking) {
 
 // Memory that a tile function prefetches as it goes, as if it were a tile like its own. It is
 // never accessed, so any address will do.
-typedef struct bq_ahead {
+typedef struct bq_prefetch {
   uintptr_t address;
   int64_t pitch;
-} bq_ahead;
+} bq_prefetch;
 
 // Short pieces of rows of codes, which the hardware would not fetch in time: `per_row` of them are
 // prefetched with each row of a tile.
-typedef struct bq_pieces {
-  bq_ahead at;
+typedef struct bq_code_prefetch {
+  bq_prefetch at;
   int32_t bytes;
   int32_t per_row;
-} bq_pieces;
+} bq_code_prefetch;
 
 // What turns a tile's values into codes, or back.
 typedef struct bq_coding {
@@ -71,8 +71,8 @@ typedef struct bq_coding {
   bq_view codes;
   int32_t bits;           // that a code takes in `codes`: the format's, or 8
   const uint8_t *random;  // [rows, width] bytes, which may be `codes` itself; or null
-  bq_ahead ahead;
-  bq_pieces codes_ahead;
+  bq_prefetch ahead;
+  bq_code_prefetch codes_ahead;
 } bq_coding;
 
 struct bq_random;
@@ -80,7 +80,7 @@ struct bq_tensor_scale;
 
 typedef struct bq_tile_functions {
   // The float32 bits of the largest magnitude, skipping NaN.
-  uint32_t (*amax)(const bq_tile *tile, bq_ahead ahead);
+  uint32_t (*amax)(const bq_tile *tile, bq_prefetch ahead);
   // The same for each block, except that NaN wins. Returns whether all are finite.
   bool (*block_maxima)(const bq_tile *tile, bq_blocking blocking, uint32_t *maxima);
   // Gives each block the maximum of its square.
@@ -101,21 +101,21 @@ typedef struct bq_tile_functions {
   void (*decode)(const bq_tile *tile, const bq_coding *coding);
   // `to` may start where `from` does, with the same pitch.
   void (*hadamard)(const bq_tile *from, const bq_tile *to, bool by_column, uint32_t signs,
-                   bool inverse, bq_ahead ahead);
+                   bool inverse, bq_prefetch ahead);
 
   // Between a byte per code and rows of `count` packed codes, of any length. The unpacked rows
-  // have room up to a multiple of BQ_TILE_GRANULE.
+  // have room up to a multiple of BQ_TILE_WIDTH_MULTIPLE.
   void (*pack)(bq_view unpacked, bq_view packed, int32_t bits, int32_t rows, int32_t count);
   void (*unpack)(bq_view packed, bq_view unpacked, int32_t bits, int32_t rows, int32_t count);
   // Likewise, but each column of `unpacked` is a row of `packed`. There are up to 128 codes in it,
   // and `unpacked` has 128 rows, all of which may be overwritten.
   void (*pack_columns)(bq_view unpacked, bq_view packed, int32_t bits, int32_t columns,
-                       int32_t count, bool streams);
+                       int32_t count, bool nontemporal);
   void (*unpack_columns)(bq_view packed, bq_view unpacked, int32_t bits, int32_t columns,
                          int32_t count);
-  // With `streams`, pack_columns writes past the caches, and its rows must start on cache lines.
-  // Other threads may not see them until this is called.
-  void (*end_streaming)(void);
+  // With `nontemporal`, pack_columns writes past the caches, and its rows must start on cache
+  // lines. Other threads may not see them until this is called.
+  void (*fence_nontemporal)(void);
 } bq_tile_functions;
 
 #define BQ_DECLARE_CASTS(isa, ...) extern const bq_tile_functions bq_tiles_##isa;

@@ -12,7 +12,7 @@ BQ_INLINE bool is_adjacent(const bq_window *input) {
 }
 
 // Whether its neighbours in memory lie down the rectangle rather than across it.
-BQ_INLINE bool is_crosswise(const bq_window *input) {
+BQ_INLINE bool is_column_major(const bq_window *input) {
   return input->down == float_bytes(input->dtype) && input->across > input->down;
 }
 
@@ -43,16 +43,16 @@ BQ_INLINE void stage_input(int bytes, bq_window *input, int64_t rows, int64_t co
   const bq_window from = *input;
   const bq_view to = {stage, width * bytes};
   if (is_adjacent(&from)) {
-    const bq_ahead ahead = {(uintptr_t)from.data + (uintptr_t)from.ahead, from.down};
+    const bq_prefetch ahead = {(uintptr_t)from.data + (uintptr_t)from.ahead, from.down};
     const bool lies_apart = from.ahead && from.down > cols * bytes;
     for (int64_t row = 0; lies_apart && row < rows; row++) prefetch(ahead, row, 0, cols * bytes);
     copy_short_rows(to, from.data, from.down, rows, cols * bytes);
-  } else if (is_crosswise(&from)) {
+  } else if (is_column_major(&from)) {
     // The pieces below this one follow in these columns.
-    const bq_ahead ahead = {(uintptr_t)from.data + 3 * BQ_CACHE_LINE, from.across};
+    const bq_prefetch ahead = {(uintptr_t)from.data + 3 * BQ_CACHE_LINE, from.across};
     for (int64_t col = 0; col < cols; col++) prefetch(ahead, col, 0, rows * bytes);
-    turn_elements(bytes, &(bq_window){.data = from.data, .down = from.across, .across = bytes}, to,
-                  cols, rows);
+    transpose_tile(bytes, &(bq_window){.data = from.data, .down = from.across, .across = bytes}, to,
+                   cols, rows);
   } else {
     for (int64_t row = 0; row < rows; row++) {
       gather_row(bytes, stage + row * to.pitch, from.data + row * from.down, from.across, cols);
@@ -116,7 +116,7 @@ static void evaluate(const bq_evaluation *whole) {
   for (int i = 0; i < whole->input_count; i++) {
     in_place &= is_adjacent(&whole->inputs[i]);
     // Then a piece is tall, to use whole cache lines.
-    if (is_crosswise(&whole->inputs[i])) widest = BQ_LARGEST_BATCH;
+    if (is_column_major(&whole->inputs[i])) widest = BQ_MAX_BATCH;
   }
   for (int64_t left = 0, cols; left < whole->cols; left += cols) {
     // The last batch moves back to end at the edge, unless that would add some values twice.

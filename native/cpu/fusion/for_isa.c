@@ -3,4 +3,4 @@
 // The lanes come first.
 #include "cpu/fusion/evaluate.h"
 
-const bq_fusion_functions BQ_OF_ISA(bq_fusion) = {evaluate, turn, &BQ_OF_ISA(bq_tiles)};
+const bq_fusion_functions BQ_OF_ISA(bq_fusion) = {evaluate, transpose, &BQ_OF_ISA(bq_tiles)};

@@ -5,11 +5,11 @@
 #include "cpu/casts/tile_functions.h"
 
 enum {
-  BQ_LARGEST_BATCH = 64,  // elements that an expression is evaluated on at once
+  BQ_MAX_BATCH = 64,  // elements that an expression is evaluated on at once
   BQ_SUMS_WIDTH = BQ_TALL_TILE_WIDTH,
   // At most, in one row of a transposed tile. An odd number of lines spreads rows over a cache's
   // sets.
-  BQ_TURNED_BYTES = 9 * BQ_CACHE_LINE,
+  BQ_TRANSPOSED_ROW_BYTES = 9 * BQ_CACHE_LINE,
 };
 
 // Where a step finds a value, or leaves one: an input by its index, or a slot of the arena.
@@ -42,7 +42,7 @@ typedef struct bq_routine {
 } bq_routine;
 
 typedef struct bq_arena {
-  _Alignas(BQ_CACHE_LINE) float slots[BQ_MAX_INSTRUCTIONS][BQ_LARGEST_BATCH];
+  _Alignas(BQ_CACHE_LINE) float slots[BQ_MAX_INSTRUCTIONS][BQ_MAX_BATCH];
   const uint8_t *places[BQ_PLACES];  // an input's is the start of its row
 } bq_arena;
 
@@ -78,23 +78,23 @@ typedef struct bq_evaluation {
   float *amax;
 } bq_evaluation;
 
-// Each column of `from` becomes a row of `to`, of up to BQ_TURNED_BYTES.
-typedef struct bq_turning {
+// Each column of `from` becomes a row of `to`, of up to BQ_TRANSPOSED_ROW_BYTES.
+typedef struct bq_transpose_args {
   bq_window from;
   bq_view to;
   int32_t element_bytes;
   int64_t rows;
   int64_t cols;
-  bq_ahead ahead;  // a rectangle of this size to prefetch, unless its address is 0
-  bool streams;    // whole cache lines are written past the caches, as in bq_tile_functions
+  bq_prefetch ahead;  // a rectangle of this size to prefetch, unless its address is 0
+  bool nontemporal;   // whole cache lines are written past the caches, as in bq_tile_functions
   // Whether the rows of `to` overlap those of the tile before, or after, by the length of a cache
   // line. Each tile then writes up to the line boundary in there, so that no line is shared.
   bool overlaps_before, overlaps_after;
-} bq_turning;
+} bq_transpose_args;
 
 typedef struct bq_fusion_functions {
   void (*evaluate)(const bq_evaluation *evaluation);
-  void (*turn)(const bq_turning *turning);
+  void (*transpose)(const bq_transpose_args *args);
   const bq_tile_functions *casts;
 } bq_fusion_functions;
 

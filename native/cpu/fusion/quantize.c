@@ -6,13 +6,13 @@
 #include "cpu/threads.h"
 #include "math/expression.h"
 
-_Static_assert((int)BQ_PANEL_ROWS == BQ_DBIAS_BAND, "a panel's sums are a band's");
+_Static_assert((int)BQ_CAST_PANEL_ROWS == BQ_DBIAS_BAND, "a panel's sums are a band's");
 
 // Columns of dbias that one task finishes.
 enum { DBIAS_STRIP = 256 };
 
 typedef struct fusion {
-  bq_tile_source source;  // first, so that a plan leads here
+  bq_tile_source source;  // first, so that a split leads here
   const bq_fused_job *job;
   const bq_fusion_functions *functions;
   bq_routine routine;
@@ -20,15 +20,15 @@ typedef struct fusion {
 } fusion;
 
 // What a thread holds while it is in a region.
-typedef struct workspace {
+typedef struct thread_state {
   bq_arena arena;
-  float tile[BQ_PANEL_ROWS * BQ_PANEL_ROWS];
+  float tile[BQ_CAST_PANEL_ROWS * BQ_CAST_PANEL_ROWS];
   float sums[BQ_DBIAS_PARTIALS][BQ_SUMS_WIDTH];
-} workspace;
+} thread_state;
 
 static void enter_region(bq_region *region, bq_visit visit) {
-  const fusion *all = (const fusion *)region->plan->source;
-  workspace work;
+  const fusion *all = (const fusion *)region->split->source;
+  thread_state work;
   bq_fill_arena(&all->routine, &work.arena);
   region->source_state = &work;
   visit(region);
@@ -39,7 +39,7 @@ static void enter_region(bq_region *region, bq_visit visit) {
 static int64_t locate_rows(const bq_fused_job *job, const bq_walk *walk, int64_t first_row,
                            bq_window *windows) {
   const bq_sources *sources = &job->sources;
-  const bq_member *member = &walk->region->plan->table[walk->region->member];
+  const bq_member *member = &walk->region->split->table[walk->region->member];
   const int32_t arrangement = job->cast.groups.arrangement, last = sources->rank - 1;
   int64_t row = walk->area.top + first_row, col = walk->area.left;
   *(arrangement == BQ_STACKED ? &row : &col) += member->start.input;
@@ -71,10 +71,10 @@ static void add_rows(const float *rows, int64_t pitch, int64_t count, int64_t co
   }
 }
 
-static float *band_sums_of(const bq_region_plan *plan, int64_t member) {
-  const bq_fused_job *job = ((const fusion *)plan->source)->job;
+static float *band_sums_of(const bq_work_split *split, int64_t member) {
+  const bq_fused_job *job = ((const fusion *)split->source)->job;
   return job->band_sums +
-         bq_first_band(plan->job, member, &plan->table[member]) * bq_dbias_width(plan->job);
+         bq_first_band(split->job, member, &split->table[member]) * bq_dbias_width(split->job);
 }
 
 // Memory should be busy while a tile is encoded too, so the encoder prefetches an input that is
@@ -84,8 +84,8 @@ static void share_prefetching(bq_walk *walk, bq_evaluation *part) {
   for (int i = 0; i < part->input_count && part->rows == walk->tile.rows; i++) {
     bq_window *input = &part->inputs[i];
     if (!input->down || input->across != bytes || bq_dtype_bytes(input->dtype) != bytes) continue;
-    walk->ahead = (bq_ahead){(uintptr_t)input->data + (uintptr_t)input->ahead + BQ_CACHE_LINE - 1,
-                             input->down};
+    walk->ahead = (bq_prefetch){
+        (uintptr_t)input->data + (uintptr_t)input->ahead + BQ_CACHE_LINE - 1, input->down};
     // Encoding lasts long enough to fetch two bytes for each element, but not four.
     if (bytes == 2) input->ahead = 0;
     input->shares_ahead = true;
@@ -96,26 +96,26 @@ static void share_prefetching(bq_walk *walk, bq_evaluation *part) {
 // Leaves the smallest tile that has this amax once it is rounded. Rounding keeps values in order.
 static void shrink_to_amax(bq_tile *tile, float *values, float amax) {
   const float rounded = bq_round_to(tile->dtype, amax);
-  for (int i = 0; i < BQ_TILE_GRANULE; i++) values[i] = rounded;
-  *tile = (bq_tile){{(uint8_t *)values, 0}, BQ_FLOAT32, 1, BQ_TILE_GRANULE};
+  for (int i = 0; i < BQ_TILE_WIDTH_MULTIPLE; i++) values[i] = rounded;
+  *tile = (bq_tile){{(uint8_t *)values, 0}, BQ_FLOAT32, 1, BQ_TILE_WIDTH_MULTIPLE};
 }
 
 static void fill_tile(bq_walk *walk) {
   const bq_region *region = walk->region;
-  const fusion *all = (const fusion *)region->plan->source;
+  const fusion *all = (const fusion *)region->split->source;
   const bq_fused_job *job = all->job;
-  workspace *work = region->source_state;
+  thread_state *work = region->source_state;
   bq_tile *tile = &walk->tile;
   const bool is_result = !all->measuring && job->cast.x.data;
   if (!is_result) {
     tile->at = (bq_view){(uint8_t *)work->tile, tile->width * bq_dtype_bytes(tile->dtype)};
-    walk->ahead = (bq_ahead){(uintptr_t)work->tile, 0};
+    walk->ahead = (bq_prefetch){(uintptr_t)work->tile, 0};
   }
   const bool sums = job->dbias && !all->measuring;
   if (sums && walk->area.top == walk->panel.top) memset(work->sums, 0, sizeof work->sums);
   // Without a transform, measuring needs no values but the largest.
   const bool only_amax =
-      all->measuring && !job->cast.sides[0].hadamard && !job->cast.sides[1].hadamard;
+      all->measuring && !job->cast.quantized[0].hadamard && !job->cast.quantized[1].hadamard;
   float amax = 0.0f;
   bq_evaluation part = {.routine = &all->routine,
                         .arena = &work->arena,
@@ -134,22 +134,22 @@ static void fill_tile(bq_walk *walk) {
   }
   if (only_amax) shrink_to_amax(tile, work->tile, amax);
   if (!sums || !bq_ends_panel(walk)) return;
-  float *band =
-      band_sums_of(region->plan, region->member) + walk->panel.top / BQ_DBIAS_BAND * region->x.cols;
+  float *band = band_sums_of(region->split, region->member) +
+                walk->panel.top / BQ_DBIAS_BAND * region->x.cols;
   add_rows((const float *)work->sums, BQ_SUMS_WIDTH, BQ_DBIAS_PARTIALS, walk->area.cols,
            band + walk->area.left);
 }
 
 static void finish_dbias(void *shared, int64_t task) {
-  const bq_region_plan *plan = shared;
-  const int64_t width = bq_dbias_width(plan->job), strips = bq_ceil_div(width, DBIAS_STRIP);
+  const bq_work_split *split = shared;
+  const int64_t width = bq_dbias_width(split->job), strips = bq_ceil_div(width, DBIAS_STRIP);
   const int64_t member = task / strips, left = task % strips * DBIAS_STRIP;
   const int64_t cols = bq_min(DBIAS_STRIP, width - left);
   float totals[DBIAS_STRIP];
-  add_rows(band_sums_of(plan, member) + left, width,
-           bq_ceil_div(plan->table[member].rows, BQ_DBIAS_BAND), cols, totals);
+  add_rows(band_sums_of(split, member) + left, width,
+           bq_ceil_div(split->table[member].rows, BQ_DBIAS_BAND), cols, totals);
   for (int64_t col = 0; col < cols; col++) totals[col] = bq_with_canonical_nan(totals[col]);
-  uint8_t *dbias = (uint8_t *)((const fusion *)plan->source)->job->dbias;
+  uint8_t *dbias = (uint8_t *)((const fusion *)split->source)->job->dbias;
   memcpy(dbias + 4 * (member * width + left), totals, (size_t)cols * sizeof(float));
 }
 
@@ -163,14 +163,14 @@ bq_status bq_cpu_quantize_fused(const bq_kernel *kernel, const bq_context *conte
                 .functions = kernel->detail,
                 .measuring = true};
   bq_make_routine(job->program, &job->sources, &all.routine);
-  bq_region_plan plan;
-  BQ_TRY(bq_make_plan(&plan, &job->cast, all.functions->casts, &all.source, context->threads));
-  bq_measure_if_needed(&plan);
+  bq_work_split split;
+  BQ_TRY(bq_split_work(&split, &job->cast, all.functions->casts, &all.source, context->threads));
+  bq_measure_if_needed(&split);
   all.measuring = false;
-  bq_quantize_members(&plan);
+  bq_quantize_members(&split);
   if (job->dbias) {
     const int64_t strips = bq_ceil_div(bq_dbias_width(&job->cast), DBIAS_STRIP);
-    bq_parallel_for(plan.threads, plan.members * strips, finish_dbias, &plan);
+    bq_parallel_for(split.threads, split.members * strips, finish_dbias, &split);
   }
   return BQ_OK;
 }

@@ -130,6 +130,6 @@ void bq_fill_arena(const bq_routine *routine, bq_arena *arena) {
     arena->places[BQ_FIRST_SLOT + slot] = (const uint8_t *)arena->slots[slot];
   }
   for (int32_t slot = 0; slot < routine->fixed_count; slot++) {
-    for (int32_t i = 0; i < BQ_LARGEST_BATCH; i++) arena->slots[slot][i] = routine->fixed[slot];
+    for (int32_t i = 0; i < BQ_MAX_BATCH; i++) arena->slots[slot][i] = routine->fixed[slot];
   }
 }

@@ -7,7 +7,7 @@
 #include "math/expression.h"
 
 // A batch stays in registers from step to step. It takes half of AVX2's.
-enum { VECTORS = BQ_LANES > 8 ? BQ_LARGEST_BATCH / BQ_LANES : 8, BATCH = VECTORS * BQ_LANES };
+enum { VECTORS = BQ_LANES > 8 ? BQ_MAX_BATCH / BQ_LANES : 8, BATCH = VECTORS * BQ_LANES };
 
 BQ_INLINE bq_f32 f32_load(const float *from) { return f32_from_bits(u32_load(from)); }
 BQ_INLINE void f32_store(float *to, bq_f32 value) { u32_store(to, f32_bits(value)); }
@@ -61,7 +61,7 @@ BQ_INLINE void prefetch_batch(const bq_evaluation *part, const bq_arena *arena, 
                               int64_t col, int64_t bytes) {
   const bq_window *input = &part->inputs[index];
   const int64_t distance = col * input->across + input->ahead + BQ_CACHE_LINE - 1;
-  prefetch((bq_ahead){(uintptr_t)arena->places[index], 0}, 0, distance, bytes);
+  prefetch((bq_prefetch){(uintptr_t)arena->places[index], 0}, 0, distance, bytes);
 }
 
 // A function of its own, since clang cannot unroll a loop that a computed jump enters.
@@ -80,7 +80,7 @@ BQ_INLINE void add_batch(const bq_evaluation *part, int64_t row, int64_t col, co
 }
 
 // In two chains, to halve the wait for each comparison.
-BQ_INLINE void raise_largest(float largest[2][BQ_LANES], const bq_f32 *batch) {
+BQ_INLINE void update_amax(float largest[2][BQ_LANES], const bq_f32 *batch) {
   bq_f32 chains[2] = {f32_load(largest[0]), f32_load(largest[1])};
   EACH(i, VECTORS) chains[i % 2] = f32_max(f32_abs(batch[i]), chains[i % 2]);
   EACH(i, 2) f32_store(largest[i], chains[i]);
@@ -140,7 +140,7 @@ static void run_routine(const bq_evaluation *part) {
     prefetch_short: prefetch_batch(part, arena, step->b, col, 2 * BATCH); NEXT_STEP;
     prefetch_long: prefetch_batch(part, arena, step->b, col, 4 * BATCH); NEXT_STEP;
     sum: add_batch(part, row, col, batch); NEXT_STEP;
-    measure: raise_largest(largest, batch); NEXT_BATCH;
+    measure: update_amax(largest, batch); NEXT_BATCH;
     store_bfloat16: store_batch(BQ_BFLOAT16, true, to, col, batch); NEXT_BATCH;
     store_float16: store_batch(BQ_FLOAT16, true, to, col, batch); NEXT_BATCH;
     store_float32: store_batch(BQ_FLOAT32, true, to, col, batch); NEXT_BATCH;

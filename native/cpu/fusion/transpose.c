@@ -6,13 +6,14 @@ enum {
   LAST = BQ_MAX_AXES - 1,
   TILE_BYTES = 32 << 10,
   TASK_BYTES = 512 << 10,
-  PIECE_BYTES = BQ_TURNED_BYTES - BQ_CACHE_LINE,  // of an output row in a tile, less any overlap
+  PIECE_BYTES = BQ_TRANSPOSED_ROW_BYTES -
+      BQ_CACHE_LINE,  // of an output row in a tile, less any overlap
   // From this many bytes, the hardware prefetches a row.
   LONG_ROW = 2048,
   // From this many bytes the output would not stay in the caches anyway.
-  LEAST_STREAMED = 4 << 20,
+  MIN_NONTEMPORAL_BYTES = 4 << 20,
   // Short rows that are copied whole share their cache lines with the next tile's.
-  MOST_COPIED_ROWS = 128,
+  MAX_COPIED_ROWS = 128,
 };
 
 // Axes are the job's, after as many of size 1 as make BQ_MAX_AXES. Strides are in bytes.
@@ -35,7 +36,7 @@ typedef struct tiling {
   // instead.
   int64_t overlap;
   int64_t tiles, tiles_per_task;
-  bool streams;
+  bool nontemporal;
 } tiling;
 
 static int32_t input_bytes(const bq_transpose_job *job, int input) {
@@ -121,19 +122,19 @@ static void shape_tiles(tiling *t) {
   if (t->across == LAST) {
     t->down = LAST - 1;
     const bool is_square = t->job->program && has_input_along(t, t->down);
-    t->extents[LAST] = bq_min(t->shape[LAST], is_square ? elements / MOST_COPIED_ROWS : elements);
-    t->extents[t->down] = bq_min(elements / t->extents[LAST], MOST_COPIED_ROWS);
+    t->extents[LAST] = bq_min(t->shape[LAST], is_square ? elements / MAX_COPIED_ROWS : elements);
+    t->extents[t->down] = bq_min(elements / t->extents[LAST], MAX_COPIED_ROWS);
     return;
   }
   t->down = LAST;
   // An expression has a cost for each row that it reads, so its tiles have fewer and longer ones.
   const int64_t piece = (t->job->program ? PIECE_BYTES / 2 : PIECE_BYTES) / bytes;
   t->extents[LAST] = t->shape[LAST] * bytes > PIECE_BYTES ? piece : t->shape[LAST];
-  t->streams = t->shape[0] * t->out_strides[0] >= LEAST_STREAMED;
-  if (t->streams) align_tiles(t);
+  t->nontemporal = t->shape[0] * t->out_strides[0] >= MIN_NONTEMPORAL_BYTES;
+  if (t->nontemporal) align_tiles(t);
   // An expression's tile is whole batches wide, and fits the scratch. Others can be wider.
   t->extents[t->across] = t->job->program
-                              ? elements / (t->extents[LAST] + t->overlap) & -BQ_LARGEST_BATCH
+                              ? elements / (t->extents[LAST] + t->overlap) & -BQ_MAX_BATCH
                               : 2 * elements / t->extents[LAST] & -(BQ_CACHE_LINE / bytes);
 }
 
@@ -195,38 +196,39 @@ static void copy_tile(const tiling *t, const bq_evaluation *tile) {
       }
       memcpy(to, start, (size_t)length);
     } else {  // A row of elements that lie apart is a turned column of one-element rows.
-      t->functions->turn(&(bq_turning){.from = {.data = start, .across = from->across},
-                                       .to = {to, bytes},
-                                       .element_bytes = bytes,
-                                       .rows = 1,
-                                       .cols = tile->cols});
+      t->functions->transpose(&(bq_transpose_args){.from = {.data = start, .across = from->across},
+                                                   .to = {to, bytes},
+                                                   .element_bytes = bytes,
+                                                   .rows = 1,
+                                                   .cols = tile->cols});
     }
   }
 }
 
-static void turn_tile(const tiling *t, int64_t band, bq_evaluation *tile, uint8_t *scratch) {
+static void move_transposed_tile(const tiling *t, int64_t band, bq_evaluation *tile,
+                                 uint8_t *scratch) {
   bq_window *first = &tile->inputs[0];
-  bq_turning turning = {.from = *first,
-                        .to = tile->to,
-                        .element_bytes = t->element_bytes,
-                        .rows = tile->rows,
-                        .cols = tile->cols,
-                        .streams = t->streams,
-                        .overlaps_before = t->overlap && band > 0,
-                        .overlaps_after = t->overlap && band + 1 < t->counts[LAST]};
+  bq_transpose_args args = {.from = *first,
+                            .to = tile->to,
+                            .element_bytes = t->element_bytes,
+                            .rows = tile->rows,
+                            .cols = tile->cols,
+                            .nontemporal = t->nontemporal,
+                            .overlaps_before = t->overlap && band > 0,
+                            .overlaps_after = t->overlap && band + 1 < t->counts[LAST]};
   // Memory should be busy while a tile is turned, so that is when one input is prefetched.
   const int64_t length = tile->cols * t->element_bytes;
   if (first->across == t->element_bytes && length < bq_min(first->down, LONG_ROW)) {
-    turning.ahead = (bq_ahead){(uintptr_t)first->data + (uintptr_t)first->ahead + BQ_CACHE_LINE - 1,
+    args.ahead = (bq_prefetch){(uintptr_t)first->data + (uintptr_t)first->ahead + BQ_CACHE_LINE - 1,
                                first->down};
     first->ahead = 0;
   }
   if (t->job->program) {
     tile->to = (bq_view){scratch, t->extents[t->across] * t->element_bytes};
     t->functions->evaluate(tile);
-    turning.from = (bq_window){.data = scratch, .down = tile->to.pitch, .across = t->element_bytes};
+    args.from = (bq_window){.data = scratch, .down = tile->to.pitch, .across = t->element_bytes};
   }
-  t->functions->turn(&turning);
+  t->functions->transpose(&args);
 }
 
 static void move_tiles(const tiling *t, int64_t task, bq_arena *arena, uint8_t *scratch) {
@@ -242,7 +244,7 @@ static void move_tiles(const tiling *t, int64_t task, bq_arena *arena, uint8_t *
   for (int64_t left = bq_min(t->tiles_per_task, t->tiles - first); left; left--) {
     locate_tile(t, index, &tile);
     if (t->across != LAST) {
-      turn_tile(t, index[LAST], &tile, scratch);
+      move_transposed_tile(t, index[LAST], &tile, scratch);
     } else if (t->job->program) {
       t->functions->evaluate(&tile);
     } else {
@@ -254,7 +256,7 @@ static void move_tiles(const tiling *t, int64_t task, bq_arena *arena, uint8_t *
       index[axis] = 0;
     }
   }
-  if (t->streams) t->functions->casts->end_streaming();
+  if (t->nontemporal) t->functions->casts->fence_nontemporal();
 }
 
 static void run_plain_task(void *shared, int64_t task) { move_tiles(shared, task, NULL, NULL); }

@@ -25,8 +25,8 @@ BQ_INLINE void copy_short(uint8_t *to, const uint8_t *from, int64_t bytes) {
 }
 
 // The last block along each axis moves back to end at the edge.
-BQ_INLINE void turn_elements(int bytes, const bq_window *window, bq_view to, int64_t rows,
-                             int64_t cols) {
+BQ_INLINE void transpose_tile(int bytes, const bq_window *window, bq_view to, int64_t rows,
+                              int64_t cols) {
   const bq_window from = *window;
   const int64_t height = BQ_PART_BYTES / bytes, width = VECTOR_BYTES / bytes;
   if (height < 2 || rows < height || cols < width || from.across != bytes) {
@@ -47,19 +47,19 @@ BQ_INLINE void turn_elements(int bytes, const bq_window *window, bq_view to, int
     const uint8_t *start = from.data + row * from.down;
     for (int64_t left = 0; left < cols; left += width) {
       const int64_t col = bq_min(left, cols - width);
-      turn_block(bytes, start + col * bytes, from.down, bq_view_at(to, col, row * bytes));
+      transpose_block(bytes, start + col * bytes, from.down, bq_view_at(to, col, row * bytes));
     }
   }
 }
 
 // Prefetches a rectangle row by row, in step with other work, so that memory is always busy.
-typedef struct fetcher {
-  bq_ahead row;
+typedef struct prefetcher {
+  bq_prefetch row;
   int64_t row_bytes;
   int64_t owed;  // bytes
-} fetcher;
+} prefetcher;
 
-BQ_INLINE void fetch(fetcher *next, int64_t bytes) {
+BQ_INLINE void fetch(prefetcher *next, int64_t bytes) {
   for (next->owed += bytes; next->owed >= next->row_bytes; next->owed -= next->row_bytes) {
     prefetch(next->row, 0, 0, next->row_bytes);
     next->row.address += (uintptr_t)next->row.pitch;
@@ -67,19 +67,19 @@ BQ_INLINE void fetch(fetcher *next, int64_t bytes) {
 }
 
 // Turns up to a cache line of each row, and fetches half as much.
-BQ_INLINE void turn_strip(int bytes, bq_window from, bq_view to, int64_t rows, int64_t cols,
-                          fetcher *next) {
+BQ_INLINE void transpose_strip(int bytes, bq_window from, bq_view to, int64_t rows, int64_t cols,
+                               prefetcher *next) {
   const int64_t height = BQ_PART_BYTES / bytes;
   if (height < 2 || rows < height || cols * bytes < BQ_CACHE_LINE || from.across != bytes) {
-    turn_elements(bytes, &from, to, rows, cols);
+    transpose_tile(bytes, &from, to, rows, cols);
     return;
   }
   for (int64_t top = 0; top < rows; top += height) {
     const int64_t row = bq_min(top, rows - height);
     fetch(next, height * BQ_CACHE_LINE / 2);
     for (int64_t at = 0; at < BQ_CACHE_LINE; at += VECTOR_BYTES) {
-      turn_block(bytes, from.data + row * from.down + at, from.down,
-                 bq_view_at(to, at / bytes, row * bytes));
+      transpose_block(bytes, from.data + row * from.down + at, from.down,
+                      bq_view_at(to, at / bytes, row * bytes));
     }
   }
 }
@@ -89,9 +89,9 @@ BQ_INLINE int64_t bytes_to_line(const uint8_t *at) {
 }
 
 // Also fetches half as much.
-BQ_INLINE void write_row(bool streams, uint8_t *to, const uint8_t *from, int64_t bytes,
-                         fetcher *next) {
-  if (!streams) {
+BQ_INLINE void write_row(bool nontemporal, uint8_t *to, const uint8_t *from, int64_t bytes,
+                         prefetcher *next) {
+  if (!nontemporal) {
     fetch(next, bytes / 2);
     memcpy(to, from, (size_t)bytes);
     return;
@@ -101,7 +101,7 @@ BQ_INLINE void write_row(bool streams, uint8_t *to, const uint8_t *from, int64_t
   for (; at + BQ_CACHE_LINE <= bytes; at += BQ_CACHE_LINE) {
     fetch(next, BQ_CACHE_LINE / 2);
     EACH(i, BQ_CACHE_LINE / VECTOR_BYTES) {
-      u32_stream(to + at + i * VECTOR_BYTES, u32_load(from + at + i * VECTOR_BYTES));
+      u32_store_nontemporal(to + at + i * VECTOR_BYTES, u32_load(from + at + i * VECTOR_BYTES));
     }
   }
   if (at < bytes) memcpy(to + at, from + at, (size_t)(bytes - at));
@@ -109,37 +109,38 @@ BQ_INLINE void write_row(bool streams, uint8_t *to, const uint8_t *from, int64_t
 
 // A cache line of each source row at a time, through a buffer: rows at a pitch that is a power of
 // two would evict each other if they were written in pieces.
-BQ_INLINE void turn_lines(int bytes, bq_turning t, uint8_t *buffer) {
-  const bq_view lines = {buffer, BQ_TURNED_BYTES};
+BQ_INLINE void transpose_lines(int bytes, bq_transpose_args t, uint8_t *buffer) {
+  const bq_view lines = {buffer, BQ_TRANSPOSED_ROW_BYTES};
   const int64_t width = BQ_CACHE_LINE / bytes, length = t.rows * bytes;
-  fetcher next = {t.ahead, t.ahead.address ? t.cols * bytes : INT64_MAX, 0};
+  prefetcher next = {t.ahead, t.ahead.address ? t.cols * bytes : INT64_MAX, 0};
   for (int64_t left = 0; left < t.cols; left += width) {
     const int64_t col = bq_max(bq_min(left, t.cols - width), 0), count = bq_min(width, t.cols);
     bq_window strip = t.from;
     strip.data += col * strip.across;
     const bq_view to = bq_view_at(t.to, col, 0);
     if (length < BQ_CACHE_LINE) {  // Rows this short gain nothing from the buffer.
-      turn_strip(bytes, strip, to, t.rows, count, &next);
+      transpose_strip(bytes, strip, to, t.rows, count, &next);
       continue;
     }
     if (to.pitch == length) {  // The strip's rows are one.
-      turn_strip(bytes, strip, (bq_view){buffer, length}, t.rows, count, &next);
-      write_row(t.streams, to.data, buffer, count * length, &next);
+      transpose_strip(bytes, strip, (bq_view){buffer, length}, t.rows, count, &next);
+      write_row(t.nontemporal, to.data, buffer, count * length, &next);
       continue;
     }
-    turn_strip(bytes, strip, lines, t.rows, count, &next);
+    transpose_strip(bytes, strip, lines, t.rows, count, &next);
     for (int64_t i = left - col; i < count; i++) {
       uint8_t *row = bq_view_at(to, i, 0).data;
       const int64_t start = t.overlaps_before ? bytes_to_line(row) : 0;
       const int64_t end =
           t.overlaps_after ? length - BQ_CACHE_LINE + bytes_to_line(row + length) : length;
-      write_row(t.streams, row + start, bq_view_at(lines, i, start).data, end - start, &next);
+      write_row(t.nontemporal, row + start, bq_view_at(lines, i, start).data, end - start, &next);
     }
   }
 }
 
-static void turn(const bq_turning *turning) {
+static void transpose(const bq_transpose_args *args) {
   // No larger than it has to be, because an expression's wider elements leave less of the stack.
-  _Alignas(BQ_CACHE_LINE) uint8_t buffer[BQ_CACHE_LINE / turning->element_bytes * BQ_TURNED_BYTES];
-  FOR_SIZE(turning->element_bytes, turn_lines, *turning, buffer);
+  _Alignas(BQ_CACHE_LINE)
+      uint8_t buffer[BQ_CACHE_LINE / args->element_bytes * BQ_TRANSPOSED_ROW_BYTES];
+  FOR_SIZE(args->element_bytes, transpose_lines, *args, buffer);
 }

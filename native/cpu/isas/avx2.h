@@ -62,7 +62,9 @@ BQ_INLINE bq_u32 u32_load_bytes(const uint8_t *from) {
   return (bq_u32)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
 }
 
-BQ_INLINE void u32_stream(void *to, bq_u32 value) { _mm256_stream_si256(to, (__m256i)value); }
+BQ_INLINE void u32_store_nontemporal(void *to, bq_u32 value) {
+  _mm256_stream_si256(to, (__m256i)value);
+}
 
 BQ_INLINE void bytes_store_parts(uint8_t *to, int64_t stride, bq_u32 bytes) {
   _mm_storeu_si128((void *)to, _mm256_castsi256_si128((__m256i)bytes));

@@ -64,7 +64,9 @@ BQ_INLINE bq_u32 u32_load_bytes(const uint8_t *from) {
   return (bq_u32)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
 }
 
-BQ_INLINE void u32_stream(void *to, bq_u32 value) { _mm512_stream_si512(to, (__m512i)value); }
+BQ_INLINE void u32_store_nontemporal(void *to, bq_u32 value) {
+  _mm512_stream_si512(to, (__m512i)value);
+}
 
 BQ_INLINE void bytes_store_parts(uint8_t *to, int64_t stride, bq_u32 bytes) {
   _mm_storeu_si128((void *)to, _mm512_castsi512_si128((__m512i)bytes));

@@ -70,8 +70,8 @@ BQ_INLINE bq_u32 u32_load_bytes(const uint8_t *from) {
                             (uint8x16_t)(u32_lane_numbers() | 0xFFFFFF00u));
 }
 
-BQ_INLINE void u32_stream(void *to, bq_u32 value) { memcpy(to, &value, sizeof value); }
-BQ_INLINE void fence_streams(void) {}
+BQ_INLINE void u32_store_nontemporal(void *to, bq_u32 value) { memcpy(to, &value, sizeof value); }
+BQ_INLINE void store_fence(void) {}
 
 BQ_INLINE void u32_store_interleaved(void *to, const bq_u32 values[4]) {
   uint32_t lanes[16];
@@ -99,7 +99,7 @@ BQ_INLINE bq_u32 bytes_pack_fields(const bq_u32 values[4], int32_t shift, uint32
   return (bq_u32)vminq_u8(bytes, vdupq_n_u8((uint8_t)limit));
 }
 
-BQ_INLINE bq_u32 load_bf16_apart(const uint8_t *from, bq_f32 magnitudes[4]) {
+BQ_INLINE bq_u32 load_bf16_magnitudes_and_signs(const uint8_t *from, bq_f32 magnitudes[4]) {
   const uint8x16_t loaded[2] = {vld1q_u8(from), vld1q_u8(from + 16)};
   BQ_UNROLL
   for (int i = 0; i < 2; i++) {

@@ -60,8 +60,8 @@ BQ_INLINE bq_u32 u32_load_bytes(const uint8_t *from) { return *from; }
 
 // A store that need not pass through the caches, to an address aligned to the vector. Only the
 // fence orders it with other stores.
-BQ_INLINE void u32_stream(void *to, bq_u32 value) { memcpy(to, &value, sizeof value); }
-BQ_INLINE void fence_streams(void) {}
+BQ_INLINE void u32_store_nontemporal(void *to, bq_u32 value) { memcpy(to, &value, sizeof value); }
+BQ_INLINE void store_fence(void) {}
 
 // Lane 0 of each of the four, then lane 1 of each, and so on.
 BQ_INLINE void u32_store_interleaved(void *to, const bq_u32 values[4]) { memcpy(to, values, 16); }
@@ -87,7 +87,7 @@ BQ_INLINE bq_u32 bytes_pack_fields(const bq_u32 values[4], int32_t shift, uint32
 }
 
 // Loads the magnitudes of 4 * BQ_LANES bfloat16 values, and returns their bytes_pack_signs.
-BQ_INLINE bq_u32 load_bf16_apart(const uint8_t *from, bq_f32 magnitudes[4]) {
+BQ_INLINE bq_u32 load_bf16_magnitudes_and_signs(const uint8_t *from, bq_f32 magnitudes[4]) {
   bq_u32 values[4];
   for (int i = 0; i < 4; i++) {
     values[i] = f32_bits(f32_load_halves(BQ_BFLOAT16, from + 2 * i));
@@ -135,7 +135,7 @@ BQ_INLINE void bytes_store_parts(uint8_t *to, int64_t stride, bq_u32 bytes) {
 #include <math.h>
 
 #define LANES 4
-#define MOST_SUMS 8
+#define MAX_SUMS 8
 #define NIBBLE_OPERANDS 4
 #define ONLY_NIBBLES
 

@@ -5,7 +5,7 @@
 #include "core/matmul_jobs.h"
 #include "cpu/caches.h"
 
-enum { MOST_ROWS = 8, MOST_VECTORS = 4 };
+enum { MAX_ROWS = 8, MAX_VECTORS = 4 };
 
 // What one step multiplies. lhs is given as words of four bytes.
 typedef enum scheme {
@@ -34,9 +34,9 @@ typedef struct register_tile {
   const uint8_t *lhs;
   int64_t lhs_pitch;
   int64_t lhs_step;
-  const uint8_t *rhs[MOST_VECTORS];
+  const uint8_t *rhs[MAX_VECTORS];
   int64_t rhs_step;
-  sum sums[MOST_ROWS][MOST_VECTORS];
+  sum sums[MAX_ROWS][MAX_VECTORS];
 } register_tile;
 
 // Given a count, clang unrolls by it before inlining shows that the whole loop is shorter.
@@ -50,7 +50,7 @@ typedef struct register_tile {
 #define EACH_VECTOR(form, v) UNROLL_FULLY for (int v = 0; v < (form).vectors; v++)
 
 // Fewer rows take more vectors, so that there are enough sums to hide latency.
-#define VECTORS_FOR(rows) (MOST_SUMS / (rows) >= MOST_VECTORS ? MOST_VECTORS : 2)
+#define VECTORS_FOR(rows) (MAX_SUMS / (rows) >= MAX_VECTORS ? MAX_VECTORS : 2)
 
 BQ_INLINE void clear_sums(tile_form form, register_tile *t) {
   EACH_ROW(form, r) EACH_VECTOR(form, v) t->sums[r][v] = (sum){{0}, {0}};
@@ -90,7 +90,7 @@ BQ_INLINE void add_nibble_step(tile_form form, register_tile *t, const uint8_t *
     return;
   }
   BQ_UNROLL for (int word = 0; word < 4; word++) {
-    lanes operands[MOST_VECTORS];
+    lanes operands[MAX_VECTORS];
     EACH_VECTOR(form, v) operands[v] = word_operand(form.how, t->rhs[v] + at, word);
     EACH_ROW(form, r) EACH_VECTOR(form, v) {
       t->sums[r][v] = add_word(form.how, t->sums[r][v], operands[v], lhs + r * t->lhs_pitch, word);

@@ -2,7 +2,7 @@
 //
 // An instruction set's file includes this and adds the rest of the vocabulary:
 //
-//   MOST_SUMS          how many running sums a register tile may hold
+//   MAX_SUMS          how many running sums a register tile may hold
 //   HIGH_IS_SPARE      defined if a sum uses only its `low`
 //   NIBBLE_OPERANDS    how many vectors a vector of codes expands to
 //   nibble_operand     one of those. Word i of a step multiplies operand i % NIBBLE_OPERANDS

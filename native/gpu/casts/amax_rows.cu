@@ -5,21 +5,22 @@ namespace bq {
 namespace {
 
 template <int kDtype>
-__global__ void __launch_bounds__(RowTuning::kThreads)
-    measure_rows_kernel(const __grid_constant__ MeasureArguments arguments) {
-  measure_runs<kDtype, RowTuning::kAmaxRunsPerThread>(arguments, Stored());
+__global__ void __launch_bounds__(BQ_ROW_THREADS)
+    amax_rows_kernel(const __grid_constant__ AmaxArguments arguments) {
+  amax_runs<kDtype, BQ_AMAX_RUNS_PER_THREAD>(arguments, NoPrologue());
 }
 
 }  // namespace
 
-bq_status measure_rows(const bq_context &context, const bq_job &job, float *first, float *second) {
+bq_status amax_rows(const bq_context &context, const bq_cast_job &job, float *first,
+                    float *second) {
   bq_matrix x = job.x;
   // Adjacent rows are one long row, which has one tail.
   if (x.pitch == x.cols * bq_dtype_bytes(x.dtype)) x.cols *= x.rows, x.rows = 1, x.pitch = 0;
-  const MeasureArguments arguments = measure_arguments(x, job.options, first, second);
-  const dim3 grid = measure_grid(context, arguments, RowTuning::kAmaxRunsPerThread);
+  const AmaxArguments arguments = amax_arguments(x, job.options, first, second);
+  const dim3 grid = amax_grid(context, arguments, BQ_AMAX_RUNS_PER_THREAD);
   return with_dtype(x.dtype, [&](auto dtype) {
-    return launch(measure_rows_kernel<decltype(dtype)::value>, context, grid, RowTuning::kThreads,
+    return launch(amax_rows_kernel<decltype(dtype)::value>, context, grid, BQ_ROW_THREADS,
                   arguments);
   });
 }

@@ -12,26 +12,25 @@
 
 namespace bq {
 
-struct MeasureArguments {
+struct AmaxArguments {
   bq_matrix x;
   bq_options options;
-  Divider by_runs_per_row;
+  FastDivmod by_runs_per_row;
   int64_t runs;
   bool aligned;
   float *targets[2];
 };
 
 template <int kDtype, int kRuns, class Source>
-BQ_DEVICE void measure_runs(const MeasureArguments &arguments,
-                            [[maybe_unused]] const Source &from) {
-  constexpr int kThreads = RowTuning::kThreads;
+BQ_DEVICE void amax_runs(const AmaxArguments &arguments, [[maybe_unused]] const Source &from) {
+  constexpr int kThreads = BQ_ROW_THREADS;
   const bq_matrix &x = arguments.x;
   if (bq_is_noop(&arguments.options)) return;
 
   uint32_t amax = 0;
   for (int64_t first = int64_t{blockIdx.x} * kRuns * kThreads; first < arguments.runs;
        first += int64_t{gridDim.x} * kRuns * kThreads) {
-    Run<kDtype> runs[kRuns];
+    Fragment<kDtype> runs[kRuns];
     [[maybe_unused]] typename Source::Loaded loaded[kRuns];
     int counts[kRuns];
 #pragma unroll
@@ -50,11 +49,11 @@ BQ_DEVICE void measure_runs(const MeasureArguments &arguments,
       for (int i = 0; i < kRuns; i++) from.finish(loaded[i], counts[i], runs[i], nullptr);
     }
 #pragma unroll
-    for (const Run<kDtype> &run : runs) amax = max(amax, run.template amax<false>());
+    for (const Fragment<kDtype> &run : runs) amax = max(amax, run.template amax<false>());
   }
 
   __shared__ uint32_t of_warps[kThreads / 32];
-  amax = __reduce_max_sync(kWholeWarp, amax);
+  amax = __reduce_max_sync(kFullMask, amax);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = amax;
   __syncthreads();
   if (threadIdx.x < 2 && arguments.targets[threadIdx.x]) {
@@ -64,23 +63,22 @@ BQ_DEVICE void measure_runs(const MeasureArguments &arguments,
 }
 
 #ifndef __CUDACC_RTC__
-inline MeasureArguments measure_arguments(const bq_matrix &x, const bq_options &options,
-                                          float *first, float *second) {
+inline AmaxArguments amax_arguments(const bq_matrix &x, const bq_options &options, float *first,
+                                    float *second) {
   const int64_t runs_per_row = bq_ceil_div(x.cols, BQ_RUN);
   return {x,
           options,
-          Divider(runs_per_row),
+          FastDivmod(runs_per_row),
           x.rows * runs_per_row,
           is_aligned(x.data, x.pitch, 16),
           {first, second}};
 }
 
 // Few blocks mean few atomic operations on the one result.
-inline dim3 measure_grid(const bq_context &context, const MeasureArguments &arguments,
-                         int runs_per_thread) {
-  return strided_grid(
-      bq_min(bq_ceil_div(arguments.runs, runs_per_thread * RowTuning::kThreads),
-             RowTuning::kAmaxBlocksPerMultiprocessor * card(context.device).multiprocessors));
+inline dim3 amax_grid(const bq_context &context, const AmaxArguments &arguments,
+                      int runs_per_thread) {
+  return strided_grid(bq_min(bq_ceil_div(arguments.runs, runs_per_thread * BQ_ROW_THREADS),
+                             BQ_AMAX_CTAS_PER_SM * card(context.device).multiprocessors));
 }
 #endif
 

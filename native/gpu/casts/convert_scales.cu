@@ -15,7 +15,7 @@ struct ConvertArguments {
 };
 
 template <class Scale>
-__global__ void __launch_bounds__(RowTuning::kThreads)
+__global__ void __launch_bounds__(BQ_ROW_THREADS)
     convert_scales_kernel(const __grid_constant__ ConvertArguments arguments) {
   const bq_geometry &from = arguments.from, &to = arguments.to;
   const int64_t line = arguments.grid.first_line(1), thread = arguments.grid.item();
@@ -38,12 +38,15 @@ __global__ void __launch_bounds__(RowTuning::kThreads)
 
 }  // namespace
 
-bq_status convert_scales(const bq_context &context, const bq_job &job) {
-  const bq_geometry from = bq_geometry_of(&job.recipe, &job.sides[0], job.x.rows, job.x.cols);
-  const bq_geometry to = bq_geometry_of(&job.recipe, &job.sides[1], job.x.rows, job.x.cols);
+bq_status convert_scales(const bq_context &context, const bq_cast_job &job) {
+  const bq_geometry from = bq_geometry_of(&job.recipe, &job.quantized[0], job.x.rows, job.x.cols);
+  const bq_geometry to = bq_geometry_of(&job.recipe, &job.quantized[1], job.x.rows, job.x.cols);
   const int64_t threads_per_line = bq_ceil_div(to.padded_blocks, kBlocksPerThread);
-  const ConvertArguments arguments = {
-      job.sides[0].scales, job.sides[1].scales, from, to, {to.padded_lines, threads_per_line, 1}};
+  const ConvertArguments arguments = {job.quantized[0].scales,
+                                      job.quantized[1].scales,
+                                      from,
+                                      to,
+                                      {to.padded_lines, threads_per_line, 1}};
   const auto kernel = bq_scale_bytes(&job.recipe) == 4 ? convert_scales_kernel<uint32_t>
                                                        : convert_scales_kernel<uint8_t>;
   return arguments.grid.launch(kernel, context, arguments);

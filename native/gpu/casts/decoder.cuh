@@ -33,14 +33,14 @@ BQ_DEVICE uint32_t code_at(uint64_t codes, int index, int bits) {
 // Rounds the values that make 16 bytes of output, and writes them.
 template <int kDtype>
 BQ_DEVICE void store_values(char *target, const float *values) {
-  const auto word = [&](int index) { return Run<kDtype>::word_of(values, index); };
+  const auto word = [&](int index) { return Fragment<kDtype>::word_of(values, index); };
   *reinterpret_cast<uint4 *>(target) = {word(0), word(1), word(2), word(3)};
 }
 
 // One matrix with no transform, whose codes are read 8 at a time and whose rows are written in
 // aligned chunks.
-inline bool is_streamable(const bq_job &job) {
-  const bq_quantized &q = job.sides[0];
+inline bool is_vectorizable(const bq_cast_job &job) {
+  const bq_quantized &q = job.quantized[0];
   return !job.grouped && !q.hadamard && job.x.cols % 8 == 0 && is_aligned(q.data, 0, 8) &&
          is_aligned(job.x.data, job.x.pitch, 16);
 }

@@ -9,10 +9,10 @@ namespace {
 constexpr int kRows = 8, kSide = 16, kTileRows = kRows * kSide, kThreads = kSide * kSide;
 // Thread blocks go down bands of this many tiles, so that transposed codes are read in long runs.
 constexpr int kBand = 8;
-constexpr int kMostAcross = 65535, kMostBands = 65535;  // the grid's y and z
+constexpr int kMaxAcross = 65535, kMaxBands = 65535;  // the grid's y and z
 
 struct ColumnArguments {
-  bq_job job;
+  bq_cast_job job;
   bq_geometry geometry;
   int64_t scale_step;
 };
@@ -20,10 +20,10 @@ struct ColumnArguments {
 template <int kDtype, int kElement, bool kTransposed>
 __global__ void __launch_bounds__(kThreads)
     dequantize_columns_kernel(const __grid_constant__ ColumnArguments arguments) {
-  constexpr int kCols = 16 / Run<kDtype>::kElementBytes;
+  constexpr int kCols = 16 / Fragment<kDtype>::kElementBytes;
   constexpr int kLines = kTransposed ? kCols : kRows, kCodes = kTransposed ? kRows : kCols;
-  const bq_job &job = arguments.job;
-  const bq_quantized &q = job.sides[0];
+  const bq_cast_job &job = arguments.job;
+  const bq_quantized &q = job.quantized[0];
   const bq_geometry &geometry = arguments.geometry;
   const bq_format format = bq_format_of(kElement);
 
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads)
     scales[j] = bq_decoded_scale(&job.recipe, format, tensor_scale, stored[j]);
 
   char *target =
-      static_cast<char *>(job.x.data) + row * job.x.pitch + col * Run<kDtype>::kElementBytes;
+      static_cast<char *>(job.x.data) + row * job.x.pitch + col * Fragment<kDtype>::kElementBytes;
 #pragma unroll
   for (int i = 0; i < kRows; i++) {
     float values[kCols];
@@ -71,28 +71,29 @@ __global__ void __launch_bounds__(kThreads)
 struct Grid {
   int64_t band, across, bands;
 
-  explicit Grid(const bq_job &job)
-      : band(job.sides[0].direction == BQ_TRANSPOSE ? kBand : 1),
+  explicit Grid(const bq_cast_job &job)
+      : band(job.quantized[0].direction == BQ_TRANSPOSE ? kBand : 1),
         across(bq_ceil_div(job.x.cols * bq_dtype_bytes(job.x.dtype), 16 * kSide)),
         bands(bq_ceil_div(job.x.rows, kTileRows * band)) {}
 };
 
 }  // namespace
 
-bool can_dequantize_columns(const bq_job &job) {
+bool can_dequantize_columns(const bq_cast_job &job) {
   const Grid grid(job);
-  return job.sides[0].direction != BQ_ROW && is_streamable(job) && job.x.rows % kRows == 0 &&
-         grid.across <= kMostAcross && grid.bands <= kMostBands;
+  return job.quantized[0].direction != BQ_ROW && is_vectorizable(job) && job.x.rows % kRows == 0 &&
+         grid.across <= kMaxAcross && grid.bands <= kMaxBands;
 }
 
-bq_status dequantize_columns(const bq_context &context, const bq_job &job) {
+bq_status dequantize_columns(const bq_context &context, const bq_cast_job &job) {
   if (job.x.rows * job.x.cols == 0) return BQ_OK;
-  const bq_geometry geometry = bq_geometry_of(&job.recipe, &job.sides[0], job.x.rows, job.x.cols);
+  const bq_geometry geometry =
+      bq_geometry_of(&job.recipe, &job.quantized[0], job.x.rows, job.x.cols);
   void (*kernel)(ColumnArguments) = nullptr;
   with_dtype(job.x.dtype, [&](auto dtype) {
     with_element(job.recipe.element, [&](auto element) {
       constexpr int kDtype = decltype(dtype)::value, kElement = decltype(element)::value;
-      kernel = job.sides[0].direction == BQ_TRANSPOSE
+      kernel = job.quantized[0].direction == BQ_TRANSPOSE
                    ? dequantize_columns_kernel<kDtype, kElement, true>
                    : dequantize_columns_kernel<kDtype, kElement, false>;
     });

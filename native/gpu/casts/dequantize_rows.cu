@@ -6,7 +6,7 @@ namespace bq {
 namespace {
 
 struct RowArguments {
-  bq_job job;
+  bq_cast_job job;
   bq_geometry geometry;
   int64_t scale_step;
   RowGrid grid;
@@ -14,11 +14,12 @@ struct RowArguments {
 
 // A thread makes 16 bytes of output at a time, so that a warp's stores are contiguous.
 template <int kDtype, int kElement>
-__global__ void __launch_bounds__(RowTuning::kThreads)
+__global__ void __launch_bounds__(BQ_ROW_THREADS)
     dequantize_rows_kernel(const __grid_constant__ RowArguments arguments) {
-  constexpr int kChunks = RowTuning::kChunksPerThread, kCount = 16 / Run<kDtype>::kElementBytes;
-  const bq_job &job = arguments.job;
-  const bq_quantized &q = job.sides[0];
+  constexpr int kChunks = BQ_DEQUANTIZE_CHUNKS_PER_THREAD,
+                kCount = 16 / Fragment<kDtype>::kElementBytes;
+  const bq_cast_job &job = arguments.job;
+  const bq_quantized &q = job.quantized[0];
   const bq_geometry &geometry = arguments.geometry;
   const bq_format format = bq_format_of(kElement);
   const int chunk_bytes = kCount * format.bits / 8;
@@ -53,18 +54,19 @@ __global__ void __launch_bounds__(RowTuning::kThreads)
 
 }  // namespace
 
-bool can_dequantize_rows(const bq_job &job) {
-  return job.sides[0].direction == BQ_ROW && is_streamable(job);
+bool can_dequantize_rows(const bq_cast_job &job) {
+  return job.quantized[0].direction == BQ_ROW && is_vectorizable(job);
 }
 
-bq_status dequantize_rows(const bq_context &context, const bq_job &job) {
+bq_status dequantize_rows(const bq_context &context, const bq_cast_job &job) {
   const int64_t chunks_per_row = job.x.cols * bq_dtype_bytes(job.x.dtype) / 16;
   if (job.x.rows * chunks_per_row == 0) return BQ_OK;
-  const bq_geometry geometry = bq_geometry_of(&job.recipe, &job.sides[0], job.x.rows, job.x.cols);
+  const bq_geometry geometry =
+      bq_geometry_of(&job.recipe, &job.quantized[0], job.x.rows, job.x.cols);
   const RowArguments arguments = {job,
                                   geometry,
                                   scale_step(geometry),
-                                  {job.x.rows, chunks_per_row, RowTuning::kChunksPerThread}};
+                                  {job.x.rows, chunks_per_row, BQ_DEQUANTIZE_CHUNKS_PER_THREAD}};
   return with_dtype(job.x.dtype, [&](auto dtype) {
     void (*kernel)(RowArguments) = nullptr;
     with_element(job.recipe.element, [&](auto element) {

@@ -5,7 +5,7 @@
 namespace bq {
 namespace {
 
-constexpr int kThreads = RowTuning::kThreads;
+constexpr int kThreads = BQ_ROW_THREADS;
 
 // One code of a row of packed codes.
 BQ_DEVICE uint32_t load_code(const uint8_t *row, int index, int bits) {
@@ -46,7 +46,7 @@ BQ_DEVICE void decode_run(const uint8_t *corner, int64_t pitch, bool down_column
 // `step` is the bytes from one element to the next.
 template <int kDtype>
 BQ_DEVICE void store_run(char *target, int64_t step, int count, const float (&values)[BQ_RUN]) {
-  using Output = Run<kDtype>;
+  using Output = Fragment<kDtype>;
   const auto word = [&](int index) { return Output::word_of(values, index); };
   if (step == Output::kElementBytes && count == BQ_RUN &&
       reinterpret_cast<uintptr_t>(target) % 16 == 0) {
@@ -69,13 +69,13 @@ BQ_DEVICE void store_run(char *target, int64_t step, int count, const float (&va
 // A thread takes a run. Neighbouring lanes lie along x's rows, whichever way the runs go.
 template <int kDtype>
 __global__ void __launch_bounds__(kThreads)
-    dequantize_tiles_kernel(const __grid_constant__ bq_job job) {
-  constexpr int kRunsPerLine = kTile / BQ_RUN, kElementBytes = Run<kDtype>::kElementBytes;
-  const bq_quantized &q = job.sides[0];
+    dequantize_tiles_kernel(const __grid_constant__ bq_cast_job job) {
+  constexpr int kRunsPerLine = kTile / BQ_RUN, kElementBytes = Fragment<kDtype>::kElementBytes;
+  const bq_quantized &q = job.quantized[0];
   const bool by_row = q.direction == BQ_ROW, transposed = q.direction == BQ_TRANSPOSE;
   const bq_format format = bq_format_of(job.recipe.element);
   for (int64_t index = blockIdx.x, tiles = tile_count(job); index < tiles; index += gridDim.x) {
-    const TilePlace place = locate_tile(job, index, 1);
+    const TileCoord place = locate_tile(job, index, 1);
     const bq_matrix x = bq_member_matrix(&job, &place.member);
     const bq_geometry g = bq_geometry_of(&job.recipe, &q, x.rows, x.cols);
     const uint8_t *codes = static_cast<const uint8_t *>(q.data) + place.member.start.data_bytes[0] +
@@ -117,8 +117,8 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-bq_status dequantize_tiles(const bq_context &context, const bq_job &job) {
-  const dim3 blocks = strided_grid(likely_tiles(job));
+bq_status dequantize_tiles(const bq_context &context, const bq_cast_job &job) {
+  const dim3 blocks = strided_grid(estimate_tiles(job));
   return with_dtype(job.x.dtype, [&](auto dtype) {
     return launch(dequantize_tiles_kernel<decltype(dtype)::value>, context, blocks, kThreads, job);
   });

@@ -31,7 +31,7 @@ enum Preset {
 #undef BQ_PRESET_NAME
 
 // `recipe`, with each field that the preset fixes set to that constant.
-BQ_INLINE bq_recipe pinned(int preset, const bq_recipe &recipe) {
+BQ_INLINE bq_recipe specialize(int preset, const bq_recipe &recipe) {
 #define BQ_RETURN(name, fields) \
   if (preset == name) return fields;
   BQ_PRESETS(BQ_RETURN)
@@ -65,7 +65,7 @@ BQ_INLINE bq_recipe pinned(int preset, const bq_recipe &recipe) {
 template <int kFirst = kAnyRecipe, int... kRest, class Visit>
 auto with_first_fitting(const bq_recipe &recipe, Visit visit) {
   if constexpr (kFirst != kAnyRecipe) {
-    const bq_recipe fitted = pinned(kFirst, recipe);
+    const bq_recipe fitted = specialize(kFirst, recipe);
     if (memcmp(&fitted, &recipe, sizeof recipe)) return with_first_fitting<kRest...>(recipe, visit);
   }
   return visit(Constant<kFirst>());
@@ -80,27 +80,27 @@ auto with_preset(const bq_recipe &recipe, Visit visit) {
 #endif
 
 // A fused kernel is compiled for its recipe, whatever that is.
-#ifdef BQ_PINNED_RECIPE
-constexpr bool kIsRecipePinned = true;
+#ifdef BQ_JIT_RECIPE
+constexpr bool kIsJit = true;
 #else
-constexpr bool kIsRecipePinned = false;
-#define BQ_PINNED_RECIPE \
-  {                      \
+constexpr bool kIsJit = false;
+#define BQ_JIT_RECIPE \
+  {                   \
   }
 #endif
 
 // It also leaves out the paths that its call does not take.
-#ifndef BQ_PINNED_USES
-#define BQ_PINNED_USES (~0)
+#ifndef BQ_JIT_USES
+#define BQ_JIT_USES (~0)
 #endif
-BQ_DEVICE constexpr bool may_use(bq_use use) { return BQ_PINNED_USES & use; }
+BQ_DEVICE constexpr bool may_use(bq_use use) { return BQ_JIT_USES & use; }
 
 // A job, with what the host can work out once for all threads.
 struct EncoderArguments {
-  bq_job job;
+  bq_cast_job job;
   bq_format format;
 
-  explicit EncoderArguments(const bq_job &job)
+  explicit EncoderArguments(const bq_cast_job &job)
       : job(job), format(bq_format_of(job.recipe.element)) {}
 };
 
@@ -112,19 +112,18 @@ class Encoder {
 
   BQ_DEVICE explicit Encoder(const EncoderArguments &arguments)
       : recipe(recipe_of(arguments.job)),
-        format(kPreset >= kAnyOcp && !kIsRecipePinned ? arguments.format
-                                                      : bq_format_of(recipe.element)) {}
+        format(kPreset >= kAnyOcp && !kIsJit ? arguments.format : bq_format_of(recipe.element)) {}
 
   BQ_DEVICE bool has_tensor_scale() const { return recipe.tensor_rule != BQ_TENSOR_NONE; }
 
-  BQ_DEVICE bq_tensor_scale tensor_scale(const bq_job &job, int side, int64_t member) const {
+  BQ_DEVICE bq_tensor_scale tensor_scale(const bq_cast_job &job, int output, int64_t member) const {
     if (!has_tensor_scale()) return {};
-    return bq_tensor_scale_of(&recipe, format, kDtype, job.sides[side].scale_source,
-                              bq_tensor_input(&job, side, member));
+    return bq_tensor_scale_of(&recipe, format, kDtype, job.quantized[output].scale_source,
+                              bq_tensor_input(&job, output, member));
   }
 
   // As bits, whose integer maximum over a block's runs is the block's.
-  BQ_DEVICE uint32_t amax(const Run<kDtype> &run) const {
+  BQ_DEVICE uint32_t amax(const Fragment<kDtype> &run) const {
     return recipe.non_finite == BQ_NON_FINITE_SATURATE ? run.template amax<false>()
                                                        : run.template amax<true>();
   }
@@ -134,7 +133,7 @@ class Encoder {
 #pragma unroll
     for (int lanes = 1; lanes * elements < 128; lanes *= 2) {
       if (lanes * elements < recipe.block)
-        amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, lanes));
+        amax = max(amax, __shfl_xor_sync(kFullMask, amax, lanes));
     }
     return amax;
   }
@@ -144,7 +143,7 @@ class Encoder {
   }
 
   // `random` holds a byte for each element, or is null for rounding to nearest.
-  BQ_DEVICE Codes encode(const Run<kDtype> &run, uint32_t block_amax, float factor,
+  BQ_DEVICE Codes encode(const Fragment<kDtype> &run, uint32_t block_amax, float factor,
                          const uint32_t (*random)[4]) const {
     Codes codes = {};
     if (random || !try_quick_e2m1(run, block_amax, factor, codes)) {
@@ -159,7 +158,7 @@ class Encoder {
     }
     if (bq_clears_negative_zero(&recipe, format)) clear_negative_zeros(codes, format);
     if (recipe.non_finite == BQ_NON_FINITE_NAN_BLOCK &&
-        bq_is_spoiled(&recipe, __uint_as_float(block_amax))) {
+        bq_is_nan_block(&recipe, __uint_as_float(block_amax))) {
       codes = {};
     }
     return codes;
@@ -174,9 +173,9 @@ class Encoder {
   }
 
  private:
-  static BQ_DEVICE bq_recipe recipe_of(const bq_job &job) {
-    if (kIsRecipePinned) return BQ_PINNED_RECIPE;
-    return pinned(kPreset, job.recipe);
+  static BQ_DEVICE bq_recipe recipe_of(const bq_cast_job &job) {
+    if (kIsJit) return BQ_JIT_RECIPE;
+    return specialize(kPreset, job.recipe);
   }
 
   template <class Step>
@@ -186,11 +185,11 @@ class Encoder {
   }
 
   // Shrinking a factor of this size is exact, and so shrinks its products exactly where it matters.
-  static BQ_DEVICE bool can_shrink(float factor) { return factor >= BQ_LEAST_NORMAL / kE2m1Shrink; }
+  static BQ_DEVICE bool can_shrink(float factor) { return factor >= BQ_MIN_NORMAL / kE2m1Shrink; }
 
   // NVFP4 brings a block's amax to about 6 unless its scale is subnormal, so it needs no clamp
   // here.
-  BQ_DEVICE bool try_quick_e2m1([[maybe_unused]] const Run<kDtype> &run,
+  BQ_DEVICE bool try_quick_e2m1([[maybe_unused]] const Fragment<kDtype> &run,
                                 [[maybe_unused]] uint32_t block_amax, [[maybe_unused]] float factor,
                                 [[maybe_unused]] Codes &codes) const {
 #ifdef BQ_HAS_QUICK_E2M1
@@ -216,7 +215,7 @@ class Encoder {
     if (shrinks && !folds) each(values, [](float v) { return v * kE2m1Shrink; });
   }
 
-  // Lifting both sides of a division keeps its remainder clear of the subnormals. Within these
+  // Lifting both quantized of a division keeps its remainder clear of the subnormals. Within these
   // bounds nothing overflows, and no 16-bit input's quotient underflows to zero.
   static constexpr float kLift = 0x1p60f;
   static BQ_DEVICE bool can_divide_quickly(float divisor, uint32_t block_amax) {
@@ -229,7 +228,7 @@ class Encoder {
     const float zero = bq_input_zero(&recipe);
     if (bq_divides(&recipe) && can_divide_quickly(factor, block_amax)) {
       // The steps of a correctly rounded division, with one reciprocal for the whole run.
-      const float divisor = factor * kLift, reciprocal = ptx::reciprocal(divisor);
+      const float divisor = factor * kLift, reciprocal = ptx::rcp_rn(divisor);
       each(values, [&](float x) {
         const float dividend = __fmaf_rn(x, kLift, zero), guess = dividend * reciprocal;
         return __fmaf_rn(-__fmaf_rn(guess, divisor, -dividend), reciprocal, guess);
@@ -240,9 +239,9 @@ class Encoder {
       // The factor is positive, so this is (x + zero) * factor.
       each(values, [&](float x) { return __fmaf_rn(x, factor, zero); });
     }
-    if (bq_is_plain(&recipe)) return;
+    if (bq_is_simple_recipe(&recipe)) return;
     if (kDtype != BQ_FLOAT32 && bq_rounds_product(&recipe)) {
-      Run<kDtype> rounded;
+      Fragment<kDtype> rounded;
 #pragma unroll
       for (int i = 0; i < rounded.kWords; i++) rounded.words[i] = rounded.word_of(values, i);
       rounded.widen(values);

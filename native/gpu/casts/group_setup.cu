@@ -1,4 +1,5 @@
-// The set-up launch of a grouped call: one thread block turns sizes into the member table.
+// The set-up launch of a grouped call: one thread block changes_last_axis sizes into the member
+// table.
 #include "gpu/casts/launchers.h"
 #include "gpu/casts/tile/scheduler.cuh"
 #include "gpu/common/math.cuh"
@@ -8,8 +9,8 @@ namespace {
 
 constexpr int kThreads = 256;
 
-BQ_DEVICE bq_extents from_lane_below(bq_extents mine, int distance) {
-  const auto fetch = [&](int64_t value) { return __shfl_up_sync(kWholeWarp, value, distance); };
+BQ_DEVICE bq_extents shuffle_up(bq_extents mine, int distance) {
+  const auto fetch = [&](int64_t value) { return __shfl_up_sync(kFullMask, value, distance); };
   return {fetch(mine.input),
           fetch(mine.work),
           {fetch(mine.data_bytes[0]), fetch(mine.data_bytes[1])},
@@ -17,16 +18,16 @@ BQ_DEVICE bq_extents from_lane_below(bq_extents mine, int distance) {
 }
 
 // Returns the sum over lower threads, and sets `totals` to the sum over all.
-BQ_DEVICE bq_extents sum_before(bq_extents mine, bq_extents &totals) {
+BQ_DEVICE bq_extents exclusive_scan(bq_extents mine, bq_extents &totals) {
   __shared__ bq_extents of_warps[kThreads / 32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   for (int distance = 1; distance < 32; distance *= 2) {
-    const bq_extents below = from_lane_below(mine, distance);
+    const bq_extents below = shuffle_up(mine, distance);
     if (lane >= distance) mine = bq_add_extents(mine, below);
   }
   if (lane == 31) of_warps[warp] = mine;
   __syncthreads();
-  bq_extents before = from_lane_below(mine, 1);
+  bq_extents before = shuffle_up(mine, 1);
   if (lane == 0) before = {};
   totals = {};
   for (int other = 0; other < kThreads / 32; other++) {
@@ -39,8 +40,8 @@ BQ_DEVICE bq_extents sum_before(bq_extents mine, bq_extents &totals) {
 // Each thread takes a range of members. Sizes are read once, so that a caller who changes them
 // meanwhile cannot get unchecked ones into the table.
 __global__ void __launch_bounds__(kThreads)
-    lay_out_members_kernel(const __grid_constant__ bq_job job) {
-  ptx::let_next_launch_start();
+    set_up_group_kernel(const __grid_constant__ bq_cast_job job) {
+  ptx::pdl_launch_dependents();
   if (bq_is_noop(&job.options)) return;
   const int members = job.groups.members, each = bq_ceil_div(members, kThreads);
   const int first = min(int(threadIdx.x) * each, members), end = min(first + each, members);
@@ -61,7 +62,7 @@ __global__ void __launch_bounds__(kThreads)
     mine = bq_add_extents(mine, taken);
   }
   bq_extents totals;
-  const bq_extents before = sum_before(mine, totals);
+  const bq_extents before = exclusive_scan(mine, totals);
   const int status =
       first_refusal != INT32_MAX ? first_refusal & 0xFF : bq_check_totals(&job, &totals);
 
@@ -70,12 +71,12 @@ __global__ void __launch_bounds__(kThreads)
     member.start = bq_add_extents(member.start, before);
     if (status != BQ_GROUP_OK) member = {};
     table[index] = member;
-    bq_publish_member(&job, index, &member);
+    bq_write_member_outputs(&job, index, &member);
     *bq_measured_amax(&job, index, 0) = *bq_measured_amax(&job, index, 1) = 0.0f;
   }
   if (threadIdx.x == kThreads - 1) {
     bq_member last = {status == BQ_GROUP_OK ? totals : bq_extents{}, 0, 0};
-    bq_publish_member(&job, members, &last);
+    bq_write_member_outputs(&job, members, &last);
     last.rows = status;
     table[members] = last;
     if (job.groups.status) *job.groups.status = status;
@@ -84,8 +85,8 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-bq_status lay_out_members(const bq_context &context, const bq_job &job) {
-  return launch(lay_out_members_kernel, context, 1, kThreads, job);
+bq_status set_up_group(const bq_context &context, const bq_cast_job &job) {
+  return launch(set_up_group_kernel, context, 1, kThreads, job);
 }
 
 }  // namespace bq

@@ -6,19 +6,19 @@ namespace {
 
 // Registers allow more runs only for 16-bit input under a constant recipe.
 template <int kDtype, int kPreset, bool kStochastic>
-constexpr int kRunsPerThread = kStochastic && kDtype != BQ_FLOAT32 && kPreset != kAnyRecipe
-                                   ? RowTuning::kStochasticRunsPerThread
-                                   : RowTuning::kRunsPerThread;
+constexpr int kRunsPerThread =
+    kStochastic && kDtype != BQ_FLOAT32 && kPreset != kAnyRecipe ? BQ_STOCHASTIC_RUNS_PER_THREAD
+                                                                 : BQ_RUNS_PER_THREAD;
 
 template <int kDtype, int kPreset, bool kStochastic>
-__global__ void __launch_bounds__(RowTuning::kThreads)
+__global__ void __launch_bounds__(BQ_ROW_THREADS)
     quantize_rows_kernel(const __grid_constant__ RowArguments arguments) {
   quantize_runs<kDtype, kPreset, kStochastic, kRunsPerThread<kDtype, kPreset, kStochastic>>(
-      arguments, Stored());
+      arguments, NoPrologue());
 }
 
 template <int kDtype, int kPreset, bool kStochastic>
-bq_status launch_rows(const bq_context &context, const bq_job &job) {
+bq_status launch_rows(const bq_context &context, const bq_cast_job &job) {
   const RowArguments arguments = row_arguments(job, kRunsPerThread<kDtype, kPreset, kStochastic>);
   return arguments.grid.launch(quantize_rows_kernel<kDtype, kPreset, kStochastic>, context,
                                arguments);
@@ -26,7 +26,7 @@ bq_status launch_rows(const bq_context &context, const bq_job &job) {
 
 }  // namespace
 
-bq_status quantize_rows(const bq_context &context, const bq_job &job) {
+bq_status quantize_rows(const bq_context &context, const bq_cast_job &job) {
   return with_dtype(job.x.dtype, [&](auto dtype) {
     constexpr int kDtype = decltype(dtype)::value;
     if (job.options.rounding == BQ_STOCHASTIC) {

@@ -37,20 +37,20 @@ BQ_DEVICE void store_codes(uint8_t *target, Codes codes, int bits, int count, bo
 
 template <int kDtype, int kPreset, bool kStochastic, int kRuns, class Source>
 BQ_DEVICE void quantize_runs(const RowArguments &arguments, [[maybe_unused]] const Source &from) {
-  const bq_job &job = arguments.job;
-  const bq_quantized &q = job.sides[0];
+  const bq_cast_job &job = arguments.job;
+  const bq_quantized &q = job.quantized[0];
   const bq_geometry &geometry = arguments.geometry;
   if (bq_is_noop(&job.options)) return;
 
   const int64_t first_line = arguments.grid.first_line(kRuns), run = arguments.grid.item();
   const int count = bq_max(bq_min(geometry.length - run * BQ_RUN, BQ_RUN), 0);
   const int lines = bq_max(bq_min(geometry.lines - first_line, kRuns), 0);
-  Run<kDtype> runs[kRuns];
+  Fragment<kDtype> runs[kRuns];
   if constexpr (Source::kIsFused) {
     from.evaluate_runs(runs, first_line, run, lines, count);
   } else {
     const char *source = static_cast<const char *>(job.x.data) + first_line * job.x.pitch +
-                         run * sizeof(Run<kDtype>);
+                         run * sizeof(Fragment<kDtype>);
 #pragma unroll
     for (int i = 0; i < kRuns; i++)
       runs[i].load(source + i * job.x.pitch, i < lines ? count : 0, arguments.input_aligned);
@@ -92,8 +92,9 @@ BQ_DEVICE void quantize_runs(const RowArguments &arguments, [[maybe_unused]] con
 }
 
 #ifndef __CUDACC_RTC__
-inline RowArguments row_arguments(const bq_job &job, int runs_per_thread) {
-  const bq_geometry geometry = bq_geometry_of(&job.recipe, &job.sides[0], job.x.rows, job.x.cols);
+inline RowArguments row_arguments(const bq_cast_job &job, int runs_per_thread) {
+  const bq_geometry geometry =
+      bq_geometry_of(&job.recipe, &job.quantized[0], job.x.rows, job.x.cols);
   const int runs_per_block = job.recipe.block / BQ_RUN,
             bits = bq_format_of(job.recipe.element).bits;
   return {EncoderArguments(job),
@@ -102,7 +103,7 @@ inline RowArguments row_arguments(const bq_job &job, int runs_per_thread) {
           {geometry.padded_lines, geometry.padded_blocks * runs_per_block, runs_per_thread,
            runs_per_block},
           is_aligned(job.x.data, job.x.pitch, 16),
-          is_aligned(job.sides[0].data, geometry.data_pitch, bits == 6 ? 4 : 2 * bits)};
+          is_aligned(job.quantized[0].data, geometry.data_pitch, bits == 6 ? 4 : 2 * bits)};
 }
 #endif
 

@@ -18,7 +18,7 @@ class TilePass {
   const bool by_column;
   const int lines, length;
 
-  BQ_DEVICE TilePass(const Encoder<kDtype, kPreset> &encoder, const SpanReader<kDtype> &reader,
+  BQ_DEVICE TilePass(const Encoder<kDtype, kPreset> &encoder, const FragmentReader<kDtype> &reader,
                      const bq_quantized &q, const Tile &tile, uint32_t stage, TileControl &control)
       : by_column(q.direction != BQ_ROW),
         lines(by_column ? tile.cols : tile.rows),
@@ -26,36 +26,36 @@ class TilePass {
         encoder_(encoder),
         reader_(reader),
         q_(q),
-        transforms_(ptx::kept(q.hadamard)),
-        keeps_orientation_(ptx::kept(q.direction == BQ_COL)),
+        transforms_(ptx::opaque(q.hadamard)),
+        keeps_orientation_(ptx::opaque(q.direction == BQ_COL)),
         tile_(tile),
         stage_(stage),
         control_(control) {}
 
   // Leaves the codes and the scales in `buffer`. `random` is used only if kStochastic.
   template <bool kStochastic>
-  BQ_DEVICE void encode(const SpanWriter &writer, bq_tensor_scale tensor, const bq_random &random,
+  BQ_DEVICE void encode(const CodeWriter &writer, bq_tensor_scale tensor, const bq_random &random,
                         uint32_t buffer) const {
-    if (encoder_.recipe.square) measure_squares();
+    if (encoder_.recipe.square) reduce_squares();
 #pragma unroll 1
-    for (int group = 0; group < TileTuning::kGroupsPerWarp && has_lines(group); group++) {
-      Run<kDtype> runs[2];
+    for (int subtile = 0; subtile < BQ_SUBTILES_PER_WARP && has_lines(subtile); subtile++) {
+      Fragment<kDtype> runs[2];
       uint32_t amaxes[2];
-      read(group, runs);
+      read(subtile, runs);
       if (encoder_.recipe.square) {
-        square_amaxes(group, amaxes);
+        square_amaxes(subtile, amaxes);
       } else {
         block_amaxes(runs, amaxes);
       }
       bq_block_scale scales[2];
       scales[0] = encoder_.scale(tensor, amaxes[0]);
       scales[1] = encoder_.recipe.block == BQ_RUN ? encoder_.scale(tensor, amaxes[1]) : scales[0];
-      writer.write_scales(buffer, group, scales[0].stored, scales[1].stored);
+      writer.write_scales(buffer, subtile, scales[0].stored, scales[1].stored);
 
       uint32_t words[2][4];
       if constexpr (kStochastic) {
         const uint32_t line =
-            uint32_t(by_column ? tile_.col : tile_.row) + reader_.first_line() + 8 * group;
+            uint32_t(by_column ? tile_.col : tile_.row) + reader_.first_line() + 8 * subtile;
         const uint32_t run =
             uint32_t(by_column ? tile_.row : tile_.col) / BQ_RUN + threadIdx.x % 4 * 2;
 #pragma unroll
@@ -67,69 +67,71 @@ class TilePass {
         codes[i] = encoder_.encode(runs[i], amaxes[i], scales[i].factor,
                                    kStochastic ? &words[i] : nullptr);
       if (may_use(BQ_USE_COL) && keeps_orientation_) {
-        writer.write_down_column(buffer, group, codes);
+        writer.write_down_column(buffer, subtile, codes);
       } else {
-        writer.write_along_row(buffer, group, codes);
+        writer.write_along_row(buffer, subtile, codes);
       }
     }
   }
 
  private:
-  static BQ_DEVICE int in_tile(int group) {
-    return threadIdx.x / 32 * TileTuning::kGroupsPerWarp + group;
+  static BQ_DEVICE int in_tile(int subtile) {
+    return threadIdx.x / 32 * BQ_SUBTILES_PER_WARP + subtile;
   }
 
-  BQ_DEVICE bool has_lines(int group) const { return 8 * in_tile(group) < lines; }
+  BQ_DEVICE bool has_lines(int subtile) const { return 8 * in_tile(subtile) < lines; }
 
-  BQ_DEVICE void read(int group, Run<kDtype> (&runs)[2]) const {
-    reader_.read(stage_, by_column, group, runs);
+  BQ_DEVICE void read(int subtile, Fragment<kDtype> (&runs)[2]) const {
+    reader_.read(stage_, by_column, subtile, runs);
     if (!may_use(BQ_USE_HADAMARD) || !transforms_) return;
 #pragma unroll
-    for (Run<kDtype> &run : runs) run.transform(q_.hadamard_signs);
+    for (Fragment<kDtype> &run : runs) run.transform(q_.hadamard_signs);
   }
 
-  BQ_DEVICE void block_amaxes(const Run<kDtype> (&runs)[2], uint32_t (&amaxes)[2]) const {
+  BQ_DEVICE void block_amaxes(const Fragment<kDtype> (&runs)[2], uint32_t (&amaxes)[2]) const {
     amaxes[0] = encoder_.amax(runs[0]), amaxes[1] = encoder_.amax(runs[1]);
     if (encoder_.recipe.block == BQ_RUN) return;
-    const bool is_stale = encoder_.recipe.block > kSpan && int(threadIdx.x % 4) * kSpan >= length;
-    amaxes[0] = amaxes[1] = encoder_.block_amax(is_stale ? 0 : max(amaxes[0], amaxes[1]), kSpan);
+    const bool is_stale =
+        encoder_.recipe.block > kLaneElements && int(threadIdx.x % 4) * kLaneElements >= length;
+    amaxes[0] = amaxes[1] =
+        encoder_.block_amax(is_stale ? 0 : max(amaxes[0], amaxes[1]), kLaneElements);
   }
 
-  // A square block spans several warps' lines, so a first reading leaves their amaxes in a table.
-  BQ_DEVICE void measure_squares() const {
+  // A square block ranges several warps' lines, so a first reading leaves their amaxes in a table.
+  BQ_DEVICE void reduce_squares() const {
     const int lane = threadIdx.x % 32;
-    ptx::sync_first_threads<TileTuning::kEncoderThreads>();  // the last pass has read the table
+    ptx::bar_sync<BQ_ENCODER_THREADS>();  // the last pass has read the table
 #pragma unroll 1
-    for (int group = 0; group < TileTuning::kGroupsPerWarp; group++) {
+    for (int subtile = 0; subtile < BQ_SUBTILES_PER_WARP; subtile++) {
       uint32_t amaxes[2] = {};
-      if (has_lines(group)) {
-        Run<kDtype> runs[2];
-        read(group, runs);
+      if (has_lines(subtile)) {
+        Fragment<kDtype> runs[2];
+        read(subtile, runs);
         block_amaxes(runs, amaxes);
       }
 #pragma unroll
       for (int i = 0; i < 2; i++) {
         for (int lanes = 4; lanes < 32; lanes *= 2)
-          amaxes[i] = max(amaxes[i], __shfl_xor_sync(kWholeWarp, amaxes[i], lanes));
-        if (lane < 4) control_.square_amaxes[in_tile(group)][2 * lane + i] = amaxes[i];
+          amaxes[i] = max(amaxes[i], __shfl_xor_sync(kFullMask, amaxes[i], lanes));
+        if (lane < 4) control_.square_amaxes[in_tile(subtile)][2 * lane + i] = amaxes[i];
       }
     }
-    ptx::sync_first_threads<TileTuning::kEncoderThreads>();
+    ptx::bar_sync<BQ_ENCODER_THREADS>();
   }
 
-  BQ_DEVICE void square_amaxes(int group, uint32_t (&amaxes)[2]) const {
-    const int groups = encoder_.recipe.block / 8;
+  BQ_DEVICE void square_amaxes(int subtile, uint32_t (&amaxes)[2]) const {
+    const int subtiles = encoder_.recipe.block / 8;
     amaxes[0] = amaxes[1] = 0;
 #pragma unroll 2
-    for (int other = 0; other < groups; other++) {
-      const uint32_t *of_span =
-          control_.square_amaxes[in_tile(group) ^ other] + threadIdx.x % 4 * 2;
-      amaxes[0] = max(amaxes[0], of_span[0]), amaxes[1] = max(amaxes[1], of_span[1]);
+    for (int other = 0; other < subtiles; other++) {
+      const uint32_t *of_lane =
+          control_.square_amaxes[in_tile(subtile) ^ other] + threadIdx.x % 4 * 2;
+      amaxes[0] = max(amaxes[0], of_lane[0]), amaxes[1] = max(amaxes[1], of_lane[1]);
     }
   }
 
   const Encoder<kDtype, kPreset> &encoder_;
-  const SpanReader<kDtype> &reader_;
+  const FragmentReader<kDtype> &reader_;
   const bq_quantized &q_;
   const uint32_t transforms_, keeps_orientation_;
   const Tile &tile_;
@@ -139,134 +141,135 @@ class TilePass {
 
 // Empty members have no tiles, so tensor scales are written apart from them.
 template <class Encoder>
-BQ_DEVICE void write_tensor_scales(const Encoder &encoder, const bq_job &job) {
+BQ_DEVICE void write_tensor_scales(const Encoder &encoder, const bq_cast_job &job) {
   if (!encoder.has_tensor_scale() || sizes_were_refused(job)) return;
   const int count = (job.grouped ? job.groups.members : 1) * 2;
 #pragma unroll 1
-  for (int64_t i = int64_t{blockIdx.x} * TileTuning::kEncoderThreads + threadIdx.x; i < count;
-       i += int64_t{gridDim.x} * TileTuning::kEncoderThreads) {
-    const int side = i % 2;
-    if (side < job.side_count)
-      job.sides[side].tensor_scale[i / 2] = encoder.tensor_scale(job, side, i / 2).stored;
+  for (int64_t i = int64_t{blockIdx.x} * BQ_ENCODER_THREADS + threadIdx.x; i < count;
+       i += int64_t{gridDim.x} * BQ_ENCODER_THREADS) {
+    const int output = i % 2;
+    if (output < job.quantized_count)
+      job.quantized[output].tensor_scale[i / 2] = encoder.tensor_scale(job, output, i / 2).stored;
   }
 }
 
 // For the storing warp. Returns once it has read all of `buffer`.
 template <class Encoder>
-BQ_DEVICE void store_output(const Encoder &encoder, const TileArguments &arguments, int side,
+BQ_DEVICE void store_output(const Encoder &encoder, const TileArguments &arguments, int output,
                             const Tile &tile, uint32_t buffer) {
-  const bq_quantized &q = arguments.job.sides[side];
-  const TileTarget target = tile.targets[side];
+  const bq_quantized &q = arguments.job.quantized[output];
+  const TileTarget target = tile.targets[output];
   const int bits = encoder.format.bits, lane = threadIdx.x % 32;
   const OutputLayout layout(encoder.recipe, bits);
   const CodeCopy copy(layout, bits, target, buffer);
   const bool by_row = q.direction == BQ_ROW;
   if (target.route == Route::kAligned) {
     copy.copy_aligned();
-  } else if (may_use(BQ_USE_UNALIGNED_CODES) && target.route == Route::kStorerSlabs) {
+  } else if (may_use(BQ_USE_UNALIGNED_CODES) && target.route == Route::kUnalignedByStoreWarp) {
 #pragma unroll 1
-    for (int top = 0; top < target.data_rows; top += copy.kSlab) copy.copy_slab(top);
+    for (int top = 0; top < target.data_rows; top += copy.kWarpRows) copy.copy_unaligned(top);
   } else if (target.route == Route::kTma && lane * kBoxRows < target.data_rows) {
 #ifdef BQ_HAS_TMA
     const bool transposed = q.direction == BQ_TRANSPOSE;
     const int x = int(transposed ? tile.row : tile.col) / 8 * bits,
               y = transposed ? tile.col : tile.row;
-    ptx::tma_store(&arguments.code_maps[side], x, y + lane * kBoxRows,
-                   buffer + layout.box_start(lane));
+    ptx::cp_async_bulk_tensor_store(&arguments.code_maps[output], x, y + lane * kBoxRows,
+                                    buffer + layout.box_start(lane));
 #endif
   }
   const int lines = by_row ? tile.rows : tile.cols, length = by_row ? tile.cols : tile.rows;
   copy_scales_out(encoder, buffer, target, q.scale_layout, lines, length);
 #ifdef BQ_HAS_TMA
-  if (target.route == Route::kTma) ptx::tma_wait_for_stores();
+  if (target.route == Route::kTma) ptx::cp_async_bulk_commit_and_wait_read();
 #endif
 }
 
 template <int kDtype, int kPreset, bool kStochastic, class Source>
 BQ_DEVICE void quantize_each_tile(const TileArguments &arguments, const Source &from) {
   __shared__ TileControl control;
-  const bq_job &job = arguments.job;
-  const TilePlan &plan = arguments.plan;
+  const bq_cast_job &job = arguments.job;
+  const TileConfig &config = arguments.config;
   const Encoder<kDtype, kPreset> encoder(arguments);
   TileRing<kDtype, Source> ring(arguments, control);
   if (bq_is_noop(&job.options)) return;
 
   if (ring.is_loading_warp()) {
     ring.load_all(
-        [&](const TilePlace &place, Tile &tile) {
-          tile.targets[0] = describe_target(encoder, job, 0, place, plan.tma_stores[0]);
-          if (job.side_count == 2)
-            tile.targets[1] = describe_target(encoder, job, 1, place, plan.tma_stores[1]);
+        [&](const TileCoord &place, Tile &tile) {
+          tile.targets[0] = describe_target(encoder, job, 0, place, config.tma_stores[0]);
+          if (job.quantized_count == 2)
+            tile.targets[1] = describe_target(encoder, job, 1, place, config.tma_stores[1]);
         },
         [&](const Tile &tile) {
-          for (int side = 0; side < job.side_count; side++) {
-            if (plan.prefetches_scales[side])
-              prefetch_scales(tile.targets[side], bq_scale_bytes(&encoder.recipe));
+          for (int output = 0; output < job.quantized_count; output++) {
+            if (config.prefetches_scales[output])
+              prefetch_scales(tile.targets[output], bq_scale_bytes(&encoder.recipe));
           }
         });
     return;
   }
 
-  // Each direction of each tile passes through the next output buffer.
-  RingCursor output;
+  // Each direction of each tile passes through the next buffer_cursor buffer.
+  RingCursor buffer_cursor;
   const auto buffer = [&] {
-    return dynamic_shared_start() + plan.stages * ring.kStageBytes +
-           output.index * OutputLayout(encoder.recipe, encoder.format.bits).bytes();
+    return dynamic_shared_start() + config.stages * ring.kStageBytes +
+           buffer_cursor.index * OutputLayout(encoder.recipe, encoder.format.bits).bytes();
   };
 
-  if (threadIdx.x >= TileTuning::kEncoderThreads) {
-    for (int side = 0;; side ^= job.side_count - 1, output.advance(plan.output_buffers)) {
-      ptx::barrier_wait(&control.outputs.filled[output.index], output.parity);
-      const Tile &tile = control.outgoing[output.index];
+  if (threadIdx.x >= BQ_ENCODER_THREADS) {
+    for (int output = 0;;
+         output ^= job.quantized_count - 1, buffer_cursor.advance(config.output_buffers)) {
+      ptx::mbarrier_wait(&control.outputs.full[buffer_cursor.index], buffer_cursor.parity);
+      const Tile &tile = control.outgoing[buffer_cursor.index];
       if (tile.rows == 0) return;
-      store_output(encoder, arguments, side, tile, buffer());
-      ptx::barrier_arrive(&control.outputs.emptied[output.index]);
+      store_output(encoder, arguments, output, tile, buffer());
+      ptx::mbarrier_arrive(&control.outputs.empty[buffer_cursor.index]);
     }
   }
 
   write_tensor_scales(encoder, job);
-  const SpanReader<kDtype> reader;
-  const SpanWriter writer(encoder.recipe, encoder.format.bits, reader.first_line());
+  const FragmentReader<kDtype> reader;
+  const CodeWriter writer(encoder.recipe, encoder.format.bits, reader.first_line());
   const uint64_t seed = kStochastic ? bq_seed(&job.options) : 0,
                  offset = kStochastic ? bq_offset(&job.options) : 0;
   ring.use_all(from, [&](const Tile &tile, uint32_t stage) {
 #pragma unroll 1
-    for (int side = 0; side < job.side_count; side++, output.advance(plan.output_buffers)) {
-      const bq_quantized &q = job.sides[side];
+    for (int output = 0; output < job.quantized_count;
+         output++, buffer_cursor.advance(config.output_buffers)) {
+      const bq_quantized &q = job.quantized[output];
       const TilePass<kDtype, kPreset> pass(encoder, reader, q, tile, stage, control);
       const bq_random random = bq_random_of(&job.options, seed, offset, q.direction, tile.member);
-      const bq_tensor_scale tensor = tile.targets[side].tensor;
-      ptx::barrier_wait(&control.outputs.emptied[output.index], output.parity ^ 1);
-      if (const uint32_t word = TileTuning::kEncoderThreads - 1 - threadIdx.x;
-          word < sizeof tile / 8) {
-        reinterpret_cast<uint64_t *>(&control.outgoing[output.index])[word] =
+      const bq_tensor_scale tensor = tile.targets[output].tensor;
+      ptx::mbarrier_wait(&control.outputs.empty[buffer_cursor.index], buffer_cursor.parity ^ 1);
+      if (const uint32_t word = BQ_ENCODER_THREADS - 1 - threadIdx.x; word < sizeof tile / 8) {
+        reinterpret_cast<uint64_t *>(&control.outgoing[buffer_cursor.index])[word] =
             reinterpret_cast<const uint64_t *>(&tile)[word];
       }
       pass.template encode<kStochastic>(writer, tensor, random, buffer());
-      if (side == job.side_count - 1) ring.release();
-      if (may_use(BQ_USE_UNALIGNED_CODES) && tile.targets[side].route == Route::kEncoderSlabs) {
+      if (output == job.quantized_count - 1) ring.release();
+      if (may_use(BQ_USE_UNALIGNED_CODES) &&
+          tile.targets[output].route == Route::kUnalignedByEncoders) {
         __syncwarp();
         const int bits = encoder.format.bits;
-        CodeCopy(OutputLayout(encoder.recipe, bits), bits, tile.targets[side], buffer())
-            .copy_slab(threadIdx.x / 32 * CodeCopy::kSlab);
+        CodeCopy(OutputLayout(encoder.recipe, bits), bits, tile.targets[output], buffer())
+            .copy_unaligned(threadIdx.x / 32 * CodeCopy::kWarpRows);
       }
 #ifdef BQ_HAS_TMA
-      if (plan.tma_stores[side]) ptx::fence_for_tma();
+      if (config.tma_stores[output]) ptx::fence_proxy_async();
 #endif
-      ptx::barrier_arrive(&control.outputs.filled[output.index]);
+      ptx::mbarrier_arrive(&control.outputs.full[buffer_cursor.index]);
     }
   });
-  ptx::barrier_wait(&control.outputs.emptied[output.index], output.parity ^ 1);
-  if (threadIdx.x == 0) control.outgoing[output.index].rows = 0;
-  ptx::barrier_arrive(&control.outputs.filled[output.index]);
+  ptx::mbarrier_wait(&control.outputs.empty[buffer_cursor.index], buffer_cursor.parity ^ 1);
+  if (threadIdx.x == 0) control.outgoing[buffer_cursor.index].rows = 0;
+  ptx::mbarrier_arrive(&control.outputs.full[buffer_cursor.index]);
 }
 
 #ifndef __CUDACC_RTC__
 template <int kDtype, int kPreset, bool kStochastic>
-__global__ void __launch_bounds__(TileTuning::kThreads,
-                                  kDtype == BQ_FLOAT32 ? 1 : TileTuning::kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(BQ_TILE_THREADS, kDtype == BQ_FLOAT32 ? 1 : BQ_TILE_CTAS_PER_SM)
     quantize_tiles_kernel(const __grid_constant__ TileArguments arguments) {
-  quantize_each_tile<kDtype, kPreset, kStochastic>(arguments, Stored());
+  quantize_each_tile<kDtype, kPreset, kStochastic>(arguments, NoPrologue());
 }
 
 template <int kDtype>

@@ -66,7 +66,7 @@ BQ_DEVICE Codes stochastic_e2m1(const float (&shrunk)[BQ_RUN], const uint32_t (&
     for (int j = 0; j < 2; j++) {
       const float *pair = shrunk + 4 * i + 2 * j;
       const uint32_t fractions = __byte_perm(random[i], 0x80, j ? 0x3424 : 0x1404) >> 7;  // 2r + 1
-      sums[j] = ptx::clamp_f16x2(ptx::two_f16_toward_zero(pair[0], pair[1]), kSixes) + fractions;
+      sums[j] = ptx::min_xorsign_abs_f16x2(ptx::cvt_rz_f16x2(pair[0], pair[1]), kSixes) + fractions;
     }
     // As in eight_nibbles, but the signs are in bit 7.
     const uint32_t tops = __byte_perm(sums[0], sums[1], 0x7531);
@@ -96,10 +96,9 @@ BQ_DEVICE bool quick_nearest_e2m1(const float (&shrunk)[BQ_RUN], const uint32_t 
       const float a = fabsf(shrunk[4 * i + j]), bias = __fmaf_rn(a, a, kOffset);
       rounded[j] = __fmaf_rn(bias, kGain, -__fmaf_rn(bias, kGain, -a));
     }
-    const uint32_t magnitudes = ptx::four_e5m2(rounded);
+    const uint32_t magnitudes = ptx::cvt_e5m2x4(rounded);
     all_magnitudes |= magnitudes;
-    bytes[i] =
-        magnitudes | (ptx::permute_bytes(inputs[2 * i], inputs[2 * i + 1], 0xFDB9) & 0x10101010);
+    bytes[i] = magnitudes | (ptx::prmt(inputs[2 * i], inputs[2 * i + 1], 0xFDB9) & 0x10101010);
   }
   codes = {{eight_nibbles(bytes[0], bytes[1]), eight_nibbles(bytes[2], bytes[3])}};
   return (all_magnitudes & 0x10101010) == 0;
@@ -108,7 +107,7 @@ BQ_DEVICE bool quick_nearest_e2m1(const float (&shrunk)[BQ_RUN], const uint32_t 
 
 BQ_DEVICE uint32_t eight_nearest_e2m1(const float *values) {
 #ifdef BQ_HAS_MX_CONVERSION
-  return ptx::eight_e2m1(values);
+  return ptx::cvt_e2m1x8(values);
 #else
   uint32_t nibbles = 0;
 #pragma unroll
@@ -132,18 +131,18 @@ BQ_DEVICE uint32_t four_nearest(int element, const float *values) {
     clamped[i] = fmaxf(fminf(values[i], format.max_value), lowest);
   }
 #ifdef BQ_HAS_MX_CONVERSION
-  if (element == BQ_E2M3) return ptx::four_e2m3(values);
-  if (element == BQ_E3M2) return ptx::four_e3m2(values);
+  if (element == BQ_E2M3) return ptx::cvt_e2m3x4(values);
+  if (element == BQ_E3M2) return ptx::cvt_e3m2x4(values);
 #endif
 #ifdef BQ_HAS_FP8_CONVERSION
-  if (element == BQ_E4M3) return ptx::four_e4m3(values);
-  if (element == BQ_E5M2) return ptx::four_e5m2(values);
+  if (element == BQ_E4M3) return ptx::cvt_e4m3x4(values);
+  if (element == BQ_E5M2) return ptx::cvt_e5m2x4(values);
   if (element == BQ_E2M3 || element == BQ_E3M2) {
     // An FP6 grid is the lowest part of the FP8 grid with as many mantissa bits.
     const bq_format wider = bq_format_of(element == BQ_E2M3 ? BQ_E4M3 : BQ_E5M2);
 #pragma unroll
     for (float &value : clamped) value *= bq_power_of_two(wider.min_exponent - format.min_exponent);
-    const uint32_t bytes = element == BQ_E2M3 ? ptx::four_e4m3(clamped) : ptx::four_e5m2(clamped);
+    const uint32_t bytes = element == BQ_E2M3 ? ptx::cvt_e4m3x4(clamped) : ptx::cvt_e5m2x4(clamped);
     return (bytes & 0x1F1F1F1F) | (bytes >> 2 & 0x20202020);
   }
 #endif
@@ -176,7 +175,7 @@ BQ_DEVICE Codes nearest_codes(const float (&values)[BQ_RUN]) {
 template <int kElement>
 BQ_DEVICE uint32_t stochastic_magnitude(float value, uint32_t random_word, int random_byte) {
   const bq_format format = bq_format_of(kElement);
-  const float clamped = format.has_nan ? ptx::min_keeping_nan(fabsf(value), format.max_value)
+  const float clamped = format.has_nan ? ptx::min_nan(fabsf(value), format.max_value)
                                        : fminf(fabsf(value), format.max_value);
   uint32_t fixed = __float_as_uint(__fmul_rz(clamped, bq_power_of_two(-126 - format.min_exponent)));
   if (format.has_nan) fixed = min(fixed, 0x7Fu << (23 - format.mantissa_bits));

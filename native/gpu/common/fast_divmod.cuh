@@ -5,14 +5,14 @@
 
 namespace bq {
 
-class Divider {
+class FastDivmod {
  public:
   struct Result {
     int64_t quotient, remainder;
   };
 
-  Divider() = default;
-  explicit Divider(int64_t divisor)
+  FastDivmod() = default;
+  explicit FastDivmod(int64_t divisor)
       : divisor_(divisor ? divisor : 1), inverse_(UINT64_MAX / divisor_) {}
 
   // The inverse is rounded down, so the estimate is right or one too small.

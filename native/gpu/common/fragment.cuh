@@ -6,14 +6,14 @@
 namespace bq {
 
 // Where a plain kernel's elements come from. A fused one has a Prologue in its place.
-struct Stored {
+struct NoPrologue {
   static constexpr bool kIsFused = false;
-  static constexpr int kStaged = 1;  // matrices that the tile kernel loads ahead
+  static constexpr int kTmaInputs = 1;  // matrices that the tile kernel loads ahead
   struct Loaded {};
 };
 
 template <int kDtype>
-struct Run {
+struct Fragment {
   static constexpr int kElementBytes = kDtype == BQ_FLOAT32 ? 4 : 2;
   static constexpr int kWords = BQ_RUN * kElementBytes / 4;
   static constexpr int kChunks = kWords / 4;  // of 16 bytes
@@ -51,7 +51,7 @@ struct Run {
 
   static BQ_DEVICE float element_of(uint32_t word, int half) {
     if constexpr (kDtype == BQ_FLOAT32) return __uint_as_float(word);
-    if constexpr (kDtype == BQ_FLOAT16) return ptx::from_f16(half ? word >> 16 : word);
+    if constexpr (kDtype == BQ_FLOAT16) return ptx::cvt_f32_f16(half ? word >> 16 : word);
     return __uint_as_float(half ? word & 0xFFFF0000 : word << 16);
   }
 
@@ -59,8 +59,8 @@ struct Run {
   static BQ_DEVICE uint32_t word_of(const float *values, int index) {
     if constexpr (kDtype == BQ_FLOAT32) return __float_as_uint(values[index]);
     if constexpr (kDtype == BQ_FLOAT16)
-      return ptx::two_f16(values[2 * index], values[2 * index + 1]);
-    return ptx::two_bf16(values[2 * index], values[2 * index + 1]);
+      return ptx::cvt_f16x2(values[2 * index], values[2 * index + 1]);
+    return ptx::cvt_bf16x2(values[2 * index], values[2 * index + 1]);
   }
 
   BQ_DEVICE void widen(float (&values)[BQ_RUN]) const {
@@ -102,9 +102,9 @@ struct Run {
  private:
   template <bool kKeepNan>
   static BQ_DEVICE uint32_t larger(uint32_t a, uint32_t b) {
-    if constexpr (kDtype == BQ_FLOAT32) return ptx::larger_f32<kKeepNan>(a, b);
-    if constexpr (kDtype == BQ_FLOAT16) return ptx::larger_f16x2<kKeepNan>(a, b);
-    return ptx::larger_bf16x2<kKeepNan>(a, b);
+    if constexpr (kDtype == BQ_FLOAT32) return ptx::max_abs_f32<kKeepNan>(a, b);
+    if constexpr (kDtype == BQ_FLOAT16) return ptx::max_abs_f16x2<kKeepNan>(a, b);
+    return ptx::max_abs_bf16x2<kKeepNan>(a, b);
   }
 };
 

@@ -5,14 +5,14 @@
 #include "math/scalar_lanes.h"
 
 #ifdef BQ_HAS_FP8_CONVERSION
-#define BQ_ROUND_SCALE(wanted) bq::ptx::to_e4m3(wanted)
-#define BQ_SCALE_VALUE(code) bq::ptx::from_e4m3(code)
+#define BQ_ROUND_SCALE(wanted) bq::ptx::cvt_e4m3(wanted)
+#define BQ_SCALE_VALUE(code) bq::ptx::cvt_f32_e4m3(code)
 #endif
 #ifdef __CUDA_ARCH__
-#define BQ_RECIPROCAL(value) bq::ptx::reciprocal(value)
+#define BQ_RECIPROCAL(value) bq::ptx::rcp_rn(value)
 #endif
 #ifdef BQ_HAS_MX_CONVERSION
-#define BQ_CEIL_TO_E8M0(value) bq::ptx::ceil_to_e8m0(value)
+#define BQ_CEIL_TO_E8M0(value) bq::ptx::cvt_rp_ue8m0(value)
 #endif
 
 #include "math/hadamard.h"
@@ -21,7 +21,7 @@
 
 namespace bq {
 
-constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
+constexpr uint32_t kFullMask = 0xFFFFFFFF;
 
 // A run-time choice, as a constant.
 template <int kValue>

@@ -21,7 +21,7 @@ namespace bq::ptx {
 
 // ---- Conversions. The first value lands in the low bits. ----
 
-#define BQ_CONVERT_FOUR(name, type)                    \
+#define BQ_DEFINE_CVT_X4(name, type)                   \
   BQ_DEVICE uint32_t name(const float *v) {            \
     uint32_t bytes;                                    \
     asm("{ .reg .b16 low, high;"                       \
@@ -36,16 +36,16 @@ namespace bq::ptx {
   }
 
 #ifdef BQ_HAS_FP8_CONVERSION
-BQ_CONVERT_FOUR(four_e4m3, "e4m3x2")
-BQ_CONVERT_FOUR(four_e5m2, "e5m2x2")
+BQ_DEFINE_CVT_X4(cvt_e4m3x4, "e4m3x2")
+BQ_DEFINE_CVT_X4(cvt_e5m2x4, "e5m2x2")
 
-BQ_DEVICE uint32_t to_e4m3(float value) {
+BQ_DEVICE uint32_t cvt_e4m3(float value) {
   uint16_t pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(value));
   return pair;
 }
 
-BQ_DEVICE float from_e4m3(uint32_t code) {
+BQ_DEVICE float cvt_f32_e4m3(uint32_t code) {
   float value;
   asm("{ .reg .b32 pair; .reg .b16 low, high;"
       "cvt.rn.f16x2.e4m3x2 pair, %1; mov.b32 {low, high}, pair; cvt.f32.f16 %0, low; }"
@@ -56,10 +56,10 @@ BQ_DEVICE float from_e4m3(uint32_t code) {
 #endif
 
 #ifdef BQ_HAS_MX_CONVERSION
-BQ_CONVERT_FOUR(four_e2m3, "e2m3x2")
-BQ_CONVERT_FOUR(four_e3m2, "e3m2x2")
+BQ_DEFINE_CVT_X4(cvt_e2m3x4, "e2m3x2")
+BQ_DEFINE_CVT_X4(cvt_e3m2x4, "e3m2x2")
 
-BQ_DEVICE uint32_t eight_e2m1(const float *v) {
+BQ_DEVICE uint32_t cvt_e2m1x8(const float *v) {
   uint32_t nibbles;
   asm("{ .reg .b8 a, b, c, d;"
       "cvt.rn.satfinite.e2m1x2.f32 a, %2, %1;"
@@ -72,34 +72,34 @@ BQ_DEVICE uint32_t eight_e2m1(const float *v) {
   return nibbles;
 }
 
-BQ_DEVICE uint32_t ceil_to_e8m0(float value) {
+BQ_DEVICE uint32_t cvt_rp_ue8m0(float value) {
   uint16_t pair;
   asm("cvt.rp.satfinite.ue8m0x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(value));
   return pair;
 }
 #endif
 
-#undef BQ_CONVERT_FOUR
+#undef BQ_DEFINE_CVT_X4
 
-BQ_DEVICE uint32_t two_bf16(float low, float high) {
+BQ_DEVICE uint32_t cvt_bf16x2(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
 }
 
-BQ_DEVICE uint32_t two_f16(float low, float high) {
+BQ_DEVICE uint32_t cvt_f16x2(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
 }
 
-BQ_DEVICE uint32_t two_f16_toward_zero(float low, float high) {
+BQ_DEVICE uint32_t cvt_rz_f16x2(float low, float high) {
   uint32_t pair;
   asm("cvt.rz.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
 }
 
-BQ_DEVICE float from_f16(uint32_t bits) {
+BQ_DEVICE float cvt_f32_f16(uint32_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(bits)));
   return value;
@@ -107,7 +107,7 @@ BQ_DEVICE float from_f16(uint32_t bits) {
 
 // 1 / value, correctly rounded, for a value below 2^126; NaN for zero. It is the compiler's own
 // sequence without the branch for other values, so that two can overlap.
-BQ_DEVICE float reciprocal(float value) {
+BQ_DEVICE float rcp_rn(float value) {
   const float lift = value < 0x1p-126f ? 0x1p32f : 1.0f, lifted = value * lift;
   float guess;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(lifted));
@@ -115,20 +115,20 @@ BQ_DEVICE float reciprocal(float value) {
 }
 
 // Like __byte_perm, but a selector's top bit fills the byte with its own sign.
-BQ_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+BQ_DEVICE uint32_t prmt(uint32_t low, uint32_t high, uint32_t selectors) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
   return low;
 }
 
 // Stops the compiler from dropping the loads behind a value that nothing reads.
-BQ_DEVICE void use(uint32_t value) {
+BQ_DEVICE void keep_alive(uint32_t value) {
   asm volatile(
       "{ .reg .pred never; setp.eq.u32 never, %0, 0x9E3779B9; @never nanosleep.u32 0; }" ::"r"(
           value));
 }
 
 // Stops the compiler from computing a value again wherever it is used.
-BQ_DEVICE uint32_t kept(uint32_t value) {
+BQ_DEVICE uint32_t opaque(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
 }
@@ -136,7 +136,7 @@ BQ_DEVICE uint32_t kept(uint32_t value) {
 // ---- Minima and maxima ----
 
 // Limits the magnitude of both halves, and keeps their signs. NaN becomes the limit.
-BQ_DEVICE uint32_t clamp_f16x2(uint32_t pair, uint32_t limits) {
+BQ_DEVICE uint32_t min_xorsign_abs_f16x2(uint32_t pair, uint32_t limits) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
   asm("min.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limits));
 #else
@@ -147,38 +147,38 @@ BQ_DEVICE uint32_t clamp_f16x2(uint32_t pair, uint32_t limits) {
   return pair;
 }
 
-BQ_DEVICE float min_keeping_nan(float a, float b) {
+BQ_DEVICE float min_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 
 // The larger magnitude, of floats or of both halves of packed pairs. Its sign is arbitrary.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
-#define BQ_LARGER(nan, type, magnitudes) \
+#define BQ_MAX_ABS(nan, type, magnitudes) \
   asm("max" nan ".xorsign.abs." type " %0, %0, %1;" : "+r"(a) : "r"(b))
 #else
-#define BQ_LARGER(nan, type, magnitudes) \
+#define BQ_MAX_ABS(nan, type, magnitudes) \
   asm("max" nan "." type " %0, %1, %2;" : "=r"(a) : "r"(a & magnitudes), "r"(b & magnitudes))
 #endif
-#define BQ_LARGER_MAGNITUDE(name, type, magnitudes) \
+#define BQ_DEFINE_MAX_ABS(name, type, magnitudes)   \
   template <bool kKeepNan>                          \
   BQ_DEVICE uint32_t name(uint32_t a, uint32_t b) { \
     if constexpr (kKeepNan) {                       \
-      BQ_LARGER(".NaN", type, magnitudes);          \
+      BQ_MAX_ABS(".NaN", type, magnitudes);         \
     } else {                                        \
-      BQ_LARGER("", type, magnitudes);              \
+      BQ_MAX_ABS("", type, magnitudes);             \
     }                                               \
     return a;                                       \
   }
-BQ_LARGER_MAGNITUDE(larger_f32, "f32", 0x7FFFFFFFu)
-BQ_LARGER_MAGNITUDE(larger_bf16x2, "bf16x2", 0x7FFF7FFFu)
-BQ_LARGER_MAGNITUDE(larger_f16x2, "f16x2", 0x7FFF7FFFu)
-#undef BQ_LARGER_MAGNITUDE
-#undef BQ_LARGER
+BQ_DEFINE_MAX_ABS(max_abs_f32, "f32", 0x7FFFFFFFu)
+BQ_DEFINE_MAX_ABS(max_abs_bf16x2, "bf16x2", 0x7FFF7FFFu)
+BQ_DEFINE_MAX_ABS(max_abs_f16x2, "f16x2", 0x7FFF7FFFu)
+#undef BQ_DEFINE_MAX_ABS
+#undef BQ_MAX_ABS
 
 // ---- Shared memory, by its 32-bit addresses ----
 
-BQ_DEVICE uint32_t shared_address(const void *pointer) {
+BQ_DEVICE uint32_t cvta_to_shared(const void *pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
@@ -189,7 +189,7 @@ BQ_DEVICE Value &shared(uint32_t address) {
 
 // Four 8 x 8 matrices of 16-bit elements, whose rows lanes 8i to 8i + 7 address. From each, a lane
 // gets rows 2 * (lane % 4) and the next, of column lane / 4.
-BQ_DEVICE void load_transposed(uint32_t address, uint32_t *words) {
+BQ_DEVICE void ldmatrix_trans(uint32_t address, uint32_t *words) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address)
@@ -197,25 +197,25 @@ BQ_DEVICE void load_transposed(uint32_t address, uint32_t *words) {
 }
 
 // Sixteen bytes, of which the first `bytes` come from `source` and the rest are zero.
-BQ_DEVICE void copy_async(uint32_t address, const void *source, uint32_t bytes) {
+BQ_DEVICE void cp_async(uint32_t address, const void *source, uint32_t bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
                "r"(bytes)
                : "memory");
 }
 
-BQ_DEVICE void prefetch_to_keep(const void *address) {
+BQ_DEVICE void prefetch_l2_evict_last(const void *address) {
   asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(address));
 }
 
 // ---- Overlapping launches. Older cards run them one after the other. ----
 
-BQ_DEVICE void let_next_launch_start() {
+BQ_DEVICE void pdl_launch_dependents() {
 #ifdef BQ_HAS_TMA
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-BQ_DEVICE void wait_for_previous_launch() {
+BQ_DEVICE void pdl_wait() {
 #ifdef BQ_HAS_TMA
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -224,24 +224,24 @@ BQ_DEVICE void wait_for_previous_launch() {
 // ---- Barriers ----
 
 template <int kThreads>
-BQ_DEVICE void sync_first_threads() {
+BQ_DEVICE void bar_sync() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
-BQ_DEVICE void barrier_init(uint64_t *barrier, uint32_t arrivals) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+BQ_DEVICE void mbarrier_init(uint64_t *barrier, uint32_t arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(cvta_to_shared(barrier)), "r"(arrivals)
                : "memory");
 }
 
-BQ_DEVICE void barrier_arrive(uint64_t *barrier) {
+BQ_DEVICE void mbarrier_arrive(uint64_t *barrier) {
   asm volatile(
-      "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(barrier))
+      "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(cvta_to_shared(barrier))
       : "memory");
 }
 
-// Arrives once this thread's copy_async calls are done.
-BQ_DEVICE void barrier_arrive_after_copies(uint64_t *barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier))
+// Arrives once this thread's cp_async calls are done.
+BQ_DEVICE void cp_async_mbarrier_arrive(uint64_t *barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(cvta_to_shared(barrier))
                : "memory");
 }
 
@@ -251,14 +251,14 @@ BQ_DEVICE void barrier_arrive_after_copies(uint64_t *barrier) {
 #define BQ_POLL "test_wait"
 #endif
 // Returns once the phase of this parity has ended. On a new barrier, parity 1 has.
-BQ_DEVICE void barrier_wait(uint64_t *barrier, uint32_t parity) {
+BQ_DEVICE void mbarrier_wait(uint64_t *barrier, uint32_t parity) {
   uint32_t done;
   do {
     asm volatile("{ .reg .pred done; mbarrier." BQ_POLL
                  ".parity.shared.b64 done, [%1], %2;"
                  "selp.u32 %0, 1, 0, done; }"
                  : "=r"(done)
-                 : "r"(shared_address(barrier)), "r"(parity)
+                 : "r"(cvta_to_shared(barrier)), "r"(parity)
                  : "memory");
   } while (!done);
 }
@@ -268,24 +268,24 @@ BQ_DEVICE void barrier_wait(uint64_t *barrier, uint32_t parity) {
 
 #ifdef BQ_HAS_TMA
 // Orders this thread's ordinary shared-memory accesses before later TMA operations.
-BQ_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+BQ_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Holds the barrier's phase open until TMA has loaded this many more bytes.
-BQ_DEVICE void barrier_await_bytes(uint64_t *barrier, uint32_t bytes) {
-  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+BQ_DEVICE void mbarrier_expect_tx(uint64_t *barrier, uint32_t bytes) {
+  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(cvta_to_shared(barrier)), "r"(bytes)
                : "memory");
 }
 
-BQ_DEVICE void tma_load(uint32_t address, const void *map, int32_t x, int32_t y,
-                        uint64_t *barrier) {
+BQ_DEVICE void cp_async_bulk_tensor_load(uint32_t address, const void *map, int32_t x, int32_t y,
+                                         uint64_t *barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(address),
-      "l"(map), "r"(x), "r"(y), "r"(shared_address(barrier))
+      "l"(map), "r"(x), "r"(y), "r"(cvta_to_shared(barrier))
       : "memory");
 }
 
-BQ_DEVICE void tma_store(const void *map, int32_t x, int32_t y, uint32_t address) {
+BQ_DEVICE void cp_async_bulk_tensor_store(const void *map, int32_t x, int32_t y, uint32_t address) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(map),
       "r"(x), "r"(y), "r"(address)
@@ -293,18 +293,18 @@ BQ_DEVICE void tma_store(const void *map, int32_t x, int32_t y, uint32_t address
 }
 
 // The same for a map of five axes.
-BQ_DEVICE void tma_load(uint32_t address, const void *map, int32_t x, int32_t y,
-                        const int32_t *outer, uint64_t *barrier) {
+BQ_DEVICE void cp_async_bulk_tensor_load(uint32_t address, const void *map, int32_t x, int32_t y,
+                                         const int32_t *outer, uint64_t *barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(address),
       "l"(map), "r"(x), "r"(y), "r"(outer[0]), "r"(outer[1]), "r"(outer[2]),
-      "r"(shared_address(barrier))
+      "r"(cvta_to_shared(barrier))
       : "memory");
 }
 
-BQ_DEVICE void tma_store(const void *map, int32_t x, int32_t y, const int32_t *outer,
-                         uint32_t address) {
+BQ_DEVICE void cp_async_bulk_tensor_store(const void *map, int32_t x, int32_t y,
+                                          const int32_t *outer, uint32_t address) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::
           "l"(map),
@@ -313,7 +313,7 @@ BQ_DEVICE void tma_store(const void *map, int32_t x, int32_t y, const int32_t *o
 }
 
 // Returns once this thread's stores have read their shared memory.
-BQ_DEVICE void tma_wait_for_stores() {
+BQ_DEVICE void cp_async_bulk_commit_and_wait_read() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 #endif

@@ -19,10 +19,10 @@ class RowGrid {
   RowGrid(int64_t lines, int64_t items, int lines_each, int group = 1) {
     // The widest block that leaves few threads idle at the end of a line.
     const auto idle = [&] { return bq_round_up(items, 1 << shift_) - items; };
-    shift_ = __builtin_ctz(RowTuning::kThreads);
+    shift_ = __builtin_ctz(BQ_ROW_THREADS);
     while (1 << shift_ > group && idle() > items / 16 && (shift_ > 3 || idle() >= items)) shift_--;
     across_ = bq_max(bq_ceil_div(items, 1 << shift_), 1);
-    down_ = items ? bq_max(bq_ceil_div(lines, lines_each * (RowTuning::kThreads >> shift_)), 1) : 1;
+    down_ = items ? bq_max(bq_ceil_div(lines, lines_each * (BQ_ROW_THREADS >> shift_)), 1) : 1;
   }
 #endif
 
@@ -32,19 +32,18 @@ class RowGrid {
   }
   BQ_DEVICE int64_t first_line(int lines_each) const {
     const uint32_t down = blockIdx.z * gridDim.y + blockIdx.y;
-    return (uint64_t{down} * (RowTuning::kThreads >> shift_) + (threadIdx.x >> shift_)) *
-           lines_each;
+    return (uint64_t{down} * (BQ_ROW_THREADS >> shift_) + (threadIdx.x >> shift_)) * lines_each;
   }
 
 #ifndef __CUDACC_RTC__
   template <class Kernel, class Arguments>
   bq_status launch(Kernel kernel, const bq_context &context, const Arguments &arguments) const {
-    constexpr int64_t kMostDown = 65535;  // in each of y and z
-    const int64_t layers = bq_ceil_div(down_, kMostDown);
-    BQ_REQUIRE(across_ <= INT32_MAX && layers <= kMostDown,
+    constexpr int64_t kMaxDown = 65535;  // in each of y and z
+    const int64_t layers = bq_ceil_div(down_, kMaxDown);
+    BQ_REQUIRE(across_ <= INT32_MAX && layers <= kMaxDown,
                "the matrix is too large for one launch");
     const dim3 grid(across_, bq_ceil_div(down_, layers), layers);
-    return bq::launch(kernel, context, grid, RowTuning::kThreads, arguments);
+    return bq::launch(kernel, context, grid, BQ_ROW_THREADS, arguments);
   }
 #endif
 

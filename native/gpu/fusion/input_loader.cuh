@@ -18,19 +18,19 @@ struct Copy {
   static constexpr __host__ __device__ int access(int) { return kAccess; }
 };
 
-// An input's memory, and the bytes between the elements of a strip.
-struct InputSpan {
+// An input's memory, and the bytes between the elements of a loader.
+struct InputRange {
   const char *begin, *end;
   int64_t step;
 };
 
-inline InputSpan span_of(const bq_sources &sources, int input, int bytes, int strip_axis) {
+inline InputRange range_of(const bq_sources &sources, int input, int bytes, int load_axis) {
   const bq_input &given = sources.inputs[input];
   int64_t elements = 1;
   for (int axis = 0; axis < sources.rank; axis++)
     elements += (sources.shape[axis] - 1) * given.strides[axis];
   const char *begin = static_cast<const char *>(given.data);
-  return {begin, begin + elements * bytes, given.strides[strip_axis] * bytes};
+  return {begin, begin + elements * bytes, given.strides[load_axis] * bytes};
 }
 
 // Moves kWords words and the four after them down by 0 to 15 bytes.
@@ -57,22 +57,22 @@ BQ_DEVICE void each_input(Visit visit) {
 
 // An input's place among those that TMA loads.
 template <class Expression>
-constexpr __host__ __device__ int staged_before(int input) {
+constexpr __host__ __device__ int tma_inputs_before(int input) {
   int count = 0;
-  while (input--) count += Expression::access(input) == BQ_ACCESS_STAGED;
+  while (input--) count += Expression::access(input) == BQ_ACCESS_TMA;
   return count;
 }
 
-// Loading and evaluating are apart, so that several strips' loads can be in flight.
+// Loading and evaluating are apart, so that several loaders' loads can be in flight.
 template <class Expression, int kCount>
-class Strip {
+class InputLoader {
  public:
   static constexpr int kResultWords = kCount * Expression::kElementBytes / 4;
 
   // Takes `count` elements of one input, which for BQ_ACCESS_ALIGNED is none or all. The rest are
-  // left as anything, and with none the strip keeps what it had.
+  // left as anything, and with none the loader keeps what it had.
   template <int kInput>
-  BQ_DEVICE void load(Constant<kInput> input, const InputSpan &span, const char *source,
+  BQ_DEVICE void load(Constant<kInput> input, const InputRange &range, const char *source,
                       int count) {
     constexpr int kAccess = Expression::access(kInput), kSize = kWords<kInput>;
     uint32_t *words = words_[kInput];
@@ -82,14 +82,14 @@ class Strip {
       words[0] = pair.x, words[1] = pair.y;
     } else if constexpr (kAccess == BQ_ACCESS_ALIGNED) {
       load_chunks<kSize / 4>(words, source);
-    } else if constexpr (kAccess == BQ_ACCESS_REPEATED) {
+    } else if constexpr (kAccess == BQ_ACCESS_BROADCAST) {
       load_elements<1>(input, source, 0, 1);
     } else if constexpr (kAccess == BQ_ACCESS_STRIDED) {
-      load_elements<kCount>(input, source, span.step, count);
+      load_elements<kCount>(input, source, range.step, count);
     } else if constexpr (kAccess == BQ_ACCESS_SHIFTED) {
       constexpr int kChunks = (kSize + 3) / 4 + 1;
       const uint32_t shift = reinterpret_cast<uintptr_t>(source) % 16;
-      if (source - shift >= span.begin && source - shift + 16 * kChunks <= span.end) {
+      if (source - shift >= range.begin && source - shift + 16 * kChunks <= range.end) {
         shifts_[kInput] = shift;
         load_chunks<kChunks>(words, source - shift);
       } else {
@@ -100,14 +100,14 @@ class Strip {
   }
 
   template <int kInput>
-  BQ_DEVICE void share(Constant<kInput>, const Strip &other) {
+  BQ_DEVICE void share(Constant<kInput>, const InputLoader &other) {
     shifts_[kInput] = other.shifts_[kInput];
 #pragma unroll
     for (int i = 0; i < kWords<kInput> + 4; i++) words_[kInput][i] = other.words_[kInput][i];
   }
 
   template <int kInput>
-  BQ_DEVICE void load_staged(Constant<kInput>, uint32_t address, int chunk = 0) {
+  BQ_DEVICE void load_shared(Constant<kInput>, uint32_t address, int chunk = 0) {
     unpack_chunk(ptx::shared<uint4>(address), words_[kInput] + 4 * chunk);
   }
 
@@ -116,12 +116,12 @@ class Strip {
     float inputs[kCount][Expression::kInputs];
     each_input<Expression>([&](auto input) {
       constexpr int kInput = decltype(input)::value;
-      using Elements = Run<Expression::dtype(kInput)>;
+      using Elements = Fragment<Expression::dtype(kInput)>;
       uint32_t words[kWords<kInput> + 4];
       read(input, words);
 #pragma unroll
       for (int i = 0; i < kCount; i++) {
-        const int index = Expression::access(kInput) == BQ_ACCESS_REPEATED ? 0 : i;
+        const int index = Expression::access(kInput) == BQ_ACCESS_BROADCAST ? 0 : i;
         inputs[i][kInput] =
             Elements::element_of(words[index * Elements::kElementBytes / 4], index % 2);
       }
@@ -148,7 +148,7 @@ class Strip {
   static BQ_DEVICE void round(const float (&values)[kCount], uint32_t *words) {
 #pragma unroll
     for (int i = 0; i < kResultWords; i++) {
-      words[i] = Run<Expression::kDtype>::word_of(values, i);
+      words[i] = Fragment<Expression::kDtype>::word_of(values, i);
       if (Expression::kDtype == BQ_FLOAT32 && bq_is_nan(values[i])) words[i] = BQ_NAN_BITS;
     }
   }
@@ -172,14 +172,14 @@ class Strip {
       unpack_chunk(__ldg(reinterpret_cast<const uint4 *>(source) + i), words + 4 * i);
   }
 
-  template <int kMost, int kInput>
+  template <int kMax, int kInput>
   BQ_DEVICE void load_elements(Constant<kInput>, const char *source, int64_t step, int count) {
     constexpr int kBytes = Expression::bytes(kInput);
     uint32_t *words = words_[kInput];
 #pragma unroll
     for (int i = 0; i < kWords<kInput>; i++) words[i] = 0;
 #pragma unroll
-    for (int i = 0; i < kMost; i++, source += step) {
+    for (int i = 0; i < kMax; i++, source += step) {
       if (i >= count) continue;
       if constexpr (kBytes == 1) {
         words[i / 4] |= uint32_t{__ldg(reinterpret_cast<const uint8_t *>(source))} << i % 4 * 8;

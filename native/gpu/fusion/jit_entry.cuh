@@ -54,23 +54,23 @@ BQ_KERNEL(TransposeArguments, kPlan.threads) { gather<Expression>(arguments); }
 
 constexpr int kDtype = Expression::kDtype;
 
-constexpr bool is_pinned(const bq_recipe &a) {
-  constexpr bq_recipe b = BQ_PINNED_RECIPE;
+constexpr bool is_jit_recipe(const bq_recipe &a) {
+  constexpr bq_recipe b = BQ_JIT_RECIPE;
   return a.element == b.element && a.block == b.block && a.scale_rule == b.scale_rule &&
          a.square == b.square && a.tensor_rule == b.tensor_rule && a.apply == b.apply &&
          a.min_scale == b.min_scale && a.zero_scale == b.zero_scale && a.ties == b.ties &&
          a.zero_sign == b.zero_sign && a.work_dtype == b.work_dtype && a.non_finite == b.non_finite;
 }
-static_assert(sizeof(bq_recipe) == 13 * 4, "is_pinned compares every field");
+static_assert(sizeof(bq_recipe) == 13 * 4, "is_jit_recipe compares every field");
 
 // The encoder has shortcuts for its presets.
-#define BQ_MATCH(name, fields) is_pinned(fields) ? name:
+#define BQ_MATCH(name, fields) is_jit_recipe(fields) ? name:
 constexpr int kPreset = BQ_PRESETS(BQ_MATCH) kAnyRecipe;
 
 #if BQ_TRAVERSAL == BQ_QUANTIZE_ROWS
 
 #include "gpu/casts/quantize_rows.cuh"
-BQ_KERNEL(Fused<RowArguments>, RowTuning::kThreads) {
+BQ_KERNEL(Fused<RowArguments>, BQ_ROW_THREADS) {
   const Prologue<Expression> prologue(arguments.prologue, arguments.base.job.x);
   quantize_runs<kDtype, kPreset, BQ_IS_STOCHASTIC, Expression::kChunks / 2>(arguments.base,
                                                                             prologue);
@@ -79,26 +79,26 @@ BQ_KERNEL(Fused<RowArguments>, RowTuning::kThreads) {
 #elif BQ_TRAVERSAL == BQ_QUANTIZE_TILES
 
 #include "gpu/casts/quantize_tiles.cuh"
-BQ_KERNEL(Fused<TileArguments>, TileTuning::kThreads, fused_blocks(kDtype)) {
+BQ_KERNEL(Fused<TileArguments>, BQ_TILE_THREADS, tile_ctas_per_sm(kDtype)) {
   const Prologue<Expression> prologue(arguments.prologue, arguments.base.job.x);
   if (!may_use(BQ_USE_GROUPS)) __builtin_assume(!arguments.base.job.grouped);
   quantize_each_tile<kDtype, kPreset, BQ_IS_STOCHASTIC>(arguments.base, prologue);
 }
 
-#elif BQ_TRAVERSAL == BQ_MEASURE_ROWS
+#elif BQ_TRAVERSAL == BQ_AMAX_ROWS
 
 #include "gpu/casts/amax_rows.cuh"
-BQ_KERNEL(Fused<MeasureArguments>, RowTuning::kThreads) {
+BQ_KERNEL(Fused<AmaxArguments>, BQ_ROW_THREADS) {
   const Prologue<Expression> prologue(arguments.prologue, arguments.base.x);
-  measure_runs<kDtype, (Expression::kChunks + 1) / 2>(arguments.base, prologue);
+  amax_runs<kDtype, (Expression::kChunks + 1) / 2>(arguments.base, prologue);
 }
 
 #else
 
 #include "gpu/casts/amax_tiles.cuh"
-BQ_KERNEL(Fused<TileArguments>, TileTuning::kThreads, fused_blocks(kDtype)) {
+BQ_KERNEL(Fused<TileArguments>, BQ_TILE_THREADS, tile_ctas_per_sm(kDtype)) {
   const Prologue<Expression> prologue(arguments.prologue, arguments.base.job.x);
-  measure_each_tile<kDtype>(arguments.base, prologue);
+  amax_each_tile<kDtype>(arguments.base, prologue);
 }
 
 #endif

@@ -9,10 +9,10 @@
 namespace bq {
 
 struct PrologueArguments {
-  InputSpan spans[BQ_MAX_INPUTS];
+  InputRange ranges[BQ_MAX_INPUTS];
   int64_t strides[BQ_MAX_INPUTS][BQ_MAX_AXES - 1];  // in bytes, of the axes that make up the rows
-  Divider by_size[BQ_MAX_AXES - 1];
-  Divider by_pitch;  // x's
+  FastDivmod by_size[BQ_MAX_AXES - 1];
+  FastDivmod by_pitch;  // x's
   float scalars[BQ_MAX_SCALARS];
   float *band_sums;
 };
@@ -26,9 +26,7 @@ struct Fused {
 constexpr int kPartialSumBytes = BQ_DBIAS_PARTIALS * kTile * sizeof(float);
 
 // Thread blocks of the tile kernel on a multiprocessor. Float32 runs need twice the registers.
-constexpr int fused_blocks(int dtype) {
-  return dtype == BQ_FLOAT32 ? 1 : TileTuning::kBlocksPerMultiprocessor;
-}
+constexpr int tile_ctas_per_sm(int dtype) { return dtype == BQ_FLOAT32 ? 1 : BQ_TILE_CTAS_PER_SM; }
 
 // x.data is where the unquantized result goes, and x's rows are adjacent.
 template <class Expression>
@@ -37,36 +35,36 @@ class Prologue {
 
  public:
   static constexpr bool kIsFused = true;
-  static constexpr int kStaged = staged_before<Expression>(Expression::kInputs);
-  using Loaded = Strip<Expression, BQ_RUN>;
+  static constexpr int kTmaInputs = tma_inputs_before<Expression>(Expression::kInputs);
+  using Loaded = InputLoader<Expression, BQ_RUN>;
 
   BQ_DEVICE Prologue(const PrologueArguments &arguments, const bq_matrix &x)
       : arguments_(arguments), x_(x) {}
 
   // The same run of consecutive rows, of which `rows` exist and have `count` elements of it.
   template <int kRuns>
-  BQ_DEVICE void evaluate_runs(Run<Expression::kDtype> (&runs)[kRuns], int64_t row, int64_t run,
-                               int rows, int count) const {
-    Loaded strips[kRuns];
+  BQ_DEVICE void evaluate_runs(Fragment<Expression::kDtype> (&runs)[kRuns], int64_t row,
+                               int64_t run, int rows, int count) const {
+    Loaded loaders[kRuns];
 #pragma unroll
     for (int i = 0; i < kRuns; i++) {
-      load(strips[i], row + i, run * BQ_RUN, i < rows ? count : 0, rows && !i ? count : 0);
+      load(loaders[i], row + i, run * BQ_RUN, i < rows ? count : 0, rows && !i ? count : 0);
       each_input<Expression>([&](auto input) {
-        if (Expression::kSameRows >> input.value & 1) strips[i].share(input, strips[0]);
+        if (Expression::kSameRows >> input.value & 1) loaders[i].share(input, loaders[0]);
       });
     }
     char *result = static_cast<char *>(x_.data) + row * x_.pitch + run * sizeof runs[0];
 #pragma unroll
     for (int i = 0; i < kRuns; i++)
-      finish(strips[i], i < rows ? count : 0, runs[i], result + i * x_.pitch);
+      finish(loaders[i], i < rows ? count : 0, runs[i], result + i * x_.pitch);
   }
 
   // For the encoder warps. A thread takes 8 columns of every 16th row, so it holds one of dbias's
   // partial sums for each. It loads some rows ahead of the one that it evaluates.
-  BQ_DEVICE void evaluate_tile(const bq_job &job, const Tile &tile, uint32_t stage) const {
+  BQ_DEVICE void evaluate_tile(const bq_cast_job &job, const Tile &tile, uint32_t stage) const {
     using Layout = InputLayout<Expression::kDtype>;
     constexpr int kCount = 8, kAhead = Expression::kChunks, kStep = BQ_DBIAS_PARTIALS;
-    static_assert(TileTuning::kEncoderThreads == kStep * kTile / kCount && kTile == BQ_DBIAS_BAND);
+    static_assert(BQ_ENCODER_THREADS == kStep * kTile / kCount && kTile == BQ_DBIAS_BAND);
     const int across = threadIdx.x % (kTile / kCount), top = threadIdx.x / (kTile / kCount);
     const int rows = tile.rows, count = min(tile.cols - across * kCount, kCount);
     const int64_t pitch = tile.source_pitch;
@@ -74,7 +72,7 @@ class Prologue {
 
     // The rows of a packed member lie along x's only row.
     const bool packed = job.groups.arrangement == BQ_PACKED;
-    const Divider::Result corner =
+    const FastDivmod::Result corner =
         arguments_.by_pitch(tile.source - static_cast<const char *>(x_.data));
     const int64_t cols_down = packed ? uint64_t(pitch) / kBytes : 0;
     int64_t row = corner.quotient + (packed ? 0 : top);
@@ -82,22 +80,22 @@ class Prologue {
     const auto chunk = [&](int line, int index) {
       return stage + Layout::chunk_offset(line, across * kBytes / 2 + index);
     };
-    const auto load_next = [&](Strip<Expression, kCount> &strip, int line, bool is_first) {
-      load(strip, row, col, line < rows ? count : 0, is_first ? count : 0);
+    const auto load_next = [&](InputLoader<Expression, kCount> &loader, int line, bool is_first) {
+      load(loader, row, col, line < rows ? count : 0, is_first ? count : 0);
       row += packed ? 0 : kStep, col += kStep * cols_down;
       each_input<Expression>([&](auto input) {
         constexpr int kInput = decltype(input)::value;
-        constexpr int kStart = staged_before<Expression>(kInput) * Layout::kBytes;
-        if (Expression::access(kInput) != BQ_ACCESS_STAGED || line >= rows || count <= 0) return;
+        constexpr int kStart = tma_inputs_before<Expression>(kInput) * Layout::kBytes;
+        if (Expression::access(kInput) != BQ_ACCESS_TMA || line >= rows || count <= 0) return;
 #pragma unroll
-        for (int j = 0; j < kBytes / 2; j++) strip.load_staged(input, chunk(line, j) + kStart, j);
+        for (int j = 0; j < kBytes / 2; j++) loader.load_shared(input, chunk(line, j) + kStart, j);
       });
     };
 
-    Strip<Expression, kCount> strips[kAhead];
+    InputLoader<Expression, kCount> loaders[kAhead];
     float sums[kCount] = {};
 #pragma unroll
-    for (int i = 0; i < kAhead; i++) load_next(strips[i], top + i * kStep, true);
+    for (int i = 0; i < kAhead; i++) load_next(loaders[i], top + i * kStep, true);
 #pragma unroll 1
     for (int first = top; first < ((rows + kBoxRows - 1) & -kBoxRows); first += kAhead * kStep) {
 #pragma unroll
@@ -106,11 +104,11 @@ class Prologue {
         float values[kCount] = {};
         uint32_t words[2 * kBytes] = {};
         if (line < rows && count > 0) {
-          evaluate(strips[i], count, values);
-          strips[i].round(values, words);
+          evaluate(loaders[i], count, values);
+          loaders[i].round(values, words);
           store<kCount>(words, count, result);
         }
-        load_next(strips[i], line + kAhead * kStep, false);
+        load_next(loaders[i], line + kAhead * kStep, false);
 #pragma unroll
         for (int j = 0; j < kCount; j++) sums[j] += values[j];
 #pragma unroll
@@ -123,11 +121,11 @@ class Prologue {
     if constexpr (Expression::kWritesDbias) {
       __shared__ __align__(16) float partial_sums[kStep][kTile];
       // With one stage, all warps were done with the last tile's sums before this tile began.
-      if (kStaged) ptx::sync_first_threads<TileTuning::kEncoderThreads>();
+      if (kTmaInputs) ptx::bar_sync<BQ_ENCODER_THREADS>();
       float4 *mine = reinterpret_cast<float4 *>(partial_sums[top] + across * kCount);
       mine[0] = {sums[0], sums[1], sums[2], sums[3]},
       mine[1] = {sums[4], sums[5], sums[6], sums[7]};
-      ptx::sync_first_threads<TileTuning::kEncoderThreads>();
+      ptx::bar_sync<BQ_ENCODER_THREADS>();
       if (threadIdx.x >= tile.cols) return;
       float sum = 0.0f;
 #pragma unroll
@@ -137,18 +135,18 @@ class Prologue {
       arguments_.band_sums[(first_band + uint64_t(tile.row) / kTile) * bq_dbias_width(&job) +
                            tile.col + threadIdx.x] = sum;
     } else {
-      ptx::sync_first_threads<TileTuning::kEncoderThreads>();
+      ptx::bar_sync<BQ_ENCODER_THREADS>();
     }
   }
 
   // Inputs that are broadcast down the rows have a count of their own, so that they can be kept.
   template <int kCount>
-  BQ_DEVICE void load(Strip<Expression, kCount> &strip, int64_t row, int64_t col, int count,
+  BQ_DEVICE void load(InputLoader<Expression, kCount> &loader, int64_t row, int64_t col, int count,
                       int same_count) const {
     int64_t index[BQ_MAX_AXES - 1];
 #pragma unroll
     for (int axis = Expression::kRank - 2; axis > 0; axis--) {
-      const Divider::Result split = arguments_.by_size[axis](row);
+      const FastDivmod::Result split = arguments_.by_size[axis](row);
       index[axis] = split.remainder, row = split.quotient;
     }
     index[0] = row;
@@ -156,21 +154,21 @@ class Prologue {
       constexpr int kInput = decltype(input)::value, kAccess = Expression::access(kInput);
       constexpr bool kSame = Expression::kSameRows >> kInput & 1;
       constexpr bool kAdjacent = kAccess == BQ_ACCESS_ALIGNED || kAccess == BQ_ACCESS_SHIFTED;
-      const InputSpan &span = arguments_.spans[kInput];
-      const char *source = span.begin + col * (kAdjacent ? Expression::bytes(kInput) : span.step);
+      const InputRange &range = arguments_.ranges[kInput];
+      const char *source = range.begin + col * (kAdjacent ? Expression::bytes(kInput) : range.step);
 #pragma unroll
       for (int axis = 0; axis < Expression::kRank - 1; axis++)
         source += kSame ? 0 : index[axis] * arguments_.strides[kInput][axis];
-      strip.load(input, span, source, kSame ? same_count : count);
+      loader.load(input, range, source, kSame ? same_count : count);
     });
   }
 
-  BQ_DEVICE void finish(const Loaded &strip, int count, Run<Expression::kDtype> &run,
+  BQ_DEVICE void finish(const Loaded &loader, int count, Fragment<Expression::kDtype> &run,
                         char *result) const {
     // Without a branch around it, runs share the work on inputs that they have in common.
     float values[BQ_RUN];
-    evaluate(strip, count, values);
-    strip.round(values, run.words);
+    evaluate(loader, count, values);
+    loader.round(values, run.words);
     if (count <= 0) run = {};
     store<BQ_RUN>(run.words, count, result);
   }
@@ -178,9 +176,9 @@ class Prologue {
  private:
   // If `count` is positive, elements from there on are zero.
   template <int kCount>
-  BQ_DEVICE void evaluate(const Strip<Expression, kCount> &strip, int count,
+  BQ_DEVICE void evaluate(const InputLoader<Expression, kCount> &loader, int count,
                           float (&values)[kCount]) const {
-    strip.evaluate(arguments_.scalars, values);
+    loader.evaluate(arguments_.scalars, values);
 #pragma unroll
     for (int i = 1; i < kCount; i++)
       values[i] = Expression::kWholeRuns || i < count ? values[i] : 0.0f;

@@ -8,17 +8,17 @@
 namespace bq {
 namespace {
 
-static_assert(BQ_ROW_THREADS == RowTuning::kThreads && BQ_TILE_THREADS == TileTuning::kThreads &&
+static_assert(BQ_ROW_THREADS == BQ_ROW_THREADS && BQ_TILE_THREADS == BQ_TILE_THREADS &&
                   BQ_TILE_SIZE == kTile,
               "plans report the kernels' shapes");
-static_assert(InputLayout<BQ_FLOAT16>::kBytes <= BQ_STAGED_BYTES(2) &&
-                  InputLayout<BQ_FLOAT32>::kBytes <= BQ_STAGED_BYTES(4),
+static_assert(InputLayout<BQ_FLOAT16>::kBytes <= BQ_INPUT_TILE_BYTES(2) &&
+                  InputLayout<BQ_FLOAT32>::kBytes <= BQ_INPUT_TILE_BYTES(4),
               "the scheduler counts on these");
 
 constexpr int kSumThreads = 32, kBandsInFlight = 32;
 
 struct SumArguments {
-  bq_job job;
+  bq_cast_job job;
   const float *band_sums;
   float *dbias;
 };
@@ -26,7 +26,7 @@ struct SumArguments {
 // A thread adds up one column of one member. The order is fixed, so only its loads overlap.
 __global__ void __launch_bounds__(kSumThreads)
     sum_bands_kernel(const __grid_constant__ SumArguments arguments) {
-  const bq_job &job = arguments.job;
+  const bq_cast_job &job = arguments.job;
   if (bq_is_noop(&job.options) || sizes_were_refused(job)) return;
   const int64_t width = bq_dbias_width(&job),
                 count = width * (job.grouped ? job.groups.members : 1);
@@ -52,49 +52,49 @@ PrologueArguments prologue_of(const bq_fused_job &job) {
   const bq_sources &sources = job.sources;
   PrologueArguments prologue{};
   for (int axis = 1; axis < sources.rank - 1; axis++)
-    prologue.by_size[axis] = Divider(sources.shape[axis]);
+    prologue.by_size[axis] = FastDivmod(sources.shape[axis]);
   for (int input = 0; input < sources.input_count; input++) {
     const int bytes = bq_dtype_bytes(sources.inputs[input].dtype);
-    prologue.spans[input] = span_of(sources, input, bytes, sources.rank - 1);
+    prologue.ranges[input] = range_of(sources, input, bytes, sources.rank - 1);
     for (int axis = 0; axis < sources.rank - 1; axis++)
       prologue.strides[input][axis] = sources.inputs[input].strides[axis] * bytes;
   }
-  prologue.by_pitch = Divider(job.cast.x.pitch);
+  prologue.by_pitch = FastDivmod(job.cast.x.pitch);
   memcpy(prologue.scalars, sources.scalars, sizeof sources.scalars);
   prologue.band_sums = job.band_sums;
   return prologue;
 }
 
-StagedMatrices staged_inputs(const bq_fused_job &job, const bq_schedule &schedule) {
-  StagedMatrices staged{};
+TmaInputs tma_inputs_of(const bq_fused_job &job, const bq_resolved_plan &resolved) {
+  TmaInputs tma_inputs{};
   for (int input = 0; input < job.sources.input_count; input++) {
-    if (schedule.access[input] != BQ_ACCESS_STAGED) continue;
+    if (resolved.access[input] != BQ_ACCESS_TMA) continue;
     const bq_input &given = job.sources.inputs[input];
-    bq_matrix &matrix = staged.list[staged.count++] = job.cast.x;
+    bq_matrix &matrix = tma_inputs.list[tma_inputs.count++] = job.cast.x;
     matrix.data = const_cast<void *>(given.data);
     matrix.pitch = given.strides[0] * bq_dtype_bytes(given.dtype);
   }
-  return staged;
+  return tma_inputs;
 }
 
 class FusedCall {
  public:
-  FusedCall(const bq_context &context, const bq_fused_job &job, const bq_schedule &schedule)
+  FusedCall(const bq_context &context, const bq_fused_job &job, const bq_resolved_plan &resolved)
       : context_(context),
-        plan_(schedule.plan),
+        plan_(resolved.plan),
         cast_(job.cast),
         prologue_(prologue_of(job)),
-        staged_(staged_inputs(job, schedule)),
+        tma_inputs_(tma_inputs_of(job, resolved)),
         has_dbias_(job.dbias) {
     cast_.options.plan = &plan_;
   }
 
   bq_status measure(void *kernel, float *const (&targets)[2]) const {
-    if (bq_measures_through_tiles(&cast_)) return through_tiles(kernel, targets);
-    const Fused<MeasureArguments> arguments = {
-        measure_arguments(cast_.x, cast_.options, targets[0], targets[1]), prologue_};
-    const dim3 grid = measure_grid(context_, arguments.base, (plan_.chunks_per_thread + 1) / 2);
-    return launch(taking(arguments, kernel), context_, grid, RowTuning::kThreads, arguments);
+    if (bq_amax_needs_tiles(&cast_)) return through_tiles(kernel, targets);
+    const Fused<AmaxArguments> arguments = {
+        amax_arguments(cast_.x, cast_.options, targets[0], targets[1]), prologue_};
+    const dim3 grid = amax_grid(context_, arguments.base, (plan_.chunks_per_thread + 1) / 2);
+    return launch(taking(arguments, kernel), context_, grid, BQ_ROW_THREADS, arguments);
   }
 
   bq_status quantize(void *kernel) const {
@@ -114,22 +114,22 @@ class FusedCall {
     Fused<TileArguments> arguments = {TileArguments(cast_), prologue_};
     if (targets) memcpy(arguments.base.amax_targets, targets, sizeof arguments.base.amax_targets);
     // If nothing is loaded ahead, one stage is enough, and dbias relies on that.
-    const TileBudget budget = {staged_.count ? TileTuning::kStages : 1, fused_blocks(cast_.x.dtype),
-                               has_dbias_ ? kPartialSumBytes : 0};
-    plan_tiles(card(context_.device), TileMode::kPersistentTma, !targets, staged_, arguments.base,
-               budget);
-    const TilePlan &plan = arguments.base.plan;
-    if (staged_.count && !plan.tma_loads)
+    const TileBudget budget = {tma_inputs_.count ? BQ_TILE_STAGES : 1,
+                               tile_ctas_per_sm(cast_.x.dtype), has_dbias_ ? kPartialSumBytes : 0};
+    configure_tiles(card(context_.device), TileMode::kPersistentTma, !targets, tma_inputs_,
+                    arguments.base, budget);
+    const TileConfig &plan = arguments.base.plan;
+    if (tma_inputs_.count && !plan.tma_loads)
       return bq_fail(BQ_DEVICE_ERROR, "CUDA refused the tensor map of an input");
-    return launch(taking(arguments, kernel), context_, strided_grid(plan.blocks),
-                  TileTuning::kThreads, arguments, plan.shared_bytes, plan.starts_early);
+    return launch(taking(arguments, kernel), context_, strided_grid(plan.blocks), BQ_TILE_THREADS,
+                  arguments, plan.shared_bytes, plan.use_pdl);
   }
 
   const bq_context &context_;
   const bq_plan &plan_;
-  bq_job cast_;
+  bq_cast_job cast_;
   const PrologueArguments prologue_;
-  const StagedMatrices staged_;
+  const TmaInputs tma_inputs_;
   const bool has_dbias_;
 };
 
@@ -137,21 +137,21 @@ class FusedCall {
 
 bq_status quantize_fused(const bq_context &context, const bq_fused_job &job,
                          const bq_plan *wanted) {
-  const bq_card described = description_of(context.device);
-  bq_schedule schedule;
-  BQ_TRY(bq_schedule_fused(&described, &job, wanted, &schedule));
+  const bq_card described = describe_card(context.device);
+  bq_resolved_plan resolved;
+  BQ_TRY(bq_plan_quantize_fused(&described, &job, wanted, &resolved));
   // Both are loaded first, so that nothing has been written if either fails.
   void *kernels[2] = {};
-  for (int measures = 0; measures < 2; measures++) {
+  for (int is_amax_pass = 0; is_amax_pass < 2; is_amax_pass++) {
     bq_variant variant;
-    if (bq_quantize_variant(&job, &schedule, measures, &variant))
-      BQ_TRY(load_kernel(context.device, variant, &kernels[measures]));
+    if (bq_quantize_variant(&job, &resolved, is_amax_pass, &variant))
+      BQ_TRY(load_kernel(context.device, variant, &kernels[is_amax_pass]));
   }
   if (job.prepares) return BQ_OK;
 
-  const FusedCall call(context, job, schedule);
+  const FusedCall call(context, job, resolved);
   float *targets[2];
-  BQ_TRY(set_up(context, job.cast, targets));
+  BQ_TRY(set_up_cast(context, job.cast, targets));
   if (kernels[1]) BQ_TRY(call.measure(kernels[1], targets));
   BQ_TRY(call.quantize(kernels[0]));
   if (!job.dbias) return BQ_OK;

@@ -13,16 +13,16 @@ namespace bq {
 // Strips run along axis 0. For the tile kernel, axis 1 is the output's last.
 struct TransposeArguments {
   int axes;
-  int64_t cols, rows;            // the sizes of axes 0 and 1
-  Divider by_size[BQ_MAX_AXES];  // the gather kernel counts axis 0 in chunks
+  int64_t cols, rows;               // the sizes of axes 0 and 1
+  FastDivmod by_size[BQ_MAX_AXES];  // the gather kernel counts axis 0 in chunks
   int64_t strides[BQ_MAX_INPUTS][BQ_MAX_AXES], output_strides[BQ_MAX_AXES];
-  InputSpan spans[BQ_MAX_INPUTS];
+  InputRange ranges[BQ_MAX_INPUTS];
   float scalars[BQ_MAX_SCALARS];
   char *output;
   int64_t items;  // tiles or chunks
 
   // Tiles are visited down a band, then across it.
-  Divider by_tiles, by_tiles_in_band, by_band, by_last_band;
+  FastDivmod by_tiles, by_tiles_in_band, by_band, by_last_band;
   int64_t whole_bands;
   int band;
   int down_shift, across_shift;  // a tile's squares
@@ -37,7 +37,7 @@ struct Origins {
 
   BQ_DEVICE explicit Origins(const TransposeArguments &arguments) : output(arguments.output) {
 #pragma unroll
-    for (int i = 0; i < Expression::kInputs; i++) inputs[i] = arguments.spans[i].begin;
+    for (int i = 0; i < Expression::kInputs; i++) inputs[i] = arguments.ranges[i].begin;
   }
 
   BQ_DEVICE void advance(const TransposeArguments &arguments, int axis, int64_t steps) {
@@ -53,14 +53,14 @@ BQ_DEVICE void gather(const TransposeArguments &arguments) {
   constexpr int kCount = 16 / Expression::kElementBytes, kChunks = BQ_CHUNKS_IN_FLIGHT;
   for (int64_t first = int64_t{blockIdx.x} * kChunks * blockDim.x; first < arguments.items;
        first += int64_t{gridDim.x} * kChunks * blockDim.x) {
-    Strip<Expression, kCount> strips[kChunks];
+    InputLoader<Expression, kCount> loaders[kChunks];
     char *targets[kChunks];
     int counts[kChunks];
 #pragma unroll
     for (int i = 0; i < kChunks; i++) {
       const int64_t item = first + i * blockDim.x + threadIdx.x;
       Origins<Expression> at(arguments);
-      Divider::Result index = arguments.by_size[0](item);
+      FastDivmod::Result index = arguments.by_size[0](item);
       counts[i] =
           item < arguments.items ? bq_min(arguments.cols - index.remainder * kCount, kCount) : 0;
       at.advance(arguments, 0, index.remainder * kCount);
@@ -70,14 +70,14 @@ BQ_DEVICE void gather(const TransposeArguments &arguments) {
         at.advance(arguments, axis, index.remainder);
       }
       each_input<Expression>([&](auto input) {
-        strips[i].load(input, arguments.spans[input.value], at.inputs[input.value], counts[i]);
+        loaders[i].load(input, arguments.ranges[input.value], at.inputs[input.value], counts[i]);
       });
       targets[i] = at.output;
     }
 #pragma unroll
     for (int i = 0; i < kChunks; i++) {
       uint32_t words[4];
-      strips[i].results(arguments.scalars, words);
+      loaders[i].results(arguments.scalars, words);
       store_chunk<Expression::kElementBytes>(targets[i], words, counts[i]);
     }
   }
@@ -109,14 +109,14 @@ class TransposedTile {
   static constexpr int kSide = 8 * kCount, kSquareBytes = kSide * 128;
 
  public:
-  static constexpr int kStaged = staged_before<Expression>(Expression::kInputs);
+  static constexpr int kTmaInputs = tma_inputs_before<Expression>(Expression::kInputs);
 
   BQ_DEVICE TransposedTile(const TransposeArguments &arguments, int64_t item)
       : arguments_(arguments),
         at_(arguments),
         down_(arguments.down_shift),
         across_(arguments.across_shift) {
-    Divider::Result outer = arguments.by_tiles(item);
+    FastDivmod::Result outer = arguments.by_tiles(item);
     const auto [band, within] = arguments.by_tiles_in_band(outer.remainder);
     const auto [across, down] =
         (band < arguments.whole_bands ? arguments.by_band : arguments.by_last_band)(within);
@@ -137,20 +137,22 @@ class TransposedTile {
   }
 
 #ifdef BQ_HAS_TMA
-  // For one thread. Each staged input has a tile of its own, and the first becomes the result's.
-  BQ_DEVICE void load_with_tma(uint64_t *filled) const {
+  // For one thread. Each tma_inputs input has a tile of its own, and the first becomes the
+  // result's.
+  BQ_DEVICE void load_with_tma(uint64_t *full) const {
     const int boxes = (cols_ + kSide - 1) / kSide;
-    ptx::barrier_await_bytes(filled, kStaged * boxes * kSquareBytes << down_);
+    ptx::mbarrier_expect_tx(full, kTmaInputs * boxes * kSquareBytes << down_);
     each_input<Expression>([&](auto input) {
       constexpr int kInput = decltype(input)::value;
-      if (Expression::access(kInput) != BQ_ACCESS_STAGED) return;
+      if (Expression::access(kInput) != BQ_ACCESS_TMA) return;
 #pragma unroll 1
       for (int box = 0; box < boxes; box++) {
-        ptx::tma_load(square(0, box) + staged_offset<kInput>(), &arguments_.input_maps[kInput],
-                      corner_[0] + box * kSide, corner_[1], corner_ + 2, filled);
+        ptx::cp_async_bulk_tensor_load(square(0, box) + tma_tile_offset<kInput>(),
+                                       &arguments_.input_maps[kInput], corner_[0] + box * kSide,
+                                       corner_[1], corner_ + 2, full);
       }
     });
-    ptx::barrier_arrive(filled);
+    ptx::mbarrier_arrive(full);
   }
 
   // For one thread.
@@ -159,44 +161,46 @@ class TransposedTile {
     for (int across = 0; across * kSide < cols_; across++) {
 #pragma unroll 1
       for (int down = 0; down * kSide < rows_; down++) {
-        ptx::tma_store(&arguments_.output_map, corner_[1] + down * kSide,
-                       corner_[0] + across * kSide, corner_ + 2, square(down, across));
+        ptx::cp_async_bulk_tensor_store(&arguments_.output_map, corner_[1] + down * kSide,
+                                        corner_[0] + across * kSide, corner_ + 2,
+                                        square(down, across));
       }
     }
-    ptx::tma_wait_for_stores();
+    ptx::cp_async_bulk_commit_and_wait_read();
   }
 #endif
 
   BQ_DEVICE void evaluate() const {
-    constexpr int kAtOnce = kStaged == Expression::kInputs ? 1 : BQ_CHUNKS_IN_FLIGHT;
+    constexpr int kAtOnce = kTmaInputs == Expression::kInputs ? 1 : BQ_CHUNKS_IN_FLIGHT;
     const int chunk = threadIdx.x & ((8 << across_) - 1), step = blockDim.x >> (3 + across_);
     const int count = min(cols_ - chunk * kCount, kCount);
     const auto address = [&](int row) {
-      return swizzled(square(0, chunk / 8) + row * 128 + chunk % 8 * 16, 128);
+      return swizzle(square(0, chunk / 8) + row * 128 + chunk % 8 * 16, 128);
     };
     Origins<Expression> at = at_;
     at.advance(arguments_, 0, chunk * kCount),
         at.advance(arguments_, 1, threadIdx.x >> (3 + across_));
 #pragma unroll 1
     for (int first = threadIdx.x >> (3 + across_); first < rows_; first += kAtOnce * step) {
-      Strip<Expression, kCount> strips[kAtOnce];
+      InputLoader<Expression, kCount> loaders[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; i++, at.advance(arguments_, 1, step)) {
         const bool exists = first + i * step < rows_;
         each_input<Expression>([&](auto input) {
           constexpr int kInput = decltype(input)::value;
-          if constexpr (Expression::access(kInput) == BQ_ACCESS_STAGED) {
-            strips[i].load_staged(
-                input, address(exists ? first + i * step : first) + staged_offset<kInput>());
+          if constexpr (Expression::access(kInput) == BQ_ACCESS_TMA) {
+            loaders[i].load_shared(
+                input, address(exists ? first + i * step : first) + tma_tile_offset<kInput>());
           } else {
-            strips[i].load(input, arguments_.spans[kInput], at.inputs[kInput], exists ? count : 0);
+            loaders[i].load(input, arguments_.ranges[kInput], at.inputs[kInput],
+                            exists ? count : 0);
           }
         });
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; i++) {
         uint32_t words[4];
-        strips[i].results(arguments_.scalars, words);
+        loaders[i].results(arguments_.scalars, words);
         if (first + i * step < rows_)
           ptx::shared<uint4>(address(first + i * step)) = {words[0], words[1], words[2], words[3]};
       }
@@ -229,7 +233,7 @@ class TransposedTile {
     const int bytes = rows_ * kBytes, byte = (threadIdx.x & ((8 << down_) - 1)) * 16;
     const int64_t pitch = arguments_.output_strides[0];
     const auto address = [&](uint32_t line, uint32_t at) {
-      return swizzled(square(at / 128, line / kSide) + line % kSide * 128 + at % 128, 128);
+      return swizzle(square(at / 128, line / kSide) + line % kSide * 128 + at % 128, 128);
     };
     const auto head_of = [&](const char *line) {
       return kAligned ? 0 : min(int(-reinterpret_cast<uintptr_t>(line) % 16), bytes);
@@ -279,8 +283,9 @@ class TransposedTile {
   }
 
   template <int kInput>
-  BQ_DEVICE uint32_t staged_offset() const {
-    return Constant<staged_before<Expression>(kInput)>::value * kSquareBytes << (down_ + across_);
+  BQ_DEVICE uint32_t tma_tile_offset() const {
+    return Constant<tma_inputs_before<Expression>(kInput)>::value * kSquareBytes
+           << (down_ + across_);
   }
 
   const TransposeArguments &arguments_;
@@ -298,25 +303,25 @@ BQ_DEVICE void transpose_tile(const TransposeArguments &arguments) {
   if (item >= arguments.items) return;
   const Tile tile(arguments, item);
 #ifdef BQ_HAS_TMA
-  if constexpr (Tile::kStaged > 0) {
-    __shared__ uint64_t filled;
+  if constexpr (Tile::kTmaInputs > 0) {
+    __shared__ uint64_t full;
     if (threadIdx.x == 0) {
-      ptx::barrier_init(&filled, 1);
-      ptx::fence_for_tma();
-      tile.load_with_tma(&filled);
+      ptx::mbarrier_init(&full, 1);
+      ptx::fence_proxy_async();
+      tile.load_with_tma(&full);
     }
     __syncthreads();
-    ptx::barrier_wait(&filled, 0);
+    ptx::mbarrier_wait(&full, 0);
   }
 #endif
-  if constexpr (!Expression::kIsCopy || Tile::kStaged == 0) {
+  if constexpr (!Expression::kIsCopy || Tile::kTmaInputs == 0) {
     tile.evaluate();
     __syncthreads();
   }
   tile.transpose_squares();
 #ifdef BQ_HAS_TMA
   if (arguments.tma_store) {
-    ptx::fence_for_tma();
+    ptx::fence_proxy_async();
     __syncthreads();
     if (threadIdx.x == 0) tile.store_with_tma();
     return;

@@ -6,49 +6,50 @@
 #include "gpu/jit/disk_cache.h"
 
 static void describe(int32_t traversal, int32_t dtype, const bq_sources *sources,
-                     const bq_program *program, const bq_schedule *schedule, bq_variant *variant) {
+                     const bq_program *program, const bq_resolved_plan *resolved,
+                     bq_variant *variant) {
   memset(variant, 0, offsetof(bq_variant, program));
   variant->traversal = traversal;
-  variant->plan = schedule->plan;
+  variant->plan = resolved->plan;
   variant->dtype = dtype;
   variant->input_count = bq_max(sources->input_count, 1);
   for (int input = 0; input < variant->input_count; input++) {
     variant->dtypes[input] = sources->inputs[input].dtype;
-    variant->access[input] = schedule->access[input];
+    variant->access[input] = resolved->access[input];
   }
   variant->program.length = program->length;
   memcpy(variant->program.instructions, program->instructions,
          program->length * sizeof(bq_instruction));
 }
 
-void bq_transpose_variant(const bq_transpose_job *job, const bq_schedule *schedule,
+void bq_transpose_variant(const bq_transpose_job *job, const bq_resolved_plan *resolved,
                           bq_variant *variant) {
-  const bool tiled = schedule->plan.kernel == BQ_PLAN_TILES;
+  const bool tiled = resolved->plan.kernel == BQ_PLAN_TILES;
   describe(tiled ? BQ_TRANSPOSE_TILES : BQ_TRANSPOSE_GATHER, job->dtype, &job->sources,
-           job->program, schedule, variant);
+           job->program, resolved, variant);
 }
 
-static int32_t uses_of(const bq_job *job) {
+static int32_t uses_of(const bq_cast_job *job) {
   int32_t uses = job->grouped ? BQ_USE_GROUPS | BQ_USE_UNALIGNED_CODES : 0;
-  for (int side = 0; side < job->side_count; side++) {
-    if (job->sides[side].hadamard) uses |= BQ_USE_HADAMARD;
-    if (job->sides[side].direction == BQ_COL) uses |= BQ_USE_COL;
-    if (!bq_has_aligned_codes(job, side)) uses |= BQ_USE_UNALIGNED_CODES;
+  for (int output = 0; output < job->quantized_count; output++) {
+    if (job->quantized[output].hadamard) uses |= BQ_USE_HADAMARD;
+    if (job->quantized[output].direction == BQ_COL) uses |= BQ_USE_COL;
+    if (!bq_has_aligned_codes(job, output)) uses |= BQ_USE_UNALIGNED_CODES;
   }
   return uses;
 }
 
-bool bq_quantize_variant(const bq_fused_job *job, const bq_schedule *schedule, bool measures,
-                         bq_variant *variant) {
-  const bq_job *cast = &job->cast;
+bool bq_quantize_variant(const bq_fused_job *job, const bq_resolved_plan *resolved,
+                         bool is_amax_pass, bq_variant *variant) {
+  const bq_cast_job *cast = &job->cast;
   const bq_sources *sources = &job->sources;
-  if (measures && !bq_measures(cast, 0) && !bq_measures(cast, 1)) return false;
-  int32_t traversal = schedule->plan.kernel == BQ_PLAN_TILES ? BQ_QUANTIZE_TILES : BQ_QUANTIZE_ROWS;
-  if (measures) traversal = bq_measures_through_tiles(cast) ? BQ_MEASURE_TILES : BQ_MEASURE_ROWS;
-  describe(traversal, cast->x.dtype, sources, job->program, schedule, variant);
+  if (is_amax_pass && !bq_needs_amax(cast, 0) && !bq_needs_amax(cast, 1)) return false;
+  int32_t traversal = resolved->plan.kernel == BQ_PLAN_TILES ? BQ_QUANTIZE_TILES : BQ_QUANTIZE_ROWS;
+  if (is_amax_pass) traversal = bq_amax_needs_tiles(cast) ? BQ_AMAX_TILES : BQ_AMAX_ROWS;
+  describe(traversal, cast->x.dtype, sources, job->program, resolved, variant);
   variant->uses = uses_of(cast);
   variant->rank = sources->rank;
-  variant->whole_runs = schedule->whole_runs;
+  variant->whole_runs = resolved->whole_runs;
   const bool packed = cast->grouped && cast->groups.arrangement == BQ_PACKED;
   for (int input = 0; input < sources->input_count && !packed; input++) {
     int64_t strides = 0;
@@ -56,10 +57,10 @@ bool bq_quantize_variant(const bq_fused_job *job, const bq_schedule *schedule, b
       strides |= sources->inputs[input].strides[axis];
     variant->same_rows |= !strides << input;
   }
-  for (int input = 0; input < sources->input_count && traversal == BQ_MEASURE_ROWS; input++) {
-    if (variant->access[input] == BQ_ACCESS_STAGED) variant->access[input] = BQ_ACCESS_ALIGNED;
+  for (int input = 0; input < sources->input_count && traversal == BQ_AMAX_ROWS; input++) {
+    if (variant->access[input] == BQ_ACCESS_TMA) variant->access[input] = BQ_ACCESS_ALIGNED;
   }
-  if (measures) return true;
+  if (is_amax_pass) return true;
   variant->recipe = cast->recipe;
   variant->stochastic = cast->options.rounding == BQ_STOCHASTIC;
   variant->writes_result = cast->x.data != NULL;
@@ -110,7 +111,7 @@ static void append_program(text *source, const bq_program *program) {
 }
 
 // The source defines macros, and entry.cuh makes a kernel of them.
-bq_status bq_code_of_variant(const bq_variant *variant, int32_t capability, bq_bytes *code) {
+bq_status bq_compile_variant(const bq_variant *variant, int32_t capability, bq_bytes *code) {
   text source;
   source.length = 0;
 #define DEFINE(name, field) append(&source, "#define " name " %d\n", variant->field)
@@ -118,7 +119,7 @@ bq_status bq_code_of_variant(const bq_variant *variant, int32_t capability, bq_b
   DEFINE("BQ_DTYPE", dtype);
   DEFINE("BQ_INPUT_COUNT", input_count);
   DEFINE("BQ_IS_STOCHASTIC", stochastic);
-  DEFINE("BQ_PINNED_USES", uses);
+  DEFINE("BQ_JIT_USES", uses);
   DEFINE("BQ_RANK", rank);
   DEFINE("BQ_SAME_ROWS", same_rows);
   DEFINE("BQ_WHOLE_RUNS", whole_runs);
@@ -128,8 +129,8 @@ bq_status bq_code_of_variant(const bq_variant *variant, int32_t capability, bq_b
   define_list(&source, "BQ_PLAN", &variant->plan, sizeof variant->plan);
   define_list(&source, "BQ_DTYPES", variant->dtypes, sizeof variant->dtypes);
   define_list(&source, "BQ_ACCESSES", variant->access, sizeof variant->access);
-  define_list(&source, "BQ_PINNED_RECIPE", &variant->recipe, sizeof variant->recipe);
+  define_list(&source, "BQ_JIT_RECIPE", &variant->recipe, sizeof variant->recipe);
   append_program(&source, &variant->program);
   append(&source, "#include \"gpu/fusion/jit_entry.cuh\"\n");
-  return bq_obtain_code(source.characters, capability, code);
+  return bq_cached_compile(source.characters, capability, code);
 }

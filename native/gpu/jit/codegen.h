@@ -29,13 +29,13 @@ BQ_INLINE size_t bq_variant_bytes(const bq_variant *variant) {
   return sizeof *variant - (BQ_MAX_INSTRUCTIONS - variant->program.length) * sizeof(bq_instruction);
 }
 
-BQ_EXTERN void bq_transpose_variant(const bq_transpose_job *job, const bq_schedule *schedule,
+BQ_EXTERN void bq_transpose_variant(const bq_transpose_job *job, const bq_resolved_plan *resolved,
                                     bq_variant *variant);
 
 // The kernel that quantizes, or that of the amax pass. False if the job has no such pass.
-BQ_EXTERN bool bq_quantize_variant(const bq_fused_job *job, const bq_schedule *schedule,
-                                   bool measures, bq_variant *variant);
+BQ_EXTERN bool bq_quantize_variant(const bq_fused_job *job, const bq_resolved_plan *resolved,
+                                   bool is_amax_pass, bq_variant *variant);
 
 // Machine code with one kernel, named "fused".
-BQ_EXTERN bq_status bq_code_of_variant(const bq_variant *variant, int32_t capability,
+BQ_EXTERN bq_status bq_compile_variant(const bq_variant *variant, int32_t capability,
                                        bq_bytes *code);

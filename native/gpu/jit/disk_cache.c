@@ -103,7 +103,7 @@ static void write_entry(char *path, entry_header header, const char *source, bq_
   if (close(file) || !written || rename(draft, path)) unlink(draft);
 }
 
-bq_status bq_obtain_code(const char *source, int32_t capability, bq_bytes *code) {
+bq_status bq_cached_compile(const char *source, int32_t capability, bq_bytes *code) {
   const entry_header header = header_for(source, capability);
   char path[PATH_MAX];
   const bool is_cached = locate(&header, source, path);

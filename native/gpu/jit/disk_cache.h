@@ -4,4 +4,4 @@
 #include "gpu/jit/nvrtc.h"
 
 // The machine code of a generated source, from the disk cache or else from NVRTC.
-BQ_EXTERN bq_status bq_obtain_code(const char *source, int32_t capability, bq_bytes *code);
+BQ_EXTERN bq_status bq_cached_compile(const char *source, int32_t capability, bq_bytes *code);

@@ -11,14 +11,14 @@ namespace {
 #if CUDART_VERSION >= 12080
 bq_status load(int device, const bq_variant &variant, void **kernel) {
   bq_bytes code;
-  BQ_TRY(bq_code_of_variant(&variant, card(device).capability, &code));
+  BQ_TRY(bq_compile_variant(&variant, card(device).capability, &code));
   cudaLibrary_t library;
   cudaKernel_t found = nullptr;
   cudaFuncAttributes needs = {};
   cudaError_t error =
       cudaLibraryLoadData(&library, code.data, nullptr, nullptr, 0, nullptr, nullptr, 0);
   free(code.data);
-  BQ_TRY(checked(error, "loading a fused kernel"));
+  BQ_TRY(check_cuda(error, "loading a fused kernel"));
   error = cudaLibraryGetKernel(&found, library, "fused");
   if (!error) error = cudaFuncGetAttributes(&needs, found);
   const int most = card(device).shared_per_block - needs.sharedSizeBytes;
@@ -26,7 +26,7 @@ bq_status load(int device, const bq_variant &variant, void **kernel) {
     error = cudaFuncSetAttribute(found, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
   if (error) cudaLibraryUnload(library);
   *kernel = found;
-  return checked(error, "loading a fused kernel");
+  return check_cuda(error, "loading a fused kernel");
 }
 #else
 bq_status load(int, const bq_variant &, void **) {

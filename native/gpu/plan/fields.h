@@ -3,12 +3,12 @@
 
 #include "gpu/plan/plan.h"
 
-enum { CHUNK = 16, MOST_BOX_ROWS = 256 };
+enum { CHUNK = 16, BQ_MAX_BOX_ROWS = 256 };
 
-static inline bq_status read_plan(const bq_plan *wanted, bq_schedule *schedule) {
-  *schedule = (bq_schedule){.plan.size = sizeof(bq_plan), .access = {BQ_ACCESS_NONE}};
+static inline bq_status read_plan(const bq_plan *wanted, bq_resolved_plan *resolved) {
+  *resolved = (bq_resolved_plan){.plan.size = sizeof(bq_plan), .access = {BQ_ACCESS_NONE}};
   if (!wanted) return BQ_OK;
-  bq_plan *plan = &schedule->plan;
+  bq_plan *plan = &resolved->plan;
   BQ_TRY(bq_read_struct("plan", wanted, plan, sizeof *plan, BQ_SIZE_THROUGH(bq_plan, tma_store)));
   plan->size = sizeof *plan;
   BQ_TRY(bq_require_range("plan.kernel", plan->kernel, 0, BQ_PLAN_GATHER));
@@ -17,8 +17,8 @@ static inline bq_status read_plan(const bq_plan *wanted, bq_schedule *schedule) 
 }
 
 // A field that is still open takes `chosen`. A given one must be a power of two in the range.
-static inline bq_status settle(const char *name, int32_t *field, int32_t chosen, int32_t least,
-                               int32_t most) {
+static inline bq_status resolve_field(const char *name, int32_t *field, int32_t chosen,
+                                      int32_t least, int32_t most) {
   if (!*field) return *field = chosen, BQ_OK;
   BQ_REQUIRE(least != most || *field == least, "plan.%s is %d; for this call expected %d", name,
              *field, least);
@@ -28,33 +28,33 @@ static inline bq_status settle(const char *name, int32_t *field, int32_t chosen,
   return BQ_OK;
 }
 
-static inline bq_status fix(const char *name, int32_t *field, int32_t value) {
+static inline bq_status require_field(const char *name, int32_t *field, int32_t value) {
   BQ_REQUIRE(value || !*field, "plan.%s is %d, but this call's kernel has no such setting", name,
              *field);
-  return settle(name, field, value, value, value);
+  return resolve_field(name, field, value, value, value);
 }
 
-static inline bq_status fix_tile(bq_plan *plan, int32_t size) {
-  BQ_TRY(fix("tile_rows", &plan->tile_rows, size));
-  return fix("tile_cols", &plan->tile_cols, size);
+static inline bq_status require_tile(bq_plan *plan, int32_t size) {
+  BQ_TRY(require_field("tile_rows", &plan->tile_rows, size));
+  return require_field("tile_cols", &plan->tile_cols, size);
 }
 
-// `obstacle` says why TMA cannot be used, or is null.
-static inline bq_status settle_tma(const char *name, int32_t *field, bool helps,
-                                   const bq_card *card, const char *obstacle) {
-  if (!card->has_tma) obstacle = "the card, or the library's code for it, has no TMA";
-  BQ_REQUIRE(*field != BQ_SWITCH_ON || !obstacle, "plan.%s is on, but %s", name, obstacle);
-  if (!*field) *field = helps && !obstacle ? BQ_SWITCH_ON : BQ_SWITCH_OFF;
+// `reason` says why TMA cannot be used, or is null.
+static inline bq_status resolve_tma(const char *name, int32_t *field, bool helps,
+                                    const bq_card *card, const char *reason) {
+  if (!card->has_tma) reason = "the card, or the library's code for it, has no TMA";
+  BQ_REQUIRE(*field != BQ_SWITCH_ON || !reason, "plan.%s is on, but %s", name, reason);
+  if (!*field) *field = helps && !reason ? BQ_SWITCH_ON : BQ_SWITCH_OFF;
   return BQ_OK;
 }
 
-static inline bq_status do_without_tiles(const bq_card *card, bq_plan *plan) {
-  BQ_TRY(fix_tile(plan, 0));
-  BQ_TRY(settle_tma("tma_load", &plan->tma_load, false, card, "only the tile kernel uses TMA"));
-  return settle_tma("tma_store", &plan->tma_store, false, card, "only the tile kernel uses TMA");
+static inline bq_status clear_tile_fields(const bq_card *card, bq_plan *plan) {
+  BQ_TRY(require_tile(plan, 0));
+  BQ_TRY(resolve_tma("tma_load", &plan->tma_load, false, card, "only the tile kernel uses TMA"));
+  return resolve_tma("tma_store", &plan->tma_store, false, card, "only the tile kernel uses TMA");
 }
 
-static inline bq_status settle_vector(bq_plan *plan, int32_t element_bytes) {
+static inline bq_status resolve_vector_bytes(bq_plan *plan, int32_t element_bytes) {
   if (!plan->vector_bytes) plan->vector_bytes = CHUNK;
   BQ_REQUIRE(plan->vector_bytes == CHUNK || plan->vector_bytes == element_bytes,
              "plan.vector_bytes is %d; expected 16, or the element's %d", plan->vector_bytes,
@@ -67,7 +67,7 @@ static inline bool is_aligned(const void *address, int64_t pitch) {
 }
 
 static inline bool fits_tma(int64_t size, int64_t pitch) {
-  return size > 0 && size <= INT32_MAX - MOST_BOX_ROWS && pitch < INT64_C(1) << 40;
+  return size > 0 && size <= INT32_MAX - BQ_MAX_BOX_ROWS && pitch < INT64_C(1) << 40;
 }
 
 // Whether every line of an input along this axis starts at a multiple of 16 bytes.
@@ -84,7 +84,7 @@ static inline bool has_aligned_lines(const bq_sources *sources, int input, int32
 static inline bq_access access_of(const bq_sources *sources, int input, int32_t bytes, int along,
                                   bool whole, const bq_plan *plan) {
   const int64_t stride = sources->inputs[input].strides[along];
-  if (stride == 0) return BQ_ACCESS_REPEATED;
+  if (stride == 0) return BQ_ACCESS_BROADCAST;
   if (stride > 1 || plan->vector_bytes != CHUNK) return BQ_ACCESS_STRIDED;
   return whole && has_aligned_lines(sources, input, bytes, along) ? BQ_ACCESS_ALIGNED
                                                                   : BQ_ACCESS_SHIFTED;

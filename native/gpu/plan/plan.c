@@ -16,36 +16,37 @@ static bq_status read_card(const bq_card *given, bq_card *card) {
 
 static bq_status compile(const bq_card *card, const bq_variant *variant) {
   bq_bytes code;
-  BQ_TRY(bq_code_of_variant(variant, card->capability, &code));
+  BQ_TRY(bq_compile_variant(variant, card->capability, &code));
   free(code.data);
   return BQ_OK;
 }
 
 bq_status bq_plan_call(const bq_context *context, const char *op, const void *pointer) {
   bq_card card;
-  bq_schedule schedule;
+  bq_resolved_plan resolved;
   bq_variant variant;
   BQ_TRY(read_card(context->card, &card));
   if (!strcmp(op, "quantize")) {
-    const bq_job *job = pointer;
-    BQ_TRY(bq_schedule_quantize(&card, job, job->options.plan, &schedule));
+    const bq_cast_job *job = pointer;
+    BQ_TRY(bq_plan_quantize(&card, job, job->options.plan, &resolved));
   } else if (!strcmp(op, "quantize_fused")) {
     const bq_fused_job *job = pointer;
-    BQ_TRY(bq_schedule_fused(&card, job, job->plan, &schedule));
-    for (int measures = 0; job->prepares && measures < 2; measures++) {
-      if (bq_quantize_variant(job, &schedule, measures, &variant)) BQ_TRY(compile(&card, &variant));
+    BQ_TRY(bq_plan_quantize_fused(&card, job, job->plan, &resolved));
+    for (int is_amax_pass = 0; job->prepares && is_amax_pass < 2; is_amax_pass++) {
+      if (bq_quantize_variant(job, &resolved, is_amax_pass, &variant))
+        BQ_TRY(compile(&card, &variant));
     }
   } else if (!strcmp(op, "transpose") || !strcmp(op, "transpose_fused")) {
     const bq_transpose_job *job = pointer;
-    BQ_TRY(bq_schedule_transpose(&card, job, job->plan, &schedule));
+    BQ_TRY(bq_plan_transpose(&card, job, job->plan, &resolved));
     if (job->prepares) {
-      bq_transpose_variant(job, &schedule, &variant);
+      bq_transpose_variant(job, &resolved, &variant);
       BQ_TRY(compile(&card, &variant));
     }
   } else {
     return BQ_OK;
   }
   if (!context->planned) return BQ_OK;
-  return bq_write_struct("context->planned", context->planned, &schedule.plan, sizeof schedule.plan,
+  return bq_write_struct("context->planned", context->planned, &resolved.plan, sizeof resolved.plan,
                          BQ_SIZE_THROUGH(bq_plan, tma_store));
 }

@@ -3,8 +3,8 @@
 
 // Chosen by measurement on an H100.
 enum {
-  FUSED_CHUNKS = 4,
-  FUSED_REGISTERS = 32,  // that loads in flight may fill
+  BQ_FUSED_CHUNKS = 4,
+  BQ_FUSED_LOAD_REGISTERS = 32,  // that loads in flight may fill
 };
 
 bool bq_asks_for_tiles(const bq_plan *plan) {
@@ -16,7 +16,7 @@ bool bq_asks_for_tiles(const bq_plan *plan) {
 
 static const char NO_ONE_PITCH[] = "packed members have no one pitch";
 
-static const char *obstacle_to_loading(const bq_job *job) {
+static const char *tma_load_unsupported_reason(const bq_cast_job *job) {
   if (job->grouped && job->groups.arrangement == BQ_PACKED) return NO_ONE_PITCH;
   if (!fits_tma(job->x.rows, job->x.pitch) || !fits_tma(job->x.cols, 0))
     return "x is empty or too large for TMA";
@@ -24,19 +24,20 @@ static const char *obstacle_to_loading(const bq_job *job) {
 }
 
 // Of a pair, TMA stores whichever directions it can.
-static const char *obstacle_to_storing(const bq_job *job) {
+static const char *tma_store_unsupported_reason(const bq_cast_job *job) {
   const int32_t bits = bq_format_of(job->recipe.element).bits;
   if (job->grouped) return "the members of a group have no one pitch";
   if (bits == 6) return "FP6 rows do not fill a TMA box";
   if (!fits_tma(job->x.rows, 0) || !fits_tma(job->x.cols, 0))
     return "x is empty or too large for TMA";
-  if (bq_has_aligned_codes(job, 0) || bq_has_aligned_codes(job, job->side_count - 1)) return NULL;
+  if (bq_has_aligned_codes(job, 0) || bq_has_aligned_codes(job, job->quantized_count - 1))
+    return NULL;
   return "the rows of codes are not at multiples of 16 bytes";
 }
 
-static bq_status schedule_cast(const bq_card *card, const bq_job *job, bool has_dbias,
-                               const char *to_load, bq_plan *plan) {
-  const bool fits_rows = bq_is_plain_rows(job) && !has_dbias;
+static bq_status plan_cast(const bq_card *card, const bq_cast_job *job, bool has_dbias,
+                           const char *load_reason, bq_plan *plan) {
+  const bool fits_rows = bq_fits_row_kernel(job) && !has_dbias;
   if (!plan->kernel)
     plan->kernel = fits_rows && !bq_asks_for_tiles(plan) ? BQ_PLAN_ROWS : BQ_PLAN_TILES;
   BQ_REQUIRE(plan->kernel != BQ_PLAN_GATHER,
@@ -45,27 +46,28 @@ static bq_status schedule_cast(const bq_card *card, const bq_job *job, bool has_
     BQ_REQUIRE(fits_rows,
                "plan.kernel is rows, which takes only the row direction of one matrix, in blocks "
                "that are not square, without dbias; expected tiles");
-    BQ_TRY(fix("threads", &plan->threads, BQ_ROW_THREADS));
-    return do_without_tiles(card, plan);
+    BQ_TRY(require_field("threads", &plan->threads, BQ_ROW_THREADS));
+    return clear_tile_fields(card, plan);
   }
-  BQ_TRY(fix_tile(plan, BQ_TILE_SIZE));
-  BQ_TRY(fix("threads", &plan->threads, BQ_TILE_THREADS));
-  BQ_TRY(settle_tma("tma_load", &plan->tma_load, true, card, to_load));
-  return settle_tma("tma_store", &plan->tma_store, true, card, obstacle_to_storing(job));
+  BQ_TRY(require_tile(plan, BQ_TILE_SIZE));
+  BQ_TRY(require_field("threads", &plan->threads, BQ_TILE_THREADS));
+  BQ_TRY(resolve_tma("tma_load", &plan->tma_load, true, card, load_reason));
+  return resolve_tma("tma_store", &plan->tma_store, true, card, tma_store_unsupported_reason(job));
 }
 
-bq_status bq_schedule_quantize(const bq_card *card, const bq_job *job, const bq_plan *wanted,
-                               bq_schedule *schedule) {
-  bq_plan *plan = &schedule->plan;
-  BQ_TRY(read_plan(wanted, schedule));
-  BQ_TRY(schedule_cast(card, job, false, obstacle_to_loading(job), plan));
-  BQ_TRY(fix("chunks_per_thread", &plan->chunks_per_thread, 0));
+bq_status bq_plan_quantize(const bq_card *card, const bq_cast_job *job, const bq_plan *wanted,
+                           bq_resolved_plan *resolved) {
+  bq_plan *plan = &resolved->plan;
+  BQ_TRY(read_plan(wanted, resolved));
+  BQ_TRY(plan_cast(card, job, false, tma_load_unsupported_reason(job), plan));
+  BQ_TRY(require_field("chunks_per_thread", &plan->chunks_per_thread, 0));
   const bool aligned = is_aligned(job->x.data, job->x.pitch);
-  return fix("vector_bytes", &plan->vector_bytes, aligned ? CHUNK : bq_dtype_bytes(job->x.dtype));
+  return require_field("vector_bytes", &plan->vector_bytes,
+                       aligned ? CHUNK : bq_dtype_bytes(job->x.dtype));
 }
 
 // TMA puts such an input where the tile's result will be, so that a thread replaces what it reads.
-static bool can_stage(const bq_fused_job *job, int input, bq_access access) {
+static bool can_load_with_tma(const bq_fused_job *job, int input, bq_access access) {
   const bq_sources *sources = &job->sources;
   const bq_input *given = &sources->inputs[input];
   const int32_t bytes = bq_dtype_bytes(given->dtype);
@@ -74,36 +76,36 @@ static bool can_stage(const bq_fused_job *job, int input, bq_access access) {
          fits_tma(sources->shape[0], given->strides[0] * bytes) && fits_tma(sources->shape[1], 0);
 }
 
-bq_status bq_schedule_fused(const bq_card *card, const bq_fused_job *job, const bq_plan *wanted,
-                            bq_schedule *schedule) {
-  const bq_job *cast = &job->cast;
+bq_status bq_plan_quantize_fused(const bq_card *card, const bq_fused_job *job,
+                                 const bq_plan *wanted, bq_resolved_plan *resolved) {
+  const bq_cast_job *cast = &job->cast;
   const bq_sources *sources = &job->sources;
   const int32_t result_bytes = bq_dtype_bytes(cast->x.dtype);
-  bq_plan *plan = &schedule->plan;
-  BQ_TRY(read_plan(wanted, schedule));
-  BQ_TRY(settle_vector(plan, result_bytes));
+  bq_plan *plan = &resolved->plan;
+  BQ_TRY(read_plan(wanted, resolved));
+  BQ_TRY(resolve_vector_bytes(plan, result_bytes));
 
   const int64_t width = cast->grouped ? cast->groups.cols : cast->x.cols;
-  schedule->whole_runs = width % BQ_RUN == 0 && !cast->groups.col_sizes;
-  int stageable = 0;
+  resolved->whole_runs = width % BQ_RUN == 0 && !cast->groups.col_sizes;
+  int tma_candidates = 0;
   for (int input = 0; input < sources->input_count; input++) {
-    schedule->access[input] =
+    resolved->access[input] =
         access_of(sources, input, bq_dtype_bytes(sources->inputs[input].dtype), sources->rank - 1,
-                  schedule->whole_runs, plan);
-    stageable += can_stage(job, input, schedule->access[input]);
+                  resolved->whole_runs, plan);
+    tma_candidates += can_load_with_tma(job, input, resolved->access[input]);
   }
   int room =
-      bq_min((card->shared_per_block - BQ_BYTES_BESIDE_STAGE) / BQ_STAGED_BYTES(result_bytes),
-             BQ_MOST_STAGED);
-  const char *to_load = NULL;
-  if (!room) to_load = "the card's shared memory does not hold a tile";
-  if (!stageable) {
-    to_load =
+      bq_min((card->shared_per_block - BQ_BYTES_BESIDE_STAGE) / BQ_INPUT_TILE_BYTES(result_bytes),
+             BQ_MAX_TMA_INPUTS);
+  const char *load_reason = NULL;
+  if (!room) load_reason = "the card's shared memory does not hold a tile";
+  if (!tma_candidates) {
+    load_reason =
         "no input is of the result's size and lies in rows of a multiple of 16 elements, one "
         "pitch apart, whose addresses are multiples of 16";
   }
-  if (cast->grouped && cast->groups.arrangement == BQ_PACKED) to_load = NO_ONE_PITCH;
-  BQ_TRY(schedule_cast(card, cast, job->dbias, to_load, plan));
+  if (cast->grouped && cast->groups.arrangement == BQ_PACKED) load_reason = NO_ONE_PITCH;
+  BQ_TRY(plan_cast(card, cast, job->dbias, load_reason, plan));
   // Only then does the kernel need all of BQ_BYTES_BESIDE_STAGE.
   if (!room && job->dbias && bq_scale_bytes(&cast->recipe) == 4 && cast->recipe.block < 64) {
     return bq_fail(BQ_UNSUPPORTED,
@@ -117,17 +119,17 @@ bq_status bq_schedule_fused(const bq_card *card, const bq_fused_job *job, const 
   bool streams = plan->tma_load == BQ_SWITCH_OFF;  // some matrix comes straight from global memory
   for (int input = 0; input < sources->input_count; input++) {
     const int32_t bytes = bq_dtype_bytes(sources->inputs[input].dtype);
-    const bq_access access = schedule->access[input];
+    const bq_access access = resolved->access[input];
     registers +=
-        access == BQ_ACCESS_REPEATED ? 1 : 2 * bytes + (access == BQ_ACCESS_ALIGNED ? 0 : 5);
-    if (plan->tma_load == BQ_SWITCH_ON && can_stage(job, input, access) && room-- > 0) {
-      schedule->access[input] = BQ_ACCESS_STAGED;
-    } else if (access != BQ_ACCESS_REPEATED && sources->inputs[input].strides[0]) {
+        access == BQ_ACCESS_BROADCAST ? 1 : 2 * bytes + (access == BQ_ACCESS_ALIGNED ? 0 : 5);
+    if (plan->tma_load == BQ_SWITCH_ON && can_load_with_tma(job, input, access) && room-- > 0) {
+      resolved->access[input] = BQ_ACCESS_TMA;
+    } else if (access != BQ_ACCESS_BROADCAST && sources->inputs[input].strides[0]) {
       streams = true;
     }
   }
   const int32_t least = plan->kernel == BQ_PLAN_ROWS ? 2 : 1;
-  int32_t chunks = streams ? FUSED_CHUNKS : 1;
-  while (chunks > least && chunks * registers > FUSED_REGISTERS) chunks /= 2;
-  return settle("chunks_per_thread", &plan->chunks_per_thread, chunks, least, 8);
+  int32_t chunks = streams ? BQ_FUSED_CHUNKS : 1;
+  while (chunks > least && chunks * registers > BQ_FUSED_LOAD_REGISTERS) chunks /= 2;
+  return resolve_field("chunks_per_thread", &plan->chunks_per_thread, chunks, least, 8);
 }

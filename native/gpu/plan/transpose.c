@@ -7,13 +7,13 @@ enum { BARRIER_BYTES = 1024 };
 
 // Chosen by measurement on an H100.
 enum {
-  LEAST_TILED_AXIS = 8,  // in elements: shorter axes are gathered
-  TRANSPOSE_THREADS = 256,
-  TILE_SIDE_BYTES = 256,
+  BQ_MIN_TILED_AXIS = 8,  // in elements: shorter axes are gathered
+  BQ_TRANSPOSE_THREADS = 256,
+  BQ_TRANSPOSE_SIDE_BYTES = 256,
   // Unaligned output rows have ends that are written by element, so their tiles are tall.
-  UNALIGNED_TILE_ROWS = 256,
-  UNALIGNED_TILE_BYTES = 64 << 10,
-  TILES_PER_MULTIPROCESSOR = 3,  // tiles shrink until this many exist, and fit
+  BQ_UNALIGNED_TILE_ROWS = 256,
+  BQ_UNALIGNED_TILE_BYTES = 64 << 10,
+  BQ_TRANSPOSE_TILES_PER_SM = 3,  // tiles shrink until this many exist, and fit
 };
 
 // The input bytes that are adjacent along an axis.
@@ -30,7 +30,7 @@ static int64_t weight_of_axis(const bq_transpose_job *job, int along) {
   return weight;
 }
 
-static const char *obstacle_to_any_map(const bq_sources *sources) {
+static const char *tensor_map_unsupported_reason(const bq_sources *sources) {
   if (sources->rank > TMA_AXES) return "TMA takes five axes, and none of these six merge";
   for (int axis = 0; axis < sources->rank; axis++) {
     if (!fits_tma(sources->shape[axis], 0)) return "an axis is empty or too long for TMA";
@@ -38,7 +38,7 @@ static const char *obstacle_to_any_map(const bq_sources *sources) {
   return NULL;
 }
 
-static bool can_stage(const bq_transpose_job *job, int input, int along) {
+static bool can_load_with_tma(const bq_transpose_job *job, int input, int along) {
   const bq_sources *sources = &job->sources;
   const int64_t *strides = sources->inputs[input].strides;
   const int32_t bytes = bq_input_bytes(job, input);
@@ -51,108 +51,112 @@ static bool can_stage(const bq_transpose_job *job, int input, int along) {
 }
 
 // Halves a tile's sides, down to one square, until it is no larger than is useful.
-static void choose_tile(const bq_card *card, const bq_transpose_job *job, int along, int staged,
+static void choose_tile(const bq_card *card, const bq_transpose_job *job, int along, int tma_inputs,
                         bool aligned, int32_t *rows, int32_t *cols) {
   const bq_sources *sources = &job->sources;
-  const int32_t bytes = job->element_bytes, side = BOX_BYTES / bytes;
-  *rows = *cols = TILE_SIDE_BYTES / bytes;
+  const int32_t bytes = job->element_bytes, square_side = BOX_BYTES / bytes;
+  *rows = *cols = BQ_TRANSPOSE_SIDE_BYTES / bytes;
   if (!aligned) {
-    *rows = bytes == 1 && !staged ? 2 * UNALIGNED_TILE_ROWS : UNALIGNED_TILE_ROWS;
-    *cols = UNALIGNED_TILE_BYTES / *rows / bytes;
+    *rows = bytes == 1 && !tma_inputs ? 2 * BQ_UNALIGNED_TILE_ROWS : BQ_UNALIGNED_TILE_ROWS;
+    *cols = BQ_UNALIGNED_TILE_BYTES / *rows / bytes;
   }
-  while (*rows > side && *rows / 2 >= sources->shape[sources->rank - 1]) *rows /= 2;
-  while (*cols > side && *cols / 2 >= sources->shape[along]) *cols /= 2;
+  while (*rows > square_side && *rows / 2 >= sources->shape[sources->rank - 1]) *rows /= 2;
+  while (*cols > square_side && *cols / 2 >= sources->shape[along]) *cols /= 2;
   const int64_t most =
-      bq_min(card->shared_per_block / TILES_PER_MULTIPROCESSOR / bq_max(staged, 1) / bytes,
-             sources->elements / TILES_PER_MULTIPROCESSOR / card->multiprocessors);
-  while (*rows * *cols > bq_max(most, side * side)) *(*cols >= *rows ? cols : rows) /= 2;
+      bq_min(card->shared_per_block / BQ_TRANSPOSE_TILES_PER_SM / bq_max(tma_inputs, 1) / bytes,
+             sources->elements / BQ_TRANSPOSE_TILES_PER_SM / card->multiprocessors);
+  while (*rows * *cols > bq_max(most, square_side * square_side))
+    *(*cols >= *rows ? cols : rows) /= 2;
 }
 
-static bq_status schedule_tiles(const bq_card *card, const bq_transpose_job *job, int along,
-                                bq_schedule *schedule) {
+static bq_status plan_tiles(const bq_card *card, const bq_transpose_job *job, int along,
+                            bq_resolved_plan *resolved) {
   const bq_sources *sources = &job->sources;
-  bq_plan *plan = &schedule->plan;
-  const int32_t bytes = job->element_bytes, side = BOX_BYTES / bytes;
-  int staged = 0;
-  for (int input = 0; input < sources->input_count; input++) staged += can_stage(job, input, along);
+  bq_plan *plan = &resolved->plan;
+  const int32_t bytes = job->element_bytes, square_side = BOX_BYTES / bytes;
+  int tma_inputs = 0;
+  for (int input = 0; input < sources->input_count; input++)
+    tma_inputs += can_load_with_tma(job, input, along);
 
-  const char *obstacle =
-      plan->vector_bytes != CHUNK ? "vector_bytes is not 16" : obstacle_to_any_map(sources);
-  const char *to_load =
-      staged
+  const char *reason = plan->vector_bytes != CHUNK ? "vector_bytes is not 16"
+                                                   : tensor_map_unsupported_reason(sources);
+  const char *load_reason =
+      tma_inputs
           ? NULL
           : "no input is of the result's size and lies in rows whose addresses are multiples of 16";
   const bool can_store = is_aligned(job->out, sources->shape[sources->rank - 1] * bytes) &&
                          fits_tma(1, sources->elements * bytes);
-  const char *to_store = can_store ? NULL : "the output's rows are not at multiples of 16 bytes";
-  BQ_TRY(settle_tma("tma_load", &plan->tma_load, true, card, obstacle ? obstacle : to_load));
+  const char *store_reason =
+      can_store ? NULL : "the output's rows are not at multiples of 16 bytes";
+  BQ_TRY(resolve_tma("tma_load", &plan->tma_load, true, card, reason ? reason : load_reason));
   // Vector stores are a little faster.
-  BQ_TRY(settle_tma("tma_store", &plan->tma_store, false, card, obstacle ? obstacle : to_store));
-  if (plan->tma_load == BQ_SWITCH_OFF) staged = 0;
+  BQ_TRY(resolve_tma("tma_store", &plan->tma_store, false, card, reason ? reason : store_reason));
+  if (plan->tma_load == BQ_SWITCH_OFF) tma_inputs = 0;
 
   int32_t rows, cols;
-  choose_tile(card, job, along, staged, can_store, &rows, &cols);
-  BQ_TRY(settle("tile_rows", &plan->tile_rows, rows, side,
-                plan->tma_load == BQ_SWITCH_ON ? MOST_BOX_ROWS : 2 * MOST_BOX_ROWS));
-  BQ_TRY(settle("tile_cols", &plan->tile_cols, cols, side, MOST_BOX_ROWS));
+  choose_tile(card, job, along, tma_inputs, can_store, &rows, &cols);
+  BQ_TRY(resolve_field("tile_rows", &plan->tile_rows, rows, square_side,
+                       plan->tma_load == BQ_SWITCH_ON ? BQ_MAX_BOX_ROWS : 2 * BQ_MAX_BOX_ROWS));
+  BQ_TRY(resolve_field("tile_cols", &plan->tile_cols, cols, square_side, BQ_MAX_BOX_ROWS));
   const int32_t chunks = plan->tile_rows * plan->tile_cols * bytes / CHUNK;
-  schedule->shared_bytes = chunks * CHUNK * (int32_t)bq_max(staged, 1);
-  BQ_REQUIRE(schedule->shared_bytes + BARRIER_BYTES <= card->shared_per_block,
+  resolved->shared_bytes = chunks * CHUNK * (int32_t)bq_max(tma_inputs, 1);
+  BQ_REQUIRE(resolved->shared_bytes + BARRIER_BYTES <= card->shared_per_block,
              "plan's tiles of %d x %d need %d bytes of shared memory; the card has %d",
-             plan->tile_rows, plan->tile_cols, schedule->shared_bytes + BARRIER_BYTES,
+             plan->tile_rows, plan->tile_cols, resolved->shared_bytes + BARRIER_BYTES,
              card->shared_per_block);
 
-  // 64 threads transpose a square, and a thread block spans at least a row of the tile.
+  // 64 threads transpose a square, and a thread block ranges at least a row of the tile.
   const int32_t least = bq_max(64, bq_max(plan->tile_rows, plan->tile_cols) * bytes / CHUNK);
-  const int32_t most = bq_min(BQ_MOST_THREADS(bytes), chunks * bytes / CHUNK);
+  const int32_t most = bq_min(BQ_MAX_TRANSPOSE_THREADS(bytes), chunks * bytes / CHUNK);
   if (!plan->threads) {
-    const int32_t threads = bq_max(bq_min(TRANSPOSE_THREADS, most), least);
-    BQ_TRY(settle("chunks_per_thread", &plan->chunks_per_thread, chunks / threads, chunks / most,
-                  chunks / least));
+    const int32_t threads = bq_max(bq_min(BQ_TRANSPOSE_THREADS, most), least);
+    BQ_TRY(resolve_field("chunks_per_thread", &plan->chunks_per_thread, chunks / threads,
+                         chunks / most, chunks / least));
     plan->threads = chunks / plan->chunks_per_thread;
   }
-  BQ_TRY(settle("threads", &plan->threads, 0, least, most));
-  return fix("chunks_per_thread", &plan->chunks_per_thread, chunks / plan->threads);
+  BQ_TRY(resolve_field("threads", &plan->threads, 0, least, most));
+  return require_field("chunks_per_thread", &plan->chunks_per_thread, chunks / plan->threads);
 }
 
-bq_status bq_schedule_transpose(const bq_card *card, const bq_transpose_job *job,
-                                const bq_plan *wanted, bq_schedule *schedule) {
+bq_status bq_plan_transpose(const bq_card *card, const bq_transpose_job *job, const bq_plan *wanted,
+                            bq_resolved_plan *resolved) {
   const bq_sources *sources = &job->sources;
-  bq_plan *plan = &schedule->plan;
-  BQ_TRY(read_plan(wanted, schedule));
+  bq_plan *plan = &resolved->plan;
+  BQ_TRY(read_plan(wanted, resolved));
   BQ_REQUIRE(plan->kernel != BQ_PLAN_ROWS,
              "plan.kernel is rows; for a transpose expected tiles or gather");
-  BQ_TRY(settle_vector(plan, job->element_bytes));
+  BQ_TRY(resolve_vector_bytes(plan, job->element_bytes));
 
   const int last = sources->rank - 1;
   int along = last - 1;
   for (int axis = 0; axis < last; axis++) {
     if (weight_of_axis(job, axis) > weight_of_axis(job, along)) along = axis;
   }
-  const bool turns = weight_of_axis(job, along) >= bq_max(weight_of_axis(job, last), 1) &&
-                     bq_min(sources->shape[along], sources->shape[last]) >= LEAST_TILED_AXIS;
+  const bool changes_last_axis =
+      weight_of_axis(job, along) >= bq_max(weight_of_axis(job, last), 1) &&
+      bq_min(sources->shape[along], sources->shape[last]) >= BQ_MIN_TILED_AXIS;
   if (!plan->kernel)
-    plan->kernel = turns || bq_asks_for_tiles(plan) ? BQ_PLAN_TILES : BQ_PLAN_GATHER;
+    plan->kernel = changes_last_axis || bq_asks_for_tiles(plan) ? BQ_PLAN_TILES : BQ_PLAN_GATHER;
   if (plan->kernel == BQ_PLAN_TILES) {
-    BQ_TRY(schedule_tiles(card, job, along, schedule));
+    BQ_TRY(plan_tiles(card, job, along, resolved));
   } else {
     along = last;
-    BQ_TRY(do_without_tiles(card, plan));
-    BQ_TRY(settle("threads", &plan->threads, TRANSPOSE_THREADS, 32,
-                  BQ_MOST_THREADS(job->element_bytes)));
-    BQ_TRY(fix("chunks_per_thread", &plan->chunks_per_thread, BQ_CHUNKS_IN_FLIGHT));
+    BQ_TRY(clear_tile_fields(card, plan));
+    BQ_TRY(resolve_field("threads", &plan->threads, BQ_TRANSPOSE_THREADS, 32,
+                         BQ_MAX_TRANSPOSE_THREADS(job->element_bytes)));
+    BQ_TRY(require_field("chunks_per_thread", &plan->chunks_per_thread, BQ_CHUNKS_IN_FLIGHT));
   }
 
-  int32_t *next = schedule->axes;
+  int32_t *next = resolved->axes;
   *next++ = along;
   for (int axis = last; axis >= 0; axis--) {
     if (axis != along) *next++ = axis;
   }
   const bool whole = sources->shape[along] * job->element_bytes % CHUNK == 0;
   for (int input = 0; input < sources->input_count; input++) {
-    schedule->access[input] =
-        plan->tma_load == BQ_SWITCH_ON && can_stage(job, input, along)
-            ? BQ_ACCESS_STAGED
+    resolved->access[input] =
+        plan->tma_load == BQ_SWITCH_ON && can_load_with_tma(job, input, along)
+            ? BQ_ACCESS_TMA
             : access_of(sources, input, bq_input_bytes(job, input), along, whole, plan);
   }
   return BQ_OK;

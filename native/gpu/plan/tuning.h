@@ -7,7 +7,7 @@ namespace bq {
 struct RowTuning {
   static constexpr int kThreads = 256;
   static constexpr int kRunsPerThread = 2;            // loaded before the first is encoded
-  static constexpr int kStochasticRunsPerThread = 4;  // which share Philox's key schedule
+  static constexpr int kStochasticRunsPerThread = 4;  // which share Philox's key resolved
   static constexpr int kAmaxRunsPerThread = 4;
   static constexpr int kAmaxBlocksPerMultiprocessor = 32;
   static constexpr int kChunksPerThread = 4;  // of 16 bytes, that dequantization writes
@@ -34,11 +34,12 @@ struct TileTuning {
   static constexpr int kPairBand = 4;  // with rows as well, which want the opposite
 
   static constexpr int kEncoderThreads = 32 * kEncoderWarps;
-  static constexpr int kGroupsPerWarp = kTile / 8 / kEncoderWarps;  // of 8 lines
+  static constexpr int kSubtilesPerWarp = kTile / 8 / kEncoderWarps;  // of 8 lines
   static constexpr int kThreads = kEncoderThreads + 64;  // one more warp stores, and one loads
 
   static_assert(kTile == 128, "a tile is four lanes' spans, the largest block, and a 128x4 atom");
-  static_assert(kGroupsPerWarp == 2, "a warp's lines are the 16 rows that CodeCopy takes at once");
+  static_assert(kSubtilesPerWarp == 2,
+                "a warp's lines are the 16 rows that CodeCopy takes at once");
   static_assert(kStages >= 1 && kStages <= kMaxStages);
   static_assert(kThreads * kBlocksPerMultiprocessor <= 1536, "sm_86 must hold them");
 };

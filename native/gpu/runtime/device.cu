@@ -51,15 +51,15 @@ const Driver &driver() {
 
 // Makes a device current, then puts back the thread's context or lack of one. Setting the old
 // device instead would create a context on a card that the caller may never use.
-class CurrentDevice {
+class DeviceGuard {
  public:
-  explicit CurrentDevice(int device) {
+  explicit DeviceGuard(int device) {
     int current = -1;
     driver().get_context(&previous_);
     switched_ = !previous_ || cudaGetDevice(&current) || current != device;
     if (switched_) error = cudaSetDevice(device);
   }
-  ~CurrentDevice() {
+  ~DeviceGuard() {
     if (switched_) driver().set_context(previous_);
   }
 
@@ -76,36 +76,36 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
-struct Survey {
+struct CardQuery {
   std::atomic<bool> done;
   Card card;
   char reason[200];
 };
 
 // Returns whether the answer is final. Running out of memory, say, may pass.
-bool survey_card(int device, Survey &survey) {
+bool query_card(int device, CardQuery &query) {
   const int capability = attribute(cudaDevAttrComputeCapabilityMajor, device) * 10 +
                          attribute(cudaDevAttrComputeCapabilityMinor, device);
-  const CurrentDevice scope(device);
+  const DeviceGuard scope(device);
   cudaFuncAttributes code = {};
   const cudaError_t error = scope.error ? scope.error : cudaFuncGetAttributes(&code, probe);
   const bool lacks_code =
       error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction;
   if (capability < 80) {
-    snprintf(survey.reason, sizeof survey.reason, "the card is sm_%d; the kernels need sm_80",
+    snprintf(query.reason, sizeof query.reason, "the card is sm_%d; the kernels need sm_80",
              capability);
   } else if (lacks_code) {
-    snprintf(survey.reason, sizeof survey.reason,
+    snprintf(query.reason, sizeof query.reason,
              "the library has no code for this card; build it with CUDA_ARCHS=%d", capability);
   } else if (error) {
-    snprintf(survey.reason, sizeof survey.reason, "%s", cudaGetErrorString(error));
+    snprintf(query.reason, sizeof query.reason, "%s", cudaGetErrorString(error));
   }
-  survey.card = {error ? survey.reason : nullptr,
-                 code.ptxVersion >= 90,
-                 capability,
-                 attribute(cudaDevAttrMultiProcessorCount, device),
-                 attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
-                 attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
+  query.card = {error ? query.reason : nullptr,
+                code.ptxVersion >= 90,
+                capability,
+                attribute(cudaDevAttrMultiProcessorCount, device),
+                attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
+                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
   return !error || lacks_code;
 }
 
@@ -114,7 +114,7 @@ bq_status check_buffer(const bq_buffer &buffer, const bq_context &context) {
              "%s is at %p; on a GPU its address and pitch must be multiples of %d", buffer.name,
              buffer.start, buffer.alignment);
   cudaPointerAttributes memory = {};
-  BQ_TRY(checked(cudaPointerGetAttributes(&memory, buffer.start), "looking up a pointer"));
+  BQ_TRY(check_cuda(cudaPointerGetAttributes(&memory, buffer.start), "looking up a pointer"));
   if (memory.type == cudaMemoryTypeUnregistered) {
     // Memory that a graph allocates does not exist while the graph is being captured.
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
@@ -132,17 +132,17 @@ bq_status check_buffer(const bq_buffer &buffer, const bq_context &context) {
 }  // namespace
 
 const Card &card(int device) {
-  static Survey surveys[kMaxDevices];
+  static CardQuery queries[kMaxDevices];
   static std::mutex lock;
-  Survey &survey = surveys[device];
-  if (!survey.done.load(std::memory_order_acquire)) {
+  CardQuery &query = queries[device];
+  if (!query.done.load(std::memory_order_acquire)) {
     const std::lock_guard<std::mutex> held(lock);
-    if (!survey.done) survey.done = survey_card(device, survey);
+    if (!query.done) query.done = query_card(device, query);
   }
-  return survey.card;
+  return query.card;
 }
 
-const char *why_not(uint32_t needs, int32_t device) {
+const char *unsupported_reason(uint32_t needs, int32_t device) {
   if (driver().failure[0]) return driver().failure;
   if (device < 0 && cudaGetDevice(&device)) device = 0;
   if (device >= driver().devices || device >= kMaxDevices) return "there is no such CUDA device";
@@ -152,21 +152,21 @@ const char *why_not(uint32_t needs, int32_t device) {
                                              : nullptr;
 }
 
-bq_status checked(cudaError_t error, const char *action) {
+bq_status check_cuda(cudaError_t error, const char *action) {
   if (!error) return BQ_OK;
   return bq_fail(BQ_DEVICE_ERROR, "CUDA failed while %s: %s", action, cudaGetErrorString(error));
 }
 
 bq_status call_on_device(const bq_kernel *kernel, const bq_context *context, const void *job,
                          const bq_buffers *buffers) {
-  const CurrentDevice scope(context->device);
-  BQ_TRY(checked(scope.error, "selecting the device"));
+  const DeviceGuard scope(context->device);
+  BQ_TRY(check_cuda(scope.error, "selecting the device"));
   for (int i = 0; i < buffers->count; i++) BQ_TRY(check_buffer(buffers->list[i], *context));
   return kernel->run(kernel, context, job);
 }
 
-bool describe_for_tma(CUtensorMap *map, const void *data, int element_bytes, int64_t rows,
-                      int64_t cols, int64_t pitch, int box_rows, int box_bytes) {
+bool make_tensor_map(CUtensorMap *map, const void *data, int element_bytes, int64_t rows,
+                     int64_t cols, int64_t pitch, int box_rows, int box_bytes) {
   constexpr int64_t kMaxCoordinate = INT32_MAX - 256;
   if (!is_aligned(data, pitch, 16) || pitch >= int64_t{1} << 40 || bq_min(rows, cols) == 0 ||
       bq_max(rows, cols) > kMaxCoordinate) {
@@ -185,8 +185,8 @@ bool describe_for_tma(CUtensorMap *map, const void *data, int element_bytes, int
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
-bq_status describe_axes_for_tma(CUtensorMap *map, const void *data, const int64_t (&sizes)[5],
-                                const int64_t (&pitches)[5], int box_rows) {
+bq_status make_tensor_map_5d(CUtensorMap *map, const void *data, const int64_t (&sizes)[5],
+                             const int64_t (&pitches)[5], int box_rows) {
   constexpr CUtensorMapDataType kTypes[] = {
       CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_DATA_TYPE_UINT32,
       CU_TENSOR_MAP_DATA_TYPE_UINT64};
@@ -201,7 +201,7 @@ bq_status describe_axes_for_tma(CUtensorMap *map, const void *data, const int64_
   return error ? bq_fail(BQ_DEVICE_ERROR, "CUDA refused a tensor map with error %d", error) : BQ_OK;
 }
 
-bq_card description_of(int device) {
+bq_card describe_card(int device) {
   const Card &found = card(device);
   return {sizeof(bq_card), found.capability, found.has_tma, found.multiprocessors,
           found.shared_per_block};
@@ -211,9 +211,9 @@ bq_card description_of(int device) {
 
 bq_status bq_describe_card(int32_t device, bq_card *card) {
   BQ_TRY(bq_require_range("device", device, 0, INT32_MAX));
-  if (const char *reason = bq::why_not(0, device))
+  if (const char *reason = bq::unsupported_reason(0, device))
     return bq_fail(BQ_UNSUPPORTED, "there is no card to describe: %s", reason);
-  const bq_card found = bq::description_of(device);
+  const bq_card found = bq::describe_card(device);
   return bq_write_struct("card", card, &found, sizeof found,
                          BQ_SIZE_THROUGH(bq_card, shared_per_block));
 }

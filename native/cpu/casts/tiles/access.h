@@ -84,18 +84,19 @@ BQ_INLINE bq_u32 load_codes(int32_t bits, const uint8_t *row, int64_t col) {
 
 // Transposes a vector from each of as many rows as a part has elements. A perfect shuffle rotates
 // the bits of an element's index, so the rounds swap its row and column.
-BQ_INLINE void turn_block(int bytes, const uint8_t *from, int64_t pitch, bq_view to) {
-  const int side = BQ_PART_BYTES / bytes;
+BQ_INLINE void transpose_block(int bytes, const uint8_t *from, int64_t pitch, bq_view to) {
+  const int square_side = BQ_PART_BYTES / bytes;
   bq_u32 rows[BQ_PART_BYTES], zipped[BQ_PART_BYTES];
-  EACH(i, side) rows[i] = u32_load(from + i * pitch);
-  EACH(round, __builtin_ctz(side)) {
-    EACH(i, side) zipped[i] = elements_zip(bytes, i & 1, rows[i / 2], rows[(i + side) / 2]);
-    EACH(i, side) rows[i] = zipped[i];
+  EACH(i, square_side) rows[i] = u32_load(from + i * pitch);
+  EACH(round, __builtin_ctz(square_side)) {
+    EACH(i, square_side)
+    zipped[i] = elements_zip(bytes, i & 1, rows[i / 2], rows[(i + square_side) / 2]);
+    EACH(i, square_side) rows[i] = zipped[i];
   }
-  EACH(i, side) bytes_store_parts(to.data + i * to.pitch, side * to.pitch, rows[i]);
+  EACH(i, square_side) bytes_store_parts(to.data + i * to.pitch, square_side * to.pitch, rows[i]);
 }
 
-BQ_INLINE void prefetch(bq_ahead ahead, int64_t row, int64_t byte, int64_t bytes) {
+BQ_INLINE void prefetch(bq_prefetch ahead, int64_t row, int64_t byte, int64_t bytes) {
   if (BQ_LANES == 1) return;  // scalar code is too slow to wait for memory
   for (int64_t at = 0; at < bytes; at += BQ_CACHE_LINE) {
     __builtin_prefetch((const void *)(ahead.address + (uintptr_t)(row * ahead.pitch + byte + at)),
@@ -103,7 +104,7 @@ BQ_INLINE void prefetch(bq_ahead ahead, int64_t row, int64_t byte, int64_t bytes
   }
 }
 
-BQ_INLINE void prefetch_codes(bq_pieces ahead, int64_t row) {
+BQ_INLINE void prefetch_codes(bq_code_prefetch ahead, int64_t row) {
   for (int64_t line = row * ahead.per_row; line < (row + 1) * ahead.per_row; line++) {
     const int64_t lead =
         (int64_t)(ahead.at.address + (uintptr_t)(line * ahead.at.pitch)) & (BQ_CACHE_LINE - 1);

@@ -10,7 +10,7 @@
 #define EACH_BYTE 0x01010101u
 
 typedef enum method {
-  PLAIN,      // one product, then the format's own rounding
+  SIMPLE,     // one product, then the format's own rounding
   BY_RECIPE,  // any other recipe, to nearest
   STOCHASTIC
 } method;
@@ -19,8 +19,9 @@ typedef enum method {
 enum { ANY_ELEMENT = -1 };
 
 // Loads a chunk's magnitudes, and returns bytes whose top bits are its signs.
-BQ_INLINE bq_u32 load_apart(int32_t dtype, const uint8_t *row, int64_t col, bq_f32 magnitudes[4]) {
-  if (dtype == BQ_BFLOAT16) return load_bf16_apart(row + 2 * col, magnitudes);
+BQ_INLINE bq_u32 load_magnitudes_and_signs(int32_t dtype, const uint8_t *row, int64_t col,
+                                           bq_f32 magnitudes[4]) {
+  if (dtype == BQ_BFLOAT16) return load_bf16_magnitudes_and_signs(row + 2 * col, magnitudes);
   bq_u32 values[4];
   EACH(i, 4) values[i] = f32_bits(load_values(dtype, row, col + i * BQ_LANES));
   EACH(i, 4) magnitudes[i] = f32_abs(f32_from_bits(values[i]));
@@ -105,7 +106,7 @@ BQ_INLINE bq_u32 signed_codes(bq_format format, bq_u32 magnitudes, bq_u32 signs)
 BQ_INLINE bq_u32 encode_chunk(int32_t dtype, method how, const bq_recipe *recipe, bq_format format,
                               bq_f32 a[4], bq_u32 signs, const bq_f32 factors[4],
                               const uint8_t *random) {
-  if (how == PLAIN) {
+  if (how == SIMPLE) {
     EACH(i, 4) a[i] *= factors[i];
   } else {
     signs = scale_by_recipe(recipe, dtype, factors, a, signs);
@@ -115,7 +116,7 @@ BQ_INLINE bq_u32 encode_chunk(int32_t dtype, method how, const bq_recipe *recipe
   }
   const bq_u32 magnitudes =
       how == STOCHASTIC ? round_stochastically(format, a, random) : round_to_nearest(format, a);
-  if (how != PLAIN && bq_clears_negative_zero(recipe, format))
+  if (how != SIMPLE && bq_clears_negative_zero(recipe, format))
     signs &= magnitudes + 0x7Fu * EACH_BYTE;
   return bytes_in_order(signed_codes(format, magnitudes, signs));
 }
@@ -134,7 +135,7 @@ BQ_INLINE void encode_as(int32_t dtype, method how, int32_t element, bool by_col
       bq_f32 a[4], factors[4];
       prefetch(coding.ahead, row, col * float_bytes(dtype), CHUNK * float_bytes(dtype));
       load_factors(by_column, coding.blocking.shift, row_factors, col, factors);
-      const bq_u32 signs = load_apart(dtype, from, col, a);
+      const bq_u32 signs = load_magnitudes_and_signs(dtype, from, col, a);
       const uint8_t *random = how == STOCHASTIC ? coding.random + row * tile.width + col : NULL;
       store_codes(bits, to, col,
                   encode_chunk(dtype, how, &recipe, format, a, signs, factors, random));
@@ -145,12 +146,12 @@ BQ_INLINE void encode_as(int32_t dtype, method how, int32_t element, bool by_col
 BQ_INLINE void encode_to_nearest(int32_t dtype, int32_t element, const bq_tile *tile,
                                  const bq_coding *coding) {
   const bool by_column = coding->blocking.by_column;
-  if (!bq_is_plain(coding->recipe) || coding->recipe->zero_sign != BQ_ZERO_SIGN_KEEP) {
+  if (!bq_is_simple_recipe(coding->recipe) || coding->recipe->zero_sign != BQ_ZERO_SIGN_KEEP) {
     encode_as(dtype, BY_RECIPE, element, by_column, *tile, *coding);
   } else if (by_column) {
-    encode_as(dtype, PLAIN, element, true, *tile, *coding);
+    encode_as(dtype, SIMPLE, element, true, *tile, *coding);
   } else {
-    encode_as(dtype, PLAIN, element, false, *tile, *coding);
+    encode_as(dtype, SIMPLE, element, false, *tile, *coding);
   }
 }
 

@@ -32,7 +32,7 @@ BQ_INLINE void butterfly_across_lanes(bq_f32 run[RUN_VECTORS]) {
 
 // `count` vectors hold whole runs: across their lanes, or one in each lane, down 16 rows.
 BQ_INLINE void transform_runs(int32_t dtype, bool inverse, bool by_column, bq_tile from, bq_tile to,
-                              uint32_t signs, bq_ahead ahead) {
+                              uint32_t signs, bq_prefetch ahead) {
   const int count = by_column ? BQ_RUN : RUN_VECTORS;
   const int down = by_column, across = by_column ? 0 : BQ_LANES;
   const int32_t from_dtype = inverse ? BQ_FLOAT32 : dtype;
@@ -66,7 +66,7 @@ BQ_INLINE void transform_runs(int32_t dtype, bool inverse, bool by_column, bq_ti
 }
 
 BQ_INLINE void transform_either_way(int32_t dtype, bool inverse, bool by_column, bq_tile from,
-                                    bq_tile to, uint32_t signs, bq_ahead ahead) {
+                                    bq_tile to, uint32_t signs, bq_prefetch ahead) {
   if (by_column) {
     transform_runs(dtype, inverse, true, from, to, signs, ahead);
   } else {
@@ -76,7 +76,7 @@ BQ_INLINE void transform_either_way(int32_t dtype, bool inverse, bool by_column,
 
 // The inverse reads float32; otherwise both tiles have one dtype.
 static void hadamard(const bq_tile *from, const bq_tile *to, bool by_column, uint32_t signs,
-                     bool inverse, bq_ahead ahead) {
+                     bool inverse, bq_prefetch ahead) {
   if (inverse) {
     FOR_DTYPE(to->dtype, transform_either_way, true, by_column, *from, *to, signs, ahead);
   } else {

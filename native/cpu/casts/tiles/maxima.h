@@ -21,7 +21,7 @@ BQ_INLINE uint32_t largest_lane(bq_u32 values) {
   return largest;
 }
 
-BQ_INLINE uint32_t tile_amax_of(int32_t dtype, const bq_tile *tile, bq_ahead ahead) {
+BQ_INLINE uint32_t tile_amax_of(int32_t dtype, const bq_tile *tile, bq_prefetch ahead) {
   const bool halves = dtype != BQ_FLOAT32;
   // Adding this takes a 16-bit Inf to the largest integer, and NaN past it to the negative ones.
   const uint32_t lift = !halves ? 0 : dtype == BQ_BFLOAT16 ? 0x007F007Fu : 0x03FF03FFu;
@@ -41,7 +41,7 @@ BQ_INLINE uint32_t tile_amax_of(int32_t dtype, const bq_tile *tile, bq_ahead ahe
   return largest_lane(halves ? widen_greater_half(dtype, both) : both);
 }
 
-static uint32_t tile_amax(const bq_tile *tile, bq_ahead ahead) {
+static uint32_t tile_amax(const bq_tile *tile, bq_prefetch ahead) {
   return FOR_DTYPE(tile->dtype, tile_amax_of, tile, ahead);
 }
 

@@ -38,7 +38,7 @@ static void unpack(bq_view packed, bq_view unpacked, int32_t bits, int32_t rows,
 static void transpose_bytes(bq_view from, bq_view to, int64_t rows, int64_t cols) {
   for (int64_t row = 0; row < rows; row += BQ_PART_BYTES) {
     for (int64_t col = 0; col < cols; col += VECTOR_BYTES) {
-      turn_block(1, bq_view_at(from, row, col).data, from.pitch, bq_view_at(to, col, row));
+      transpose_block(1, bq_view_at(from, row, col).data, from.pitch, bq_view_at(to, col, row));
     }
   }
 }
@@ -64,7 +64,7 @@ static void pack_downwards(bq_view codes, int32_t bits, int64_t rows, int64_t co
   }
 }
 
-BQ_INLINE void copy_line(bool streams, uint8_t *to, const uint8_t *from, int64_t bytes) {
+BQ_INLINE void copy_line(bool nontemporal, uint8_t *to, const uint8_t *from, int64_t bytes) {
   if (bytes % BQ_CACHE_LINE) {
     memcpy(to, from, (size_t)bytes);
     return;
@@ -72,8 +72,8 @@ BQ_INLINE void copy_line(bool streams, uint8_t *to, const uint8_t *from, int64_t
   EACH(i, LINE_CODES / VECTOR_BYTES) {
     const int at = i * VECTOR_BYTES;
     if (at == BQ_CACHE_LINE && bytes == at) return;
-    if (streams) {
-      u32_stream(to + at, u32_load(from + at));
+    if (nontemporal) {
+      u32_store_nontemporal(to + at, u32_load(from + at));
     } else {
       u32_store(to + at, u32_load(from + at));
     }
@@ -81,7 +81,7 @@ BQ_INLINE void copy_line(bool streams, uint8_t *to, const uint8_t *from, int64_t
 }
 
 static void pack_columns(bq_view unpacked, bq_view packed, int32_t bits, int32_t columns,
-                         int32_t count, bool streams) {
+                         int32_t count, bool nontemporal) {
   const int64_t rows = bq_round_up(count, 4), bytes = bq_packed_bytes(count, bits);
   memset(bq_view_at(unpacked, count, 0).data, 0, (size_t)((rows - count) * unpacked.pitch));
   if (bits != 8) pack_downwards(unpacked, bits, rows, columns);
@@ -90,12 +90,12 @@ static void pack_columns(bq_view unpacked, bq_view packed, int32_t bits, int32_t
     transpose_bytes(bq_view_at(unpacked, 0, col), (bq_view){(uint8_t *)lines, LINE_CODES}, bytes,
                     VECTOR_BYTES);
     for (int64_t i = 0; i < bq_min(VECTOR_BYTES, columns - col); i++) {
-      copy_line(streams, bq_view_at(packed, col + i, 0).data, lines[i], bytes);
+      copy_line(nontemporal, bq_view_at(packed, col + i, 0).data, lines[i], bytes);
     }
   }
 }
 
-static void end_streaming(void) { fence_streams(); }
+static void fence_nontemporal(void) { store_fence(); }
 
 static void unpack_columns(bq_view packed, bq_view unpacked, int32_t bits, int32_t columns,
                            int32_t count) {

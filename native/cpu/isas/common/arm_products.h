@@ -5,7 +5,7 @@
 #include <arm_neon.h>
 
 #define LANES 4
-#define MOST_SUMS 8
+#define MAX_SUMS 8
 
 #include "cpu/matmul/vectors.h"
 

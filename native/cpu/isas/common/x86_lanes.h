@@ -29,7 +29,7 @@ BQ_INLINE bq_u32 signed_max(bool halves, bq_u32 a, bq_u32 b) {
   return halves ? X86_PAIR(max_epi16, a, b) : X86_PAIR(max_epi32, a, b);
 }
 
-BQ_INLINE void fence_streams(void) { _mm_sfence(); }
+BQ_INLINE void store_fence(void) { _mm_sfence(); }
 
 // Packing works within each 128-bit part, which is why the bytes come out of order.
 BQ_INLINE bq_u32 bytes_pack(const bq_u32 values[4]) {
@@ -59,7 +59,7 @@ BQ_INLINE bq_u32 bytes_pack_fields(const bq_u32 values[4], int32_t shift, uint32
 // Alternates the 64-bit words of a vector's two halves, so that unpacking leaves lanes in order.
 BQ_INLINE bq_u32 x86_zip_words(x86_integers words);
 
-BQ_INLINE bq_u32 load_bf16_apart(const uint8_t *from, bq_f32 magnitudes[4]) {
+BQ_INLINE bq_u32 load_bf16_magnitudes_and_signs(const uint8_t *from, bq_f32 magnitudes[4]) {
   bq_u32 halves[2];
   BQ_UNROLL
   for (int i = 0; i < 2; i++) {

@@ -7,11 +7,11 @@
 #include "cpu/matmul/vectors.h"
 
 #if LANES == 8
-#define MOST_SUMS 8
+#define MAX_SUMS 8
 #define INTRINSIC(name) _mm256_##name
 typedef __m256i integers;
 #else
-#define MOST_SUMS 16
+#define MAX_SUMS 16
 #define INTRINSIC(name) _mm512_##name
 typedef __m512i integers;
 #endif
@@ -20,7 +20,7 @@ typedef __m512i integers;
 #define HIGH_IS_SPARE
 
 // Left to itself a compiler regroups a loop's additions, and spills the sums to make room.
-BQ_INLINE sum pinned(lanes value) {
+BQ_INLINE sum opaque_sum(lanes value) {
   __asm__ volatile("" : "+v"(value));
   return (sum){.low = value};
 }
@@ -36,7 +36,7 @@ BQ_INLINE sum add_pairs(sum s, lanes pairs, const uint8_t *step, int word);
 #else
 
 BQ_INLINE sum add_pairs(sum s, lanes pairs, const uint8_t *step, int word) {
-  return pinned(s.low + pair_products(pairs, splat_word(step, word)));
+  return opaque_sum(s.low + pair_products(pairs, splat_word(step, word)));
 }
 
 BQ_INLINE half_lanes byte_products(lanes codes, const uint8_t *step, int word) {
@@ -46,7 +46,7 @@ BQ_INLINE half_lanes byte_products(lanes codes, const uint8_t *step, int word) {
 // Four products of a code and an int8 are at most 7680, so 16 bits hold them.
 BQ_INLINE sum add_octets(sum s, lanes even, lanes odd, const uint8_t *step) {
   const half_lanes products = byte_products(even, step, 0) + byte_products(odd, step, 1);
-  return pinned(s.low + pair_products((lanes)products, (lanes){0} + 0x00010001));
+  return opaque_sum(s.low + pair_products((lanes)products, (lanes){0} + 0x00010001));
 }
 
 #endif

@@ -6,7 +6,7 @@
 #include "cpu/matmul/int4/load_group.h"
 
 #ifndef STAGED_ROWS
-#define STAGED_ROWS (MOST_SUMS / 2)
+#define STAGED_ROWS (MAX_SUMS / 2)
 #endif
 
 enum { ROW_STEP = BQ_STEP_CODES * 2 };  // the bytes of one row of x in one step
@@ -29,8 +29,8 @@ static void quantize_row(const bq_int4_job *job, const bq_activations *block, in
   while (first + tile_rows(block->rows - first) <= row) first += tile_rows(block->rows - first);
   const int step_bytes = tile_rows(block->rows - first) * ROW_STEP;
   for (int64_t group = 0; group < job->groups; group++) {
-    _Alignas(BQ_CACHE_LINE) float values[BQ_LARGEST_GROUP];
-    _Alignas(BQ_CACHE_LINE) int16_t codes[BQ_LARGEST_GROUP];
+    _Alignas(BQ_CACHE_LINE) float values[BQ_INT4_MAX_GROUP];
+    _Alignas(BQ_CACHE_LINE) int16_t codes[BQ_INT4_MAX_GROUP];
     const float scale = load_group(&job->x, block->first_row + row, group, size, values) / 32767.0f;
     const float divisor = divisor_for(scale);
     float group_sum = 0;

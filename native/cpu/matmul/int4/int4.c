@@ -12,16 +12,16 @@ enum { BLOCK_MULTIPLE = 24 };
 // Tasks of several panels keep a stream of weights, and its prefetching, on one core.
 enum { TASKS_PER_THREAD = 8 };
 
-typedef struct plan {
+typedef struct work_split {
   const bq_int4_job *job;
   const bq_int4_kernel *kernel;
   int64_t block_rows;
   int streams;
   int64_t panels_per_task;
   int64_t tasks_per_block;
-} plan;
+} work_split;
 
-static bq_activations block_at(const plan *p, int64_t index) {
+static bq_activations block_at(const work_split *p, int64_t index) {
   const bq_int4_job *job = p->job;
   const int64_t first_row = index * p->block_rows;
   const int64_t row_bytes = job->groups * job->weights.group_size * 2;
@@ -32,13 +32,13 @@ static bq_activations block_at(const plan *p, int64_t index) {
 }
 
 static void quantize_row(void *shared, int64_t row) {
-  const plan *p = shared;
+  const work_split *p = shared;
   const bq_activations block = block_at(p, row / p->block_rows);
   p->kernel->quantize_row(p->job, &block, row % p->block_rows);
 }
 
 static void multiply(void *shared, int64_t index) {
-  const plan *p = shared;
+  const work_split *p = shared;
   const bq_activations block = block_at(p, index / p->tasks_per_block);
   const int64_t first = index % p->tasks_per_block * p->panels_per_task;
   const int64_t end = bq_min(first + p->panels_per_task, p->job->panels);
@@ -55,7 +55,7 @@ static bq_status run(const bq_kernel *row, const bq_context *context, const bq_i
     memset(job->out, 0, (size_t)(rows * outputs * 4));
     return BQ_OK;
   }
-  plan p = {.job = job, .kernel = row->detail, .streams = streams};
+  work_split p = {.job = job, .kernel = row->detail, .streams = streams};
   const int64_t even_share = bq_ceil_div(rows, bq_ceil_div(rows, BQ_BLOCK_ROWS));
   p.block_rows = bq_ceil_div(even_share, BLOCK_MULTIPLE) * BLOCK_MULTIPLE;
   const double inputs = (double)rows * job->x.cols;

@@ -5,11 +5,11 @@
 #include "cpu/matmul/register_tile.h"
 
 enum {
-  PANEL_VECTORS = BQ_PANEL_ROWS / LANES,
-  PARAMETER_BYTES = BQ_PANEL_ROWS * 4,  // a panel's scales, or its zero points, for one group
+  PANEL_VECTORS = BQ_INT4_PANEL_ROWS / LANES,
+  PARAMETER_BYTES = BQ_INT4_PANEL_ROWS * 4,  // a panel's scales, or its zero points, for one group
   STAGED_VECTORS = 2,
   STAGED_STEP = STAGED_VECTORS * NIBBLE_OPERANDS * VECTOR_BYTES,
-  MOST_STEPS = BQ_LARGEST_GROUP / BQ_STEP_CODES,
+  MAX_STEPS = BQ_INT4_MAX_GROUP / BQ_STEP_CODES,
   PREFETCH_GROUPS = 2,
 };
 
@@ -50,8 +50,8 @@ BQ_INLINE void add_group(const bq_int4_job *job, tile_form form, const register_
 
 static void write_outputs(const bq_int4_job *job, const bq_activations *block, int64_t panel,
                           floats *outputs) {
-  const int64_t width = job->weights.rows, first = panel * BQ_PANEL_ROWS;
-  const int64_t count = bq_min(BQ_PANEL_ROWS, width - first);
+  const int64_t width = job->weights.rows, first = panel * BQ_INT4_PANEL_ROWS;
+  const int64_t count = bq_min(BQ_INT4_PANEL_ROWS, width - first);
   for (int64_t row = 0; row < block->rows; row++, outputs += PANEL_VECTORS) {
     for (int v = 0; v < PANEL_VECTORS; v++) {
       const lanes is_nan = (lanes)(outputs[v] != outputs[v]);
@@ -64,7 +64,7 @@ static void write_outputs(const bq_int4_job *job, const bq_activations *block, i
 BQ_INLINE tile_form streaming_form(int rows) {
   const int vectors = (int)bq_min(VECTORS_FOR(rows), PANEL_VECTORS);
 #ifdef HIGH_IS_SPARE
-  if (2 * rows * vectors <= MOST_SUMS) return (tile_form){SCALED_NIBBLES, rows, vectors};
+  if (2 * rows * vectors <= MAX_SUMS) return (tile_form){SCALED_NIBBLES, rows, vectors};
 #endif
   return (tile_form){NIBBLES, rows, vectors};
 }
@@ -85,13 +85,13 @@ BQ_INLINE void multiply_streams(int rows, const bq_int4_job *job, const bq_activ
     const int64_t steps = steps_in_group(job, group);
     const uint8_t *leading = codes_of(job, first_panel, group);
     t->lhs = codes_of_rows(job, block, group, 0);
-    for (int turn = 0; turn < streams; turn++) {
-      const int64_t panel = first_panel + turn;
+    for (int stream = 0; stream < streams; stream++) {
+      const int64_t panel = first_panel + stream;
       prefetch_parameters(job, panel, group);
       _Pragma("GCC unroll 1") for (int first = 0; first < PANEL_VECTORS; first += form.vectors) {
         EACH_VECTOR(form, v) t->rhs[v] = codes_of(job, panel, group) + (first + v) * VECTOR_BYTES;
         clear_sums(form, t);
-        int64_t ahead = STREAM_PREFETCH_BYTES + turn * steps * stride;
+        int64_t ahead = STREAM_PREFETCH_BYTES + stream * steps * stride;
         for (int64_t step = 0; step < steps; step++, ahead += stride) {
           prefetch(leading, ahead);
           prefetch(leading, ahead + other_line);
@@ -99,18 +99,18 @@ BQ_INLINE void multiply_streams(int rows, const bq_int4_job *job, const bq_activ
         }
         EACH_VECTOR(form, v) {
           add_group(job, form, t, v, parameters_of(job, panel, group) + (first + v) * VECTOR_BYTES,
-                    block->factors + group * rows * 2, outputs[turn] + first + v);
+                    block->factors + group * rows * 2, outputs[stream] + first + v);
         }
       }
     }
   }
-  for (int turn = 0; turn < streams; turn++)
-    write_outputs(job, block, first_panel + turn, outputs[turn]);
+  for (int stream = 0; stream < streams; stream++)
+    write_outputs(job, block, first_panel + stream, outputs[stream]);
 }
 
 // STAGED_VECTORS vectors of columns of one group, expanded.
 typedef struct slice {
-  _Alignas(BQ_CACHE_LINE) uint8_t operands[MOST_STEPS * STAGED_STEP];
+  _Alignas(BQ_CACHE_LINE) uint8_t operands[MAX_STEPS * STAGED_STEP];
   int64_t group;
   int64_t steps;
   int64_t parameters;

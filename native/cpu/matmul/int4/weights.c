@@ -11,11 +11,11 @@ static int64_t codes_at(const bq_int4_job *job, int64_t panel, int64_t step, int
 }
 
 static int64_t parameter_at(const bq_int4_job *job, int64_t panel, int64_t group, int row) {
-  return ((panel * job->groups + group) * BQ_PANEL_ROWS + row) * 4;
+  return ((panel * job->groups + group) * BQ_INT4_PANEL_ROWS + row) * 4;
 }
 
 // The largest magnitude among the values whose sign bit is `sign`, or zero.
-static float reach(const float *values, int size, uint32_t sign) {
+static float max_magnitude_with_sign(const float *values, int size, uint32_t sign) {
   int32_t largest = 0;
   for (int i = 0; i < size; i++) {
     const int32_t bits = (int32_t)(f32_bits(values[i]) ^ sign);
@@ -27,14 +27,14 @@ static float reach(const float *values, int size, uint32_t sign) {
 static void quantize_group(const bq_int4_job *job, int64_t row, int64_t group,
                            uint8_t *restrict codes, float *scale, float *zero) {
   const int size = job->weights.group_size;
-  float values[BQ_LARGEST_GROUP];
+  float values[BQ_INT4_MAX_GROUP];
   const float amax = load_group(&job->x, row, group, size, values);
   int32_t zero_code = 8;
   if (job->symmetric) {
     *scale = amax / 7.5f;
   } else {
-    const float below = reach(values, size, BQ_SIGN_BIT);
-    *scale = reach(values, size, 0) / 15.0f + below / 15.0f;
+    const float below = max_magnitude_with_sign(values, size, BQ_SIGN_BIT);
+    *scale = max_magnitude_with_sign(values, size, 0) / 15.0f + below / 15.0f;
     zero_code = clamp((int32_t)nearest_integer(below / divisor_for(*scale)), 0, 15);
   }
   const float divisor = divisor_for(*scale);
@@ -50,12 +50,12 @@ static void quantize_panel(void *shared, int64_t panel) {
   const bq_int4_job *job = shared;
   const bq_int4_weights *w = &job->weights;
   const int64_t whole = w->group_size / BQ_STEP_CODES;
-  for (int row = 0; row < BQ_PANEL_ROWS; row++) {
+  for (int row = 0; row < BQ_INT4_PANEL_ROWS; row++) {
     for (int64_t group = 0; group < job->groups; group++) {
-      uint8_t codes[BQ_LARGEST_GROUP] = {0}, bytes[BQ_LARGEST_GROUP / 2];
+      uint8_t codes[BQ_INT4_MAX_GROUP] = {0}, bytes[BQ_INT4_MAX_GROUP / 2];
       float scale = 0, zero = 0;
-      if (panel * BQ_PANEL_ROWS + row < w->rows) {
-        quantize_group(job, panel * BQ_PANEL_ROWS + row, group, codes, &scale, &zero);
+      if (panel * BQ_INT4_PANEL_ROWS + row < w->rows) {
+        quantize_group(job, panel * BQ_INT4_PANEL_ROWS + row, group, codes, &scale, &zero);
       }
       for (int i = 0; i < w->group_size / 2; i++)
         bytes[i] = (uint8_t)(codes[2 * i] | codes[2 * i + 1] << 4);
@@ -73,7 +73,7 @@ static void quantize_panel(void *shared, int64_t panel) {
 static void dequantize_panel(void *shared, int64_t panel) {
   const bq_int4_job *job = shared;
   const bq_int4_weights *w = &job->weights;
-  for (int row = 0; row < bq_min(BQ_PANEL_ROWS, w->rows - panel * BQ_PANEL_ROWS); row++) {
+  for (int row = 0; row < bq_min(BQ_INT4_PANEL_ROWS, w->rows - panel * BQ_INT4_PANEL_ROWS); row++) {
     for (int64_t group = 0; group < job->groups; group++) {
       float scale, zero, levels[16];
       memcpy(&scale, (const uint8_t *)w->scales + parameter_at(job, panel, group, row), 4);
@@ -85,7 +85,7 @@ static void dequantize_panel(void *shared, int64_t panel) {
       const uint32_t count = (uint32_t)bq_min(w->group_size, w->cols - first);
       const uint8_t *from =
           (const uint8_t *)w->data + codes_at(job, panel, first / BQ_STEP_CODES, row);
-      uint8_t *to = job->out + ((panel * BQ_PANEL_ROWS + row) * w->cols + first) * 4;
+      uint8_t *to = job->out + ((panel * BQ_INT4_PANEL_ROWS + row) * w->cols + first) * 4;
       for (uint32_t i = 0; i < count; i++) {
         const uint8_t byte = from[i / BQ_STEP_CODES * BQ_STEP_BYTES + i % BQ_STEP_CODES / 2];
         memcpy(to + 4 * i, &levels[byte >> i % 2 * 4 & 15], 4);

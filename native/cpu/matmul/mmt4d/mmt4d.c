@@ -9,15 +9,15 @@
 // A task prepares a block of lhs rows, a chunk of K at a time, and runs it across its columns.
 enum { BLOCK_ROWS = 64, PREPARED_BYTES = 1 << 16, TASKS_PER_THREAD = 4 };
 
-typedef struct plan {
+typedef struct work_split {
   const bq_mmt4d_job *job;
   const bq_tile_kernel *kernel;
   int64_t row_blocks;
   int64_t column_blocks;
   int64_t block_vectors;
-} plan;
+} work_split;
 
-static void aim_at_columns(const plan *p, int64_t batch, int64_t first_step, int64_t vector,
+static void select_columns(const work_split *p, int64_t batch, int64_t first_step, int64_t vector,
                            int64_t end, bq_tile_call *call) {
   const bq_mmt4d_shape *s = &p->job->shape;
   for (int v = 0; v < p->kernel->vectors; v++) {
@@ -31,7 +31,7 @@ static void aim_at_columns(const plan *p, int64_t batch, int64_t first_step, int
 }
 
 static void run_block(void *shared, int64_t index) {
-  const plan *p = shared;
+  const work_split *p = shared;
   const bq_mmt4d_job *job = p->job;
   const bq_mmt4d_shape *s = &job->shape;
   const int64_t batch = index / p->column_blocks / p->row_blocks;
@@ -63,7 +63,7 @@ static void run_block(void *shared, int64_t index) {
     }
     const uint8_t *acc = step ? job->out : job->acc;
     for (int64_t vector = first_vector; vector < end; vector += p->kernel->vectors) {
-      aim_at_columns(p, batch, step, vector, end, &call);
+      select_columns(p, batch, step, vector, end, &call);
       for (int64_t r = 0; r < rows; r += p->kernel->tile.m0) {
         call.lhs = prepared + r * call.lhs_pitch;
         call.row_sums = row_sums + r;
@@ -76,7 +76,7 @@ static void run_block(void *shared, int64_t index) {
 }
 
 bq_status bq_run_mmt4d_tiles(const bq_kernel *row, const bq_context *context, const void *job) {
-  plan p = {.job = job, .kernel = row->detail};
+  work_split p = {.job = job, .kernel = row->detail};
   const bq_mmt4d_shape *s = &p.job->shape;
   if (bq_mmt4d_is_empty(s) || !s->k1) return bq_run_mmt4d_portable(row, context, job);
   const int32_t threads = bq_mmt4d_threads(context, s);
@@ -102,9 +102,9 @@ bool bq_tile_fits(const bq_tile_kernel *kernel, const bq_mmt4d_job *job) {
 bq_tile_sizes bq_best_tile(int32_t types, int64_t rows) {
   for (int i = 0; i < bq_cpu_table.count; i++) {
     const bq_kernel *row = &bq_cpu_table.rows[i];
-    if (row->run != bq_run_mmt4d_tiles || bq_cpu_lacks(row->needs, 0)) continue;
+    if (row->run != bq_run_mmt4d_tiles || bq_cpu_unsupported_reason(row->needs, 0)) continue;
     const bq_tile_kernel *kernel = row->detail;
     if (kernel->types == types && kernel->tile.m0 < 2 * bq_max(rows, 1)) return kernel->tile;
   }
-  return (bq_tile_sizes){1, BQ_PANEL_ROWS, BQ_STEP_CODES};
+  return (bq_tile_sizes){1, BQ_INT4_PANEL_ROWS, BQ_STEP_CODES};
 }

@@ -7,13 +7,13 @@
 #include "cpu/matmul/work.h"
 
 // A packed tile is `lines` lines of `length` elements. The strides are those of the plain matrix.
-typedef struct plan {
+typedef struct work_split {
   bq_pack_job job;
   int64_t down, across;
   int64_t lines, length;
   int64_t line_stride, element_stride;
   int64_t element_bytes, line_bytes;
-} plan;
+} work_split;
 
 BQ_INLINE void copy(bool packs, uint8_t *plain, uint8_t *packed, size_t bytes) {
   memcpy(packs ? packed : plain, packs ? plain : packed, bytes);
@@ -39,7 +39,7 @@ BQ_INLINE void copy_eight_nibbles(bool packs, uint8_t *plain, uint8_t *packed) {
 }
 
 // A line of which only `count` elements lie in the matrix.
-BQ_INLINE void copy_nibble_line(bool packs, const plan *p, uint8_t *plain, uint8_t *packed,
+BQ_INLINE void copy_nibble_line(bool packs, const work_split *p, uint8_t *plain, uint8_t *packed,
                                 int64_t count) {
   const int64_t stride = p->element_stride;
   int64_t i = 0;
@@ -57,7 +57,7 @@ BQ_INLINE void copy_nibble_line(bool packs, const plan *p, uint8_t *plain, uint8
   }
 }
 
-BQ_INLINE void copy_line(bool packs, const plan *p, uint8_t *plain, uint8_t *packed,
+BQ_INLINE void copy_line(bool packs, const work_split *p, uint8_t *plain, uint8_t *packed,
                          int64_t count) {
   if (p->job.tiling.bits == 4) {
     copy_nibble_line(packs, p, plain, packed, count);
@@ -93,7 +93,7 @@ BQ_INLINE void copy_pieces(bool packs, size_t bytes, int64_t lines, int64_t line
 }
 
 // False if the tile has no such shortcut.
-BQ_INLINE bool copy_whole_tile(bool packs, const plan *p, uint8_t *plain, uint8_t *packed) {
+BQ_INLINE bool copy_whole_tile(bool packs, const work_split *p, uint8_t *plain, uint8_t *packed) {
   if (p->job.tiling.bits == 4) return false;
   const bool is_contiguous = p->element_stride == p->element_bytes;
   const int64_t pieces = is_contiguous ? 1 : p->length;
@@ -113,9 +113,9 @@ BQ_INLINE bool copy_whole_tile(bool packs, const plan *p, uint8_t *plain, uint8_
   }
 }
 
-BQ_INLINE void copy_tile_row(bool packs, const plan *shared, int64_t index) {
+BQ_INLINE void copy_tile_row(bool packs, const work_split *shared, int64_t index) {
   // A copy that the stores cannot alias.
-  const plan p = *shared;
+  const work_split p = *shared;
   const bq_tiling *t = &p.job.tiling;
   const int64_t matrix = index / p.down, i = index % p.down;
   const int64_t rows = bq_min(t->tile_rows, t->rows - i * t->tile_rows);
@@ -146,14 +146,14 @@ static bq_status run(const bq_context *context, const bq_pack_job *job, bq_task 
   if (!t->batch || !t->rows || !t->cols) return BQ_OK;
   const bool inner = t->transpose_inner;
   const int64_t element_bytes = bq_ceil_div(t->bits, 8), pitch = t->cols * element_bytes;
-  plan p = {.job = *job,
-            .down = bq_ceil_div(t->rows, t->tile_rows),
-            .across = bq_ceil_div(t->cols, t->tile_cols),
-            .lines = inner ? t->tile_cols : t->tile_rows,
-            .length = inner ? t->tile_rows : t->tile_cols,
-            .line_stride = inner ? element_bytes : pitch,
-            .element_stride = inner ? pitch : element_bytes,
-            .element_bytes = element_bytes};
+  work_split p = {.job = *job,
+                  .down = bq_ceil_div(t->rows, t->tile_rows),
+                  .across = bq_ceil_div(t->cols, t->tile_cols),
+                  .lines = inner ? t->tile_cols : t->tile_rows,
+                  .length = inner ? t->tile_rows : t->tile_cols,
+                  .line_stride = inner ? element_bytes : pitch,
+                  .element_stride = inner ? pitch : element_bytes,
+                  .element_bytes = element_bytes};
   p.line_bytes = p.length * t->bits / 8;
   const double bytes = (double)t->batch * t->rows * pitch;
   bq_parallel_for(bq_threads_for(context->threads, bytes, BQ_BYTES_PER_THREAD), t->batch * p.down,

@@ -64,7 +64,7 @@ BQ_INLINE void multiply_tile(scheme how, int rows, const bq_tile_call *call) {
   EACH_VECTOR(form, v) t->rhs[v] = call->rhs[v];
   clear_sums(form, t);
   int64_t step = 0;
-  // A step of one word is too short to pay for a turn of the loop.
+  // A step of one word is too short to pay for a stream of the loop.
   for (; how >= PAIRS && step + 4 <= call->steps; step += 4) {
     BQ_UNROLL for (int i = 0; i < 4; i++) run_step(form, t, step + i);
   }
@@ -72,7 +72,7 @@ BQ_INLINE void multiply_tile(scheme how, int rows, const bq_tile_call *call) {
   // A vector may repeat and acc may be out, so a row is read whole before it is written.
   EACH_ROW(form, r) {
     const int64_t row = r * call->out_pitch;
-    lanes values[MOST_VECTORS];
+    lanes values[MAX_VECTORS];
     EACH_VECTOR(form, v) values[v] = total(t->sums[r][v]) - rhs_bias(how) * call->row_sums[r];
     if (call->acc)
       EACH_VECTOR(form, v) values[v] += load_lanes(call->acc + row + call->out_offsets[v]);

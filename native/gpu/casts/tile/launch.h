@@ -8,37 +8,38 @@
 
 namespace bq {
 
-constexpr int kControlBytes = whole_periods(sizeof(TileControl));
+constexpr int kControlBytes = align_up_1024(sizeof(TileControl));
 
 // What a kernel allows, and the static shared memory that it has besides its TileControl.
 struct TileBudget {
-  int stages = TileTuning::kStages;
-  int blocks = TileTuning::kBlocksPerMultiprocessor;
+  int stages = BQ_TILE_STAGES;
+  int blocks = BQ_TILE_CTAS_PER_SM;
   int other_bytes = 0;
 };
 
 // The matrices of x's shape and element size that each stage has a tile of.
-struct StagedMatrices {
+struct TmaInputs {
   int count;
-  bq_matrix list[BQ_MOST_STAGED];
+  bq_matrix list[BQ_MAX_TMA_INPUTS];
 };
 
-// Fills in the plan and the tensor maps. A kernel that only measures has no codes to write.
-void plan_tiles(const Card &card, TileMode mode, bool writes_codes, const StagedMatrices &staged,
-                TileArguments &arguments, TileBudget budget = {});
+// Fills in the config and the tensor maps. A kernel that only is_amax_pass has no codes to write.
+void configure_tiles(const Card &card, TileMode mode, bool writes_codes,
+                     const TmaInputs &tma_inputs, TileArguments &arguments, TileBudget budget = {});
 
 template <void (*kKernel)(TileArguments)>
 bq_status launch_tiles(const bq_context &context, const TileArguments &arguments) {
   static std::atomic<bool> may_use_all_shared_memory[kMaxDevices];
   if (!may_use_all_shared_memory[context.device]) {
     const int most = card(context.device).shared_per_block - kControlBytes;
-    BQ_TRY(checked(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+    BQ_TRY(
+        check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
                    "reserving shared memory"));
     may_use_all_shared_memory[context.device] = true;
   }
-  const TilePlan &plan = arguments.plan;
-  return launch(kKernel, context, strided_grid(plan.blocks), TileTuning::kThreads, arguments,
-                plan.shared_bytes, plan.starts_early);
+  const TileConfig &config = arguments.config;
+  return launch(kKernel, context, strided_grid(config.blocks), BQ_TILE_THREADS, arguments,
+                config.shared_bytes, config.use_pdl);
 }
 
 template <int kDtype>

@@ -17,62 +17,62 @@ class TileRing {
   static constexpr bool kIsFused = Source::kIsFused;
 
  public:
-  static constexpr int kStageBytes = Layout::kBytes * (Source::kStaged ? Source::kStaged : 1);
+  static constexpr int kStageBytes = Layout::kBytes * (Source::kTmaInputs ? Source::kTmaInputs : 1);
 
   // All threads of the block construct it.
   BQ_DEVICE TileRing(const TileArguments &arguments, TileControl &control)
       : arguments_(arguments), control_(control) {
-    control.stages.init(2 * 32, TileTuning::kEncoderThreads);  // a loading lane, and its copies
-    control.outputs.init(TileTuning::kEncoderThreads, 32);
+    control.stages.init(2 * 32, BQ_ENCODER_THREADS);  // a loading lane, and its copies
+    control.outputs.init(BQ_ENCODER_THREADS, 32);
 #ifdef BQ_HAS_TMA
-    if (threadIdx.x < 32) ptx::fence_for_tma();
+    if (threadIdx.x < 32) ptx::fence_proxy_async();
 #endif
     __syncthreads();
-    if (arguments.plan.starts_early) ptx::wait_for_previous_launch();
+    if (arguments.config.use_pdl) ptx::pdl_wait();
   }
 
-  static BQ_DEVICE bool is_loading_warp() { return threadIdx.x >= TileTuning::kThreads - 32; }
+  static BQ_DEVICE bool is_loading_warp() { return threadIdx.x >= BQ_TILE_THREADS - 32; }
 
   // For the loading warp. Finding a tile takes a search and several divisions, so each lane finds
   // one of the next 32. `describe(place, tile)` fills in the targets, and the whole warp calls
   // `announce(tile)` once the tile is on its way.
   template <class Describe, class Announce>
   BQ_DEVICE void load_all(Describe describe, Announce announce) {
-    const bq_job &job = arguments_.job;
-    const TilePlan &plan = arguments_.plan;
+    const bq_cast_job &job = arguments_.job;
+    const TileConfig &config = arguments_.config;
     const int lane = threadIdx.x % 32;
-    if (job.grouped) warm_member_table(job);
-    const auto [begin, end] = share_of_block(tile_count(job));
-    for (int64_t index = begin + lane * int64_t{plan.wave};; index += 32 * int64_t{plan.wave}) {
-      TilePlace place;
+    if (job.grouped) prefetch_member_table(job);
+    const auto [begin, end] = share_of_cta(tile_count(job));
+    for (int64_t index = begin + lane * int64_t{config.wave};; index += 32 * int64_t{config.wave}) {
+      TileCoord place;
       Tile mine = {};
       int2 corner = {-1, -1};
       if (index < end) {
-        place = locate_tile(job, index, plan.band);
+        place = locate_tile(job, index, config.band);
         describe_source(place, mine);
         corner = tma_corner(place);
       }
       const auto start_loading = [&](int owner) {
-        ptx::barrier_wait(&control_.stages.emptied[cursor_.index], cursor_.parity ^ 1);
+        ptx::mbarrier_wait(&control_.stages.empty[cursor_.index], cursor_.parity ^ 1);
         if (lane == owner && corner.x >= 0)
-          load_with_tma(mine, corner, &control_.stages.filled[cursor_.index]);
+          load_with_tma(mine, corner, &control_.stages.full[cursor_.index]);
       };
       // A block's first load should not wait for the rest of the description.
       start_loading(0);
       if (index < end) describe(place, mine);
-      for (int owner = 0; owner < 32; owner++, cursor_.advance(plan.stages)) {
-        uint64_t *filled = &control_.stages.filled[cursor_.index];
+      for (int owner = 0; owner < 32; owner++, cursor_.advance(config.stages)) {
+        uint64_t *full = &control_.stages.full[cursor_.index];
         Tile &tile = control_.tiles[owner % kTileSlots];
         if (owner) start_loading(owner);
         if (lane == owner) tile = mine;
         __syncwarp();
-        if (__shfl_sync(kWholeWarp, corner.x, owner) < 0 && !kIsFused && tile.loaded)
+        if (__shfl_sync(kFullMask, corner.x, owner) < 0 && !kIsFused && tile.loaded)
           load_with_copies(tile);
-        ptx::barrier_arrive_after_copies(filled);
-        ptx::barrier_arrive(filled);
+        ptx::cp_async_mbarrier_arrive(full);
+        ptx::mbarrier_arrive(full);
         if (tile.rows == 0) {
           // Leaving sooner could drop copies that are still in flight.
-          ptx::barrier_wait(filled, cursor_.parity);
+          ptx::mbarrier_wait(full, cursor_.parity);
           return;
         }
         announce(tile);
@@ -84,8 +84,8 @@ class TileRing {
   // has read the stage.
   template <class Use>
   BQ_DEVICE void use_all([[maybe_unused]] const Source &from, Use use) {
-    for (uint32_t count = 0;; count++, cursor_.advance(arguments_.plan.stages)) {
-      ptx::barrier_wait(&control_.stages.filled[cursor_.index], cursor_.parity);
+    for (uint32_t count = 0;; count++, cursor_.advance(arguments_.config.stages)) {
+      ptx::mbarrier_wait(&control_.stages.full[cursor_.index], cursor_.parity);
       const Tile &tile = control_.tiles[count % kTileSlots];
       if (tile.rows == 0) return;
       if constexpr (kIsFused) {
@@ -97,7 +97,7 @@ class TileRing {
     }
   }
 
-  BQ_DEVICE void release() { ptx::barrier_arrive(&control_.stages.emptied[cursor_.index]); }
+  BQ_DEVICE void release() { ptx::mbarrier_arrive(&control_.stages.empty[cursor_.index]); }
 
  private:
   BQ_DEVICE uint32_t stage() const { return dynamic_shared_start() + cursor_.index * kStageBytes; }
@@ -107,21 +107,21 @@ class TileRing {
   };
 
   // Each wave of blocks strides over a range of its own. The last takes whatever is left.
-  BQ_DEVICE Share share_of_block(int64_t count) const {
-    const TilePlan &plan = arguments_.plan;
+  BQ_DEVICE Share share_of_cta(int64_t count) const {
+    const TileConfig &config = arguments_.config;
     int64_t start = 0;
     uint32_t block = blockIdx.x;
-    if (!plan.taper)
-      start = int64_t{block / plan.wave} * plan.wave * plan.least_tiles, block %= plan.wave;
-    for (; block >= plan.wave; block -= plan.wave)
-      start += plan.wave * plan.tiles_per_block(count - start);
-    const bool is_last = blockIdx.x - block + plan.wave >= gridDim.x;
+    if (!config.taper)
+      start = int64_t{block / config.wave} * config.wave * config.min_tiles, block %= config.wave;
+    for (; block >= config.wave; block -= config.wave)
+      start += config.wave * config.tiles_per_cta(count - start);
+    const bool is_last = blockIdx.x - block + config.wave >= gridDim.x;
     return {
         start + block,
-        is_last ? count : bq_min(count, start + plan.wave * plan.tiles_per_block(count - start))};
+        is_last ? count : bq_min(count, start + config.wave * config.tiles_per_cta(count - start))};
   }
 
-  BQ_DEVICE void describe_source(const TilePlace &place, Tile &tile) const {
+  BQ_DEVICE void describe_source(const TileCoord &place, Tile &tile) const {
     const bq_matrix x = bq_member_matrix(&arguments_.job, &place.member);
     tile.row = place.row, tile.col = place.col;
     tile.rows = place.rows, tile.cols = place.cols;
@@ -134,36 +134,37 @@ class TileRing {
 
   // The tile's column and row in x, or negative if TMA would bring in another member's elements.
   // Evaluating an expression clears those.
-  BQ_DEVICE int2 tma_corner(const TilePlace &place) const {
-    const bq_job &job = arguments_.job;
+  BQ_DEVICE int2 tma_corner(const TileCoord &place) const {
+    const bq_cast_job &job = arguments_.job;
     const bool stacked = job.groups.arrangement == BQ_STACKED;
     const int64_t x = place.col + (stacked ? 0 : place.member.start.input);
     const int64_t y = place.row + (stacked ? place.member.start.input : 0);
-    const bool fits =
-        !job.grouped || (stacked ? place.rows % kSpan == 0
-                                 : place.cols % kSpan == 0 && x * Layout::kElementBytes % 16 == 0);
-    const bool uses_tma = kIsFused ? Source::kStaged > 0 : arguments_.plan.tma_loads && fits;
+    const bool fits = !job.grouped || (stacked ? place.rows % kLaneElements == 0
+                                               : place.cols % kLaneElements == 0 &&
+                                                     x * Layout::kElementBytes % 16 == 0);
+    const bool uses_tma = kIsFused ? Source::kTmaInputs > 0 : arguments_.config.tma_loads && fits;
     return uses_tma ? int2{int(x), int(y)} : int2{-1, -1};
   }
 
   BQ_DEVICE void load_with_tma([[maybe_unused]] const Tile &tile, [[maybe_unused]] int2 corner,
-                               [[maybe_unused]] uint64_t *filled) const {
+                               [[maybe_unused]] uint64_t *full) const {
 #ifdef BQ_HAS_TMA
     const int down = (tile.rows + kBoxRows - 1) / kBoxRows,
               across = (tile.cols + Layout::kBoxCols - 1) / Layout::kBoxCols;
-    ptx::barrier_await_bytes(filled, Source::kStaged * down * across * Layout::kBoxBytes);
-    // The stage may last have been filled without TMA.
-    if (kIsFused || arguments_.job.grouped) ptx::fence_for_tma();
+    ptx::mbarrier_expect_tx(full, Source::kTmaInputs * down * across * Layout::kBoxBytes);
+    // The stage may last have been full without TMA.
+    if (kIsFused || arguments_.job.grouped) ptx::fence_proxy_async();
 #pragma unroll 1
     for (int y = 0; y < down; y++) {
 #pragma unroll
       for (int x = 0; x < Layout::kBoxesAcross; x++) {
         if (x >= across) break;
 #pragma unroll
-        for (int input = 0; input < Source::kStaged; input++) {
-          ptx::tma_load(stage() + input * Layout::kBytes + Layout::box_start(y, x),
-                        &arguments_.input_maps[input], corner.x + x * Layout::kBoxCols,
-                        corner.y + y * kBoxRows, filled);
+        for (int input = 0; input < Source::kTmaInputs; input++) {
+          ptx::cp_async_bulk_tensor_load(stage() + input * Layout::kBytes + Layout::box_start(y, x),
+                                         &arguments_.input_maps[input],
+                                         corner.x + x * Layout::kBoxCols, corner.y + y * kBoxRows,
+                                         full);
         }
       }
     }
@@ -192,12 +193,12 @@ class TileRing {
       const int left = rows - top - first_row;
       if (top + kBoxRows <= rows && tile.cols == kTile) {
 #pragma unroll
-        for (int i = 0; i < kPerBox; i++, source += step) ptx::copy_async(address(i), source, 16);
+        for (int i = 0; i < kPerBox; i++, source += step) ptx::cp_async(address(i), source, 16);
       } else {
 #pragma unroll
         for (int i = 0; i < kPerBox; i++, source += step) {
           const bool exists = i * kRowsAtOnce < left;
-          ptx::copy_async(address(i), exists ? source : corner, exists ? bytes : 0);
+          ptx::cp_async(address(i), exists ? source : corner, exists ? bytes : 0);
         }
       }
     }
@@ -206,7 +207,7 @@ class TileRing {
   // The encoder warps load such a tile themselves, element by element.
   BQ_DEVICE void load_misaligned(const Tile &tile) const {
     constexpr int kWordsPerRow = 4 * Layout::kChunksPerRow;
-    constexpr int kRowsAtOnce = TileTuning::kEncoderThreads / kWordsPerRow,
+    constexpr int kRowsAtOnce = BQ_ENCODER_THREADS / kWordsPerRow,
                   kInFlight = kBoxRows / kRowsAtOnce;
     const int word = threadIdx.x % kWordsPerRow, rows = tile.rows, cols = tile.cols;
     const char *const corner = tile.source;
@@ -218,7 +219,7 @@ class TileRing {
 #pragma unroll
       for (int i = 0; i < kInFlight; i++) {
         const int row = first + i * kRowsAtOnce;
-        words[i] = Run<kDtype>::load_word(corner + row * pitch, word, row < rows ? cols : 0);
+        words[i] = Fragment<kDtype>::load_word(corner + row * pitch, word, row < rows ? cols : 0);
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; i++) {
@@ -227,7 +228,7 @@ class TileRing {
         ptx::shared<uint32_t>(stage() + offset) = words[i];
       }
     }
-    ptx::sync_first_threads<TileTuning::kEncoderThreads>();
+    ptx::bar_sync<BQ_ENCODER_THREADS>();
   }
 
   const TileArguments &arguments_;
@@ -235,47 +236,48 @@ class TileRing {
   RingCursor cursor_;
 };
 
-// Reads this lane's spans from a stage: one for each of its warp's groups of 8 lines.
+// Reads this lane's ranges from a stage: one for each of its warp's groups of 8 lines.
 template <int kDtype>
-class SpanReader {
+class FragmentReader {
   using Layout = InputLayout<kDtype>;
-  static constexpr int kChunks = Run<kDtype>::kChunks;
+  static constexpr int kChunks = Fragment<kDtype>::kChunks;
 
  public:
-  BQ_DEVICE SpanReader() {
-    const uint32_t lane = threadIdx.x % 32, line = first_line(), span = lane % 4;
-    along_row_ = ptx::kept(Layout::chunk_offset(line, 2 * kChunks * span));
-    // For 16-bit elements, each 8 x 8 matrix is two rows from each of the four spans.
-    down_column_ = ptx::kept(
+  BQ_DEVICE FragmentReader() {
+    const uint32_t lane = threadIdx.x % 32, line = first_line(), quarter = lane % 4;
+    along_row_ = ptx::opaque(Layout::chunk_offset(line, 2 * kChunks * quarter));
+    // For 16-bit elements, each 8 x 8 matrix is two rows from each of the four ranges.
+    down_column_ = ptx::opaque(
         Layout::kElementBytes == 2
-            ? Layout::chunk_offset(lane % 8 / 2 * kSpan + lane / 8 * 2 + lane % 2, line / 8)
-            : Layout::chunk_offset(span * kSpan, line / 4) + line % 4 * 4);
+            ? Layout::chunk_offset(lane % 8 / 2 * kLaneElements + lane / 8 * 2 + lane % 2, line / 8)
+            : Layout::chunk_offset(quarter * kLaneElements, line / 4) + line % 4 * 4);
   }
 
   // The lane's line in its warp's first group. Each later group is 8 further.
   static BQ_DEVICE int first_line() {
-    return threadIdx.x / 32 * TileTuning::kGroupsPerWarp * 8 + threadIdx.x % 32 / 4;
+    return threadIdx.x / 32 * BQ_SUBTILES_PER_WARP * 8 + threadIdx.x % 32 / 4;
   }
 
-  BQ_DEVICE void read(uint32_t stage, bool by_column, int group, Run<kDtype> (&runs)[2]) const {
+  BQ_DEVICE void read(uint32_t stage, bool by_column, int subtile,
+                      Fragment<kDtype> (&runs)[2]) const {
     if (!by_column) {
-      const uint32_t first = stage + along_row_ + group * kSwizzlePeriod;
+      const uint32_t first = stage + along_row_ + subtile * kSwizzlePeriod;
 #pragma unroll
       for (int i = 0; i < 2 * kChunks; i++)
         runs[i / kChunks].set_chunk(i % kChunks, ptx::shared<uint4>(first ^ 16 * i));
       return;
     }
-    const uint32_t first = (stage + down_column_) ^ group * 8 * Layout::kElementBytes;
+    const uint32_t first = (stage + down_column_) ^ subtile * 8 * Layout::kElementBytes;
     if constexpr (Layout::kElementBytes == 2) {
 #pragma unroll
       for (int i = 0; i < 4; i++)
-        ptx::load_transposed(first + i * kSwizzlePeriod, runs[i / 2].words + i % 2 * 4);
+        ptx::ldmatrix_trans(first + i * kSwizzlePeriod, runs[i / 2].words + i % 2 * 4);
     } else {
 #pragma unroll
       for (int row = 0; row < 8; row++) {
         const uint32_t address = rows_below(first, row * 128, 128);
 #pragma unroll
-        for (int i = row; i < kSpan; i += 8)
+        for (int i = row; i < kLaneElements; i += 8)
           runs[i / BQ_RUN].words[i % BQ_RUN] =
               ptx::shared<uint32_t>(address + i / 8 * kSwizzlePeriod);
       }

@@ -7,9 +7,9 @@
 
 namespace bq {
 
-constexpr int kTile = TileTuning::kTile;
+constexpr int kTile = BQ_TILE_SIZE;
 
-struct TilePlace {
+struct TileCoord {
   int64_t member_index;
   bq_member member;
   int64_t row, col;  // of the tile's corner, within the member
@@ -21,7 +21,7 @@ BQ_INLINE int64_t tiles_of(int64_t rows, int64_t cols) {
 }
 
 // For sizing a grid. Only packed members of odd shapes can have more, and grids stride.
-inline int64_t likely_tiles(const bq_job &job) {
+inline int64_t estimate_tiles(const bq_cast_job &job) {
   const bq_groups &groups = job.groups;
   if (!job.grouped) return tiles_of(job.x.rows, job.x.cols);
   if (!groups.row_sizes && !groups.col_sizes)
@@ -33,18 +33,18 @@ inline int64_t likely_tiles(const bq_job &job) {
 }
 
 // The table's last entry holds the totals, and in `rows` the bq_group_status.
-BQ_DEVICE bool sizes_were_refused(const bq_job &job) {
+BQ_DEVICE bool sizes_were_refused(const bq_cast_job &job) {
   return job.grouped && bq_member_table(&job)[job.groups.members].rows != BQ_GROUP_OK;
 }
 
-BQ_DEVICE int64_t tile_count(const bq_job &job) {
+BQ_DEVICE int64_t tile_count(const bq_cast_job &job) {
   return job.grouped ? bq_member_table(&job)[job.groups.members].start.work
                      : tiles_of(job.x.rows, job.x.cols);
 }
 
 // For a whole warp. Each step of a search would wait for the L2 cache, so bring the entries that
 // its first eight steps can visit into L1, all at once.
-BQ_DEVICE void warm_member_table(const bq_job &job) {
+BQ_DEVICE void prefetch_member_table(const bq_cast_job &job) {
   const bq_member *table = bq_member_table(&job);
   const int members = job.groups.members;
   uint32_t any = 0;
@@ -54,12 +54,12 @@ BQ_DEVICE void warm_member_table(const bq_job &job) {
     if (entry < members)
       any |= uint32_t(table[members <= 256 ? entry : entry * members / 256].start.work);
   }
-  ptx::use(any);
+  ptx::keep_alive(any);
 }
 
 // Within a member, tiles go down a band of `band` tile rows, then across it, then to the next band.
-BQ_DEVICE TilePlace locate_tile(const bq_job &job, int64_t index, int band) {
-  TilePlace place = {0, bq_whole_member(&job), 0, 0, 0, 0};
+BQ_DEVICE TileCoord locate_tile(const bq_cast_job &job, int64_t index, int band) {
+  TileCoord place = {0, bq_whole_member(&job), 0, 0, 0, 0};
   if (job.grouped) {
     // The owner is the last member that starts at or before the tile, so never an empty one.
     const bq_member *table = bq_member_table(&job);

@@ -1,9 +1,9 @@
 // What the tile kernel keeps in shared memory, and where.
 //
-// A warp encodes 8 lines at a time. Lane l has line l / 4, and of it the span of 32 elements
+// A warp encodes 8 lines at a time. Lane l has line l / 4, and of it the quarter of 32 elements
 // l % 4, whether lines are rows or columns. Tiles lie in TMA boxes of 32 rows, whose swizzle XORs
 // an address's 16-byte chunk with its 128-byte row. Each box starts a little past the end of the
-// one before, which shifts that pattern, so the four spans of a column fall in different banks.
+// one before, which shifts that pattern, so the four ranges of a column fall in different banks.
 #pragma once
 
 #include <cuda.h>
@@ -13,34 +13,34 @@
 
 namespace bq {
 
-constexpr int kSpan = 32;
+constexpr int kLaneElements = 32;
 constexpr int kBoxRows = 32;
 constexpr int kBoxesDown = kTile / kBoxRows;
 constexpr int kSwizzlePeriod = 1024;  // buffers are aligned to it
 
-constexpr __host__ __device__ int whole_periods(int bytes) {
+constexpr __host__ __device__ int align_up_1024(int bytes) {
   return (bytes + kSwizzlePeriod - 1) & -kSwizzlePeriod;
 }
 
 BQ_DEVICE uint32_t dynamic_shared_start() {
   extern __shared__ __align__(kSwizzlePeriod) uint8_t dynamic_shared[];
-  return ptx::shared_address(dynamic_shared);
+  return ptx::cvta_to_shared(dynamic_shared);
 }
 
 // Swizzles an address in a buffer whose rows have this pitch, or undoes that.
-BQ_DEVICE uint32_t swizzled(uint32_t address, uint32_t pitch) {
+BQ_DEVICE uint32_t swizzle(uint32_t address, uint32_t pitch) {
   return address ^ (address >> 3 & (pitch - 16));
 }
 
 // The swizzled address `bytes` further down a box than another.
 BQ_DEVICE uint32_t rows_below(uint32_t address, uint32_t bytes, uint32_t pitch) {
-  return swizzled(swizzled(address, pitch) + bytes, pitch);
+  return swizzle(swizzle(address, pitch) + bytes, pitch);
 }
 
 // A stage of input: boxes are 128 bytes wide.
 template <int kDtype>
 struct InputLayout {
-  static constexpr int kElementBytes = Run<kDtype>::kElementBytes;
+  static constexpr int kElementBytes = Fragment<kDtype>::kElementBytes;
   static constexpr int kChunksPerRow = kTile * kElementBytes / 16;
   static constexpr int kBoxesAcross = kChunksPerRow / 8;
   static constexpr int kBoxCols = kTile / kBoxesAcross;
@@ -52,12 +52,12 @@ struct InputLayout {
   }
 
   static constexpr int kBytes =
-      whole_periods(box_start(kBoxesDown - 1, kBoxesAcross - 1) + kBoxBytes);
+      align_up_1024(box_start(kBoxesDown - 1, kBoxesAcross - 1) + kBoxBytes);
 
   static BQ_DEVICE uint32_t chunk_offset(uint32_t row, uint32_t chunk) {
     const uint32_t plain =
         box_start(row / kBoxRows, chunk / 8) + row % kBoxRows * 128 + chunk % 8 * 16;
-    return swizzled(plain, 128);
+    return swizzle(plain, 128);
   }
 };
 
@@ -75,7 +75,7 @@ struct OutputLayout {
 
   BQ_DEVICE uint32_t code_offset(uint32_t row, uint32_t byte) const {
     const uint32_t plain = box_start(row / kBoxRows) + row % kBoxRows * pitch + byte;
-    return swizzled(plain, pitch);
+    return swizzle(plain, pitch);
   }
 
   // Each 32 lines start 32 bytes late, since the 128x4 layout reads lines 32 apart at once.
@@ -83,12 +83,12 @@ struct OutputLayout {
     return box_start(kBoxesDown) + line * scale_pitch + (line & ~31);
   }
 
-  __host__ __device__ int bytes() const { return whole_periods(scale_offset(kTile)); }
+  __host__ __device__ int bytes() const { return align_up_1024(scale_offset(kTile)); }
 };
 
 // How codes get from an output buffer to global memory. Unaligned rows are more work than the
 // storing warp keeps up with, so where an encoder warp has whole rows it copies them itself.
-enum class Route : uint8_t { kTma, kAligned, kEncoderSlabs, kStorerSlabs };
+enum class Route : uint8_t { kTma, kAligned, kUnalignedByEncoders, kUnalignedByStoreWarp };
 
 // Where one direction of a tile goes.
 struct TileTarget {
@@ -118,59 +118,59 @@ struct Tile {
 
 // A tile's description is still read just after its stage is released.
 constexpr int kTileSlots = 4;
-static_assert(kTileSlots > TileTuning::kMaxStages && 32 % kTileSlots == 0);
+static_assert(kTileSlots > BQ_MAX_TILE_STAGES && 32 % kTileSlots == 0);
 
 // The barriers of a ring of buffers.
-template <int kMost>
+template <int kMax>
 struct RingBarriers {
-  uint64_t filled[kMost];
-  uint64_t emptied[kMost];
+  uint64_t full[kMax];
+  uint64_t empty[kMax];
 
-  BQ_DEVICE void init(int filling_arrivals, int emptying_arrivals) {
-    if (threadIdx.x >= kMost) return;
-    ptx::barrier_init(&filled[threadIdx.x], filling_arrivals);
-    ptx::barrier_init(&emptied[threadIdx.x], emptying_arrivals);
+  BQ_DEVICE void init(int producer_arrivals, int consumer_arrivals) {
+    if (threadIdx.x >= kMax) return;
+    ptx::mbarrier_init(&full[threadIdx.x], producer_arrivals);
+    ptx::mbarrier_init(&empty[threadIdx.x], consumer_arrivals);
   }
 };
 
 struct TileControl {
-  RingBarriers<TileTuning::kMaxStages> stages;
+  RingBarriers<BQ_MAX_TILE_STAGES> stages;
   RingBarriers<2> outputs;
   Tile tiles[kTileSlots];
   Tile outgoing[2];                                   // the tile in each output buffer
   uint32_t square_amaxes[kTile / 8][kTile / BQ_RUN];  // by group of 8 lines, and run
 };
 
-struct TilePlan {
+struct TileConfig {
   int64_t blocks;
   int wave;   // thread blocks that run at once
-  int taper;  // see tiles_per_block; 0 for waves that are all alike
-  int least_tiles;
+  int taper;  // see tiles_per_cta; 0 for waves that are all alike
+  int min_tiles;
   int stages;
   int output_buffers;  // with two, a tile is encoded while the last one is being stored
   int band;
   int shared_bytes;  // the stages, then the output buffers
-  bool starts_early;
+  bool use_pdl;
   bool tma_loads;
   bool tma_stores[2];
   bool prefetches_scales[2];
 
   // The tiles that each block of a wave takes, when this many are left. Waves get shorter, so that
   // faster multiprocessors take more of them and all finish together.
-  __host__ __device__ int64_t tiles_per_block(int64_t left) const {
-    if (!taper) return least_tiles;
-    return bq_max(uint32_t(bq_min(bq_max(left, 0), INT32_MAX)) / uint32_t(wave * taper),
-                  least_tiles);
+  __host__ __device__ int64_t tiles_per_cta(int64_t left) const {
+    if (!taper) return min_tiles;
+    return bq_max(uint32_t(bq_min(bq_max(left, 0), INT32_MAX)) / uint32_t(wave * taper), min_tiles);
   }
 };
 
 struct TileArguments : EncoderArguments {
-  TilePlan plan;
+  TileConfig config;
   float *amax_targets[2];  // for measuring
-  CUtensorMap input_maps[BQ_MOST_STAGED];
+  CUtensorMap input_maps[BQ_MAX_TMA_INPUTS];
   CUtensorMap code_maps[2];
 
-  explicit TileArguments(const bq_job &job) : EncoderArguments(job), plan(), amax_targets() {}
+  explicit TileArguments(const bq_cast_job &job)
+      : EncoderArguments(job), config(), amax_targets() {}
 };
 
 // A place in a ring of buffers.

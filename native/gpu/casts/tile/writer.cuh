@@ -6,9 +6,9 @@
 namespace bq {
 
 template <class Encoder>
-BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_job &job, int side,
-                                     const TilePlace &place, bool uses_tma) {
-  const bq_quantized &q = job.sides[side];
+BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_cast_job &job, int output,
+                                     const TileCoord &place, bool uses_tma) {
+  const bq_quantized &q = job.quantized[output];
   const bq_geometry g = bq_geometry_of(&encoder.recipe, &q, place.member.rows, place.member.cols);
   const bool by_row = q.direction == BQ_ROW;
   const int64_t line = by_row ? place.row : place.col, position = by_row ? place.col : place.row;
@@ -17,7 +17,7 @@ BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_job &job, 
 
   TileTarget target;
   target.data_pitch = g.data_pitch;
-  target.data = static_cast<uint8_t *>(q.data) + place.member.start.data_bytes[side] +
+  target.data = static_cast<uint8_t *>(q.data) + place.member.start.data_bytes[output] +
                 bq_code_offset(&g, &q, encoder.format.bits, place.row, place.col);
   const bool transposed = q.direction == BQ_TRANSPOSE;
   target.data_rows = transposed ? place.cols : place.rows;
@@ -28,10 +28,11 @@ BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_job &job, 
              target.data_bits % 128 == 0) {
     target.route = Route::kAligned;
   } else {
-    target.route = q.direction == BQ_COL ? Route::kStorerSlabs : Route::kEncoderSlabs;
+    target.route =
+        q.direction == BQ_COL ? Route::kUnalignedByStoreWarp : Route::kUnalignedByEncoders;
   }
   target.block_in_atom = block & (bq_block_multiple(q.scale_layout) - 1);
-  target.scales = static_cast<uint8_t *>(q.scales) + place.member.start.scales_bytes[side] +
+  target.scales = static_cast<uint8_t *>(q.scales) + place.member.start.scales_bytes[output] +
                   bq_scale_index(&g, scale_line, block - target.block_in_atom) *
                       bq_scale_bytes(&encoder.recipe);
   target.block_major = g.block_major;
@@ -44,43 +45,44 @@ BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_job &job, 
   target.whole_words = bq_scale_bytes(&encoder.recipe) == 1 && !g.block_major &&
                        encoder.recipe.block <= 32 && q.scale_layout != BQ_LAYOUT_AMD &&
                        (reinterpret_cast<uintptr_t>(target.scales) | g.padded_blocks) % 4 == 0;
-  target.tensor = encoder.tensor_scale(job, side, place.member_index);
+  target.tensor = encoder.tensor_scale(job, output, place.member_index);
   return target;
 }
 
-// Puts this lane's spans into an output buffer: one for each of its warp's groups of 8 lines.
-class SpanWriter {
+// Puts this lane's ranges into an output buffer: one for each of its warp's groups of 8 lines.
+class CodeWriter {
  public:
-  BQ_DEVICE SpanWriter(const bq_recipe &recipe, int bits, int first_line)
+  BQ_DEVICE CodeWriter(const bq_recipe &recipe, int bits, int first_line)
       : layout_(recipe, bits),
         bits_(bits),
         block_(recipe.block),
         scale_bytes_(bq_scale_bytes(&recipe)) {
-    const int span = threadIdx.x % 4;
-    along_row_ = ptx::kept(layout_.code_offset(first_line, span * 4 * bits));
+    const int quarter = threadIdx.x % 4;
+    along_row_ = ptx::opaque(layout_.code_offset(first_line, quarter * 4 * bits));
     // The lanes of two FP4 columns take the even and the odd rows of their byte. Of four FP6
     // columns, the first three take one of their three bytes each.
     const int byte = bits == 6 ? first_line / 4 * 3 + first_line % 4 : first_line * bits / 8;
-    down_column_ = ptx::kept(swizzled(
-        layout_.code_offset(span * kSpan + (bits == 4 ? first_line % 2 : 0), byte), layout_.pitch));
-    scales_ = ptx::kept(layout_.scale_offset(first_line) +
-                        (span * kSpan >> bq_block_shift(&recipe)) * scale_bytes_);
+    down_column_ = ptx::opaque(swizzle(
+        layout_.code_offset(quarter * kLaneElements + (bits == 4 ? first_line % 2 : 0), byte),
+        layout_.pitch));
+    scales_ = ptx::opaque(layout_.scale_offset(first_line) +
+                          (quarter * kLaneElements >> bq_block_shift(&recipe)) * scale_bytes_);
   }
 
-  BQ_DEVICE void write_scales(uint32_t buffer, int group, uint32_t first, uint32_t second) const {
-    const uint32_t address = buffer + scales_ + 8 * group * layout_.scale_pitch;
+  BQ_DEVICE void write_scales(uint32_t buffer, int subtile, uint32_t first, uint32_t second) const {
+    const uint32_t address = buffer + scales_ + 8 * subtile * layout_.scale_pitch;
     if (block_ == BQ_RUN) {
       if (scale_bytes_ == 1) ptx::shared<uint16_t>(address) = first | second << 8;
       if (scale_bytes_ == 4) ptx::shared<uint2>(address) = {first, second};
-    } else if ((threadIdx.x % 4 * kSpan & (block_ - 1)) == 0) {
+    } else if ((threadIdx.x % 4 * kLaneElements & (block_ - 1)) == 0) {
       if (scale_bytes_ == 1) ptx::shared<uint8_t>(address) = first;
       if (scale_bytes_ == 4) ptx::shared<uint32_t>(address) = first;
     }
   }
 
   // For directions whose lines are stored as rows.
-  BQ_DEVICE void write_along_row(uint32_t buffer, int group, const Codes (&codes)[2]) const {
-    const uint32_t address = buffer + along_row_ + 8 * group * layout_.pitch;
+  BQ_DEVICE void write_along_row(uint32_t buffer, int subtile, const Codes (&codes)[2]) const {
+    const uint32_t address = buffer + along_row_ + 8 * subtile * layout_.pitch;
     const Codes first = packed(codes[0], bits_), second = packed(codes[1], bits_);
     const uint32_t *a = first.words, *b = second.words;
     if (bits_ == 4) {
@@ -96,18 +98,18 @@ class SpanWriter {
   }
 
   // For BQ_COL, a byte at a time. Narrow codes share bytes with the next column, four lanes up.
-  BQ_DEVICE void write_down_column(uint32_t buffer, int group, const Codes (&codes)[2]) const {
-    const uint32_t plain = buffer + down_column_ + group * bits_, pitch = layout_.pitch;
+  BQ_DEVICE void write_down_column(uint32_t buffer, int subtile, const Codes (&codes)[2]) const {
+    const uint32_t plain = buffer + down_column_ + subtile * bits_, pitch = layout_.pitch;
     const int column = threadIdx.x / 4;
     // The swizzle repeats every 8 rows.
     const auto put = [&](int row, int eights, uint32_t value) {
-      ptx::shared<uint8_t>(swizzled(plain + row * pitch, pitch) + eights * 8 * pitch) = value;
+      ptx::shared<uint8_t>(swizzle(plain + row * pitch, pitch) + eights * 8 * pitch) = value;
     };
     if (bits_ == 4) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const uint32_t mine = codes[i / 2].words[i % 2],
-                       other = __shfl_xor_sync(kWholeWarp, mine, 4);
+                       other = __shfl_xor_sync(kFullMask, mine, 4);
         const uint32_t low = column % 2 ? other >> 4 : mine, high = column % 2 ? mine : other << 4;
         const uint32_t bytes = (low & 0x0F0F0F0F) | (high & 0xF0F0F0F0);
 #pragma unroll
@@ -120,7 +122,7 @@ class SpanWriter {
     for (int i = 0; i < 8; i++) {
       uint32_t bytes = codes[i / 4].words[i % 4];
       if (bits_ == 6) {
-        const uint32_t next = __shfl_down_sync(kWholeWarp, bytes, 4),
+        const uint32_t next = __shfl_down_sync(kFullMask, bytes, 4),
                        own_bits = 0x01010101 * (0x3F >> 2 * part);
         bytes = (bytes >> 2 * part & own_bits) | (next << (6 - 2 * part) & ~own_bits);
       }
@@ -142,7 +144,7 @@ class SpanWriter {
 // there, so the loading warp fetches it ahead.
 BQ_DEVICE void prefetch_scales(const TileTarget &target, int scale_bytes) {
   for (int line = threadIdx.x % 32; line < target.scale_lines; line += 32) {
-    ptx::prefetch_to_keep(target.scales + line * target.scale_pitch * scale_bytes);
+    ptx::prefetch_l2_evict_last(target.scales + line * target.scale_pitch * scale_bytes);
   }
 }
 
@@ -170,8 +172,8 @@ BQ_DEVICE void copy_scales_out(const Encoder &encoder, uint32_t buffer, const Ti
     int line = is_128x4 ? lane / 4 + lane % 4 * 32 : lane;
     uint8_t *stored = target.scales + bq_scale_index(&to, line, 0);
 #pragma unroll 1
-    for (int turn = 0; turn < kTile / 32 && line < scale_lines;
-         turn++, line += line_step, stored += step) {
+    for (int round = 0; round < kTile / 32 && line < scale_lines;
+         round++, line += line_step, stored += step) {
       const uint32_t source = buffer + from.scale_offset(line);
       uint2 words =
           recipe.block == 16 ? ptx::shared<uint2>(source) : uint2{ptx::shared<uint32_t>(source), 0};
@@ -206,7 +208,7 @@ BQ_DEVICE void copy_scales_out(const Encoder &encoder, uint32_t buffer, const Ti
 // A tile's codes in an output buffer, and the rows of global memory that they go to.
 class CodeCopy {
  public:
-  static constexpr int kSlab = 16;
+  static constexpr int kWarpRows = 16;
 
   BQ_DEVICE CodeCopy(const OutputLayout &layout, int bits, const TileTarget &target,
                      uint32_t buffer)
@@ -223,22 +225,22 @@ class CodeCopy {
     const int lane = threadIdx.x % 32, byte = (lane & ((1 << chunk_shift_) - 1)) * 16;
     if (8 * byte >= row_bits_) return;
 #pragma unroll 1
-    for (int row = lane >> chunk_shift_; row < min(rows_, kSlab); row += 32 >> chunk_shift_) {
-      uint4 chunks[kTile / kSlab];
+    for (int row = lane >> chunk_shift_; row < min(rows_, kWarpRows); row += 32 >> chunk_shift_) {
+      uint4 chunks[kTile / kWarpRows];
 #pragma unroll
-      for (int i = 0; i < kTile / kSlab; i++) chunks[i] = at<uint4>(i * kSlab, row, byte);
+      for (int i = 0; i < kTile / kWarpRows; i++) chunks[i] = at<uint4>(i * kWarpRows, row, byte);
       uint8_t *start = target_ + row * pitch_ + byte;
 #pragma unroll
-      for (int i = 0; i < kTile / kSlab; i++, start += kSlab * pitch_) {
-        if (i * kSlab + row < rows_) __stwb(reinterpret_cast<uint4 *>(start), chunks[i]);
+      for (int i = 0; i < kTile / kWarpRows; i++, start += kWarpRows * pitch_) {
+        if (i * kWarpRows + row < rows_) __stwb(reinterpret_cast<uint4 *>(start), chunks[i]);
       }
     }
   }
 
   // For one warp, at any alignment: the 16 rows from `top`. A row is a head up to the first aligned
   // address, whole aligned chunks, and a tail.
-  BQ_DEVICE void copy_slab(int top) const {
-    const int lane = threadIdx.x % 32, rows = min(rows_ - top, kSlab);
+  BQ_DEVICE void copy_unaligned(int top) const {
+    const int lane = threadIdx.x % 32, rows = min(rows_ - top, kWarpRows);
     const int whole_bytes = row_bits_ / 8, bytes = (row_bits_ + 7) / 8;
     const auto head_of = [&](const uint8_t *row) {
       return min(int(-reinterpret_cast<uintptr_t>(row) % 16), whole_bytes);
@@ -305,7 +307,7 @@ class CodeCopy {
     const uint32_t slab =
         buffer_ + layout_.box_start(top / kBoxRows) + top % kBoxRows * layout_.pitch;
     return ptx::shared<Value>(
-        swizzled(slab + row * layout_.pitch + (byte & (layout_.pitch - 1)), layout_.pitch));
+        swizzle(slab + row * layout_.pitch + (byte & (layout_.pitch - 1)), layout_.pitch));
   }
 
   const OutputLayout layout_;
