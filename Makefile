@@ -70,10 +70,12 @@ $(BUILD)/isas/%.o: native/cpu/$$(*F)/for_isa.c $(BUILD)/c.flags
 	$(CC) $(CFLAGS) $(REQUIRED_CFLAGS) $(KERNEL_CFLAGS) $(WARNINGS) $(call isa_flags,$(*D)) \
 		-DBQ_ISA=$(*D) '-DBQ_ISA_FILE="cpu/isas/$(*D).h"' '-DBQ_ISA_TILES=$(TILES.$(*D))' -MMD -MP -c $< -o $@
 
-# ---- The kernel sources that NVRTC compiles. Neither this nor the scheduler needs nvcc. ----
+# ---- The kernel sources that NVRTC compiles. Neither this nor the planners need nvcc. ----
 
-EMBEDDED := $(sort native/blockquant.h $(wildcard native/core/*.h native/math/*.h native/gpu/plan/*.h) \
-	$(shell find $(addprefix native/gpu/,common casts fusion jit) -name '*.cuh'))
+# Only what the entry can include is embedded, because the disk cache's key is a hash of all of it.
+JIT_ENTRY := native/gpu/fusion/jit_entry.cuh
+EMBEDDED := $(sort $(JIT_ENTRY) native/gpu/jit/std_shim.cuh $(filter native/%,$(shell \
+	grep '^.include' $(JIT_ENTRY) | $(CC) -MM -MG -nostdinc -Inative -D__CUDACC_RTC__ -x c -)))
 
 # NVRTC has no system headers, so the shim stands in for each of them.
 $(BUILD)/embedded.c: $(EMBEDDED)
@@ -86,6 +88,7 @@ $(BUILD)/embedded.c: $(EMBEDDED)
 		printf '\000'; \
 	done | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g' >> $@
 	@echo '}; const size_t bq_embedded_size = sizeof bq_embedded_sources;' >> $@
+	@echo 'const int bq_embedded_count = $(words $(EMBEDDED));' >> $@
 
 $(BUILD)/embedded.o: $(BUILD)/embedded.c $(BUILD)/c.flags
 	$(CC) $(CFLAGS) $(REQUIRED_CFLAGS) -c $< -o $@

@@ -1,7 +1,7 @@
 // The entry points of quantization: validate into a job, then dispatch.
 #include "api/check_operands.h"
-#include "core/recipes.h"
 #include "core/status.h"
+#include "gpu/plan/plan.h"
 
 static bq_status quantize(const bq_context *context, const bq_recipe *recipe, const bq_matrix *x,
                           const bq_groups *groups, const bq_options *options,
@@ -10,10 +10,13 @@ static bq_status quantize(const bq_context *context, const bq_recipe *recipe, co
   bq_buffers buffers;
   buffers.count = 0;
   BQ_TRY(bq_read_recipe(recipe, &job.recipe));
-  BQ_TRY(bq_read_matrix(x, &job, &buffers));
+  BQ_TRY(bq_read_matrix("x", x, &job.x, job.decodes, &buffers));
   if (groups) BQ_TRY(bq_read_groups(groups, &job, &buffers));
   BQ_TRY(bq_read_outputs(first, second, options, &job, &buffers));
-  return bq_dispatch(context, "quantize", &job, &buffers);
+  bq_resolved_plan plan;
+  bq_call call = {
+      .op = &bq_op_quantize, .job = &job, .wanted_plan = job.options.plan, .plan = &plan};
+  return bq_dispatch(context, &call, &buffers);
 }
 
 bq_status bq_quantize(const bq_context *context, const bq_recipe *recipe, const bq_matrix *x,
@@ -37,12 +40,12 @@ static bq_status dequantize(const bq_context *context, const bq_recipe *recipe,
   bq_buffers buffers;
   buffers.count = 0;
   BQ_TRY(bq_read_recipe(recipe, &job.recipe));
-  BQ_TRY(bq_read_matrix(x, &job, &buffers));
+  BQ_TRY(bq_read_matrix("x", x, &job.x, job.decodes, &buffers));
   if (groups) BQ_TRY(bq_read_groups(groups, &job, &buffers));
   BQ_TRY(bq_read_quantized(q, &job));
   BQ_TRY(bq_add_quantized_buffers(&job, 0, &buffers));
   if (groups) BQ_TRY(bq_read_options(options, &job, &buffers));
-  return bq_dispatch(context, "dequantize", &job, &buffers);
+  return bq_dispatch(context, &(bq_call){.op = &bq_op_dequantize, .job = &job}, &buffers);
 }
 
 bq_status bq_dequantize(const bq_context *context, const bq_recipe *recipe, const bq_quantized *q,
@@ -63,10 +66,11 @@ bq_status bq_amax(const bq_context *context, const bq_matrix *x, const bq_quanti
   bq_cast_job job = {.amax = amax};
   bq_buffers buffers;
   buffers.count = 0;
-  BQ_TRY(bq_read_matrix(x, &job, &buffers));
+  BQ_TRY(bq_read_matrix("x", x, &job.x, job.decodes, &buffers));
   BQ_TRY(bq_read_quantized(q ? q : &untransformed, &job));
   bq_add_buffer(&buffers, "amax", amax, 4, 4, true);
-  return bq_dispatch(context, "amax", &job, &buffers);
+  bq_resolved_plan plan;
+  return bq_dispatch(context, &(bq_call){.op = &bq_op_amax, .job = &job, .plan = &plan}, &buffers);
 }
 
 bq_status bq_convert_scales(const bq_context *context, const bq_recipe *recipe, int64_t rows,
@@ -83,5 +87,5 @@ bq_status bq_convert_scales(const bq_context *context, const bq_recipe *recipe, 
              job.quantized[0].direction, job.quantized[1].direction);
   BQ_TRY(bq_add_scales_buffer(&job, 0, false, &buffers));
   BQ_TRY(bq_add_scales_buffer(&job, 1, true, &buffers));
-  return bq_dispatch(context, "convert_scales", &job, &buffers);
+  return bq_dispatch(context, &(bq_call){.op = &bq_op_convert_scales, .job = &job}, &buffers);
 }

@@ -17,21 +17,24 @@ bq_status bq_check_shape(int64_t rows, int64_t cols) {
   return BQ_OK;
 }
 
-bq_status bq_read_matrix(const bq_matrix *given, bq_cast_job *job, bq_buffers *buffers) {
-  bq_matrix *x = &job->x;
-  READ_STRUCT("x", bq_matrix, pitch, given, x);
+bq_status bq_read_matrix(const char *name, const bq_matrix *given, bq_matrix *x, bool written,
+                         bq_buffers *buffers) {
+  READ_STRUCT(name, bq_matrix, pitch, given, x);
   BQ_REQUIRE(x->dtype == BQ_FLOAT32 || x->dtype == BQ_BFLOAT16 || x->dtype == BQ_FLOAT16,
-             "x->dtype is %d; expected BQ_FLOAT32, BQ_BFLOAT16 or BQ_FLOAT16", x->dtype);
+             "%s->dtype is %d; expected BQ_FLOAT32, BQ_BFLOAT16 or BQ_FLOAT16", name, x->dtype);
   BQ_TRY(bq_check_shape(x->rows, x->cols));
   const int32_t element_bytes = bq_dtype_bytes(x->dtype);
-  const int64_t row_bytes = x->cols * element_bytes;
+  const int64_t row_bytes = x->cols * element_bytes, max_pitch = BQ_MAX_ELEMENTS * element_bytes;
   if (x->pitch == 0 || x->rows <= 1) x->pitch = row_bytes;
-  BQ_TRY(bq_require_range("x->pitch", x->pitch, row_bytes, BQ_MAX_ELEMENTS * element_bytes));
+  BQ_REQUIRE(x->pitch >= row_bytes && x->pitch <= max_pitch,
+             "%s->pitch is %" PRId64 "; expected %" PRId64 " to %" PRId64, name, x->pitch,
+             row_bytes, max_pitch);
   int64_t span;
   BQ_REQUIRE(!__builtin_mul_overflow(x->rows, x->pitch, &span),
-             "x->pitch is %" PRId64 "; %" PRId64 " such rows pass 2^63 bytes", x->pitch, x->rows);
+             "%s->pitch is %" PRId64 "; %" PRId64 " such rows pass 2^63 bytes", name, x->pitch,
+             x->rows);
   if (x->rows && x->cols) {
-    bq_add_buffer(buffers, "x", x->data, span - x->pitch + row_bytes, element_bytes, job->decodes);
+    bq_add_buffer(buffers, name, x->data, span - x->pitch + row_bytes, element_bytes, written);
   }
   return BQ_OK;
 }

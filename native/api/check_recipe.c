@@ -1,6 +1,6 @@
 // What the kernels can take: of a caller's recipe, and of a row of formats.h.
+#include "api/check_operands.h"
 #include "core/formats.h"
-#include "core/recipes.h"
 #include "core/status.h"
 
 #define CHECK_FORMAT(name, bits, mantissa, low, max, max_code, has_nan, has_infinity,          \

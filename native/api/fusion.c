@@ -3,8 +3,8 @@
 
 #include "api/check_expression.h"
 #include "api/check_operands.h"
-#include "core/recipes.h"
 #include "core/status.h"
+#include "gpu/plan/plan.h"
 
 static bq_status add_output_buffer(const char *name, void *start, int64_t has, int64_t count,
                                    int32_t element_bytes, bq_buffers *buffers) {
@@ -26,7 +26,8 @@ static bq_status read_axes(const int32_t *axes, int32_t rank, int32_t *order) {
   return BQ_OK;
 }
 
-static bq_status transpose(const bq_context *context, const char *op, const bq_expression *x,
+// Finishes the job of a plain or a fused transpose, and dispatches it.
+static bq_status transpose(const bq_context *context, bq_call call, const bq_expression *x,
                            const int32_t *axes, int64_t out_bytes, bq_transpose_job *job,
                            bq_buffers *buffers) {
   int32_t order[BQ_MAX_AXES];
@@ -34,11 +35,14 @@ static bq_status transpose(const bq_context *context, const char *op, const bq_e
   bq_merge_axes(x, order, false, &job->sources);
   BQ_TRY(add_output_buffer("out", job->out, out_bytes, job->sources.elements, job->element_bytes,
                            buffers));
-  return bq_dispatch(context, op, job, buffers);
+  bq_resolved_plan plan;
+  call.job = job;
+  call.plan = &plan;
+  return bq_dispatch(context, &call, buffers);
 }
 
 bq_status bq_transpose(const bq_context *context, const bq_array *given, const int32_t axes[],
-                       void *out, int64_t out_bytes, const struct bq_plan *plan) {
+                       void *out, int64_t out_bytes, const bq_plan *plan) {
   bq_array array;
   int64_t elements;
   BQ_TRY(bq_read_struct("x", given, &array, sizeof array, BQ_SIZE_THROUGH(bq_array, strides)));
@@ -52,12 +56,14 @@ bq_status bq_transpose(const bq_context *context, const bq_array *given, const i
   bq_buffers buffers;
   buffers.count = 0;
   BQ_TRY(bq_add_input_buffer("x", &x, &x.inputs[0], bytes, &buffers));
-  bq_transpose_job job = {.element_bytes = bytes, .out = out, .plan = plan};
-  return transpose(context, "transpose", &x, axes, out_bytes, &job, &buffers);
+  bq_transpose_job job = {.element_bytes = bytes, .out = out};
+  const bq_call call = {.op = &bq_op_transpose, .wanted_plan = plan};
+  return transpose(context, call, &x, axes, out_bytes, &job, &buffers);
 }
 
 static bq_status transpose_fused(const bq_context *context, const bq_expression *given,
-                                 const int32_t *axes, int64_t out_bytes, bq_transpose_job *job) {
+                                 const int32_t *axes, void *out, int64_t out_bytes,
+                                 const bq_plan *plan, bool prepares) {
   bq_expression x;
   bq_program program;
   int64_t elements;
@@ -66,24 +72,22 @@ static bq_status transpose_fused(const bq_context *context, const bq_expression 
   BQ_TRY(bq_read_expression(given, &x, &elements));
   BQ_TRY(bq_read_program(&x, &program));
   BQ_TRY(bq_add_input_buffers(&x, &buffers));
-  job->program = &program;
-  job->dtype = x.dtype;
-  job->element_bytes = bq_dtype_bytes(x.dtype);
-  return transpose(context, "transpose_fused", &x, axes, out_bytes, job, &buffers);
+  bq_transpose_job job = {
+      .element_bytes = bq_dtype_bytes(x.dtype), .dtype = x.dtype, .out = out, .program = &program};
+  const bq_call call = {.op = &bq_op_transpose_fused, .wanted_plan = plan, .prepares = prepares};
+  return transpose(context, call, &x, axes, out_bytes, &job, &buffers);
 }
 
 bq_status bq_transpose_fused(const bq_context *context, const bq_expression *x,
                              const int32_t axes[], void *out, int64_t out_bytes,
-                             const struct bq_plan *plan) {
-  bq_transpose_job job = {.out = out, .plan = plan};
-  return transpose_fused(context, x, axes, out_bytes, &job);
+                             const bq_plan *plan) {
+  return transpose_fused(context, x, axes, out, out_bytes, plan, false);
 }
 
 bq_status bq_prepare_transpose_fused(const bq_context *context, const bq_expression *x,
                                      const int32_t axes[], void *out, int64_t out_bytes,
-                                     const struct bq_plan *plan) {
-  bq_transpose_job job = {.out = out, .plan = plan, .prepares = true};
-  return transpose_fused(context, x, axes, out_bytes, &job);
+                                     const bq_plan *plan) {
+  return transpose_fused(context, x, axes, out, out_bytes, plan, true);
 }
 
 // Reads the expression as the matrix or group that it stands for.
@@ -145,11 +149,13 @@ static bq_status add_output_buffers(const bq_fused_outputs *outputs, bq_fused_jo
 
 static bq_status quantize_fused(const bq_context *context, const bq_recipe *recipe,
                                 const bq_expression *given, const bq_groups *groups,
-                                const bq_options *options, const bq_quantized *const quantized[2],
-                                const bq_fused_outputs *given_outputs, bq_fused_job *job) {
+                                const bq_options *options, const bq_quantized *first,
+                                const bq_quantized *second, const bq_fused_outputs *given_outputs,
+                                const bq_plan *wanted, bool prepares) {
   static const int32_t in_order[BQ_MAX_AXES] = {0, 1, 2, 3, 4, 5};
   bq_expression x;
   bq_program program;
+  bq_fused_job job = {.program = &program};
   bq_fused_outputs outputs = {0};
   bq_buffers buffers;
   buffers.count = 0;
@@ -157,33 +163,37 @@ static bq_status quantize_fused(const bq_context *context, const bq_recipe *reci
     BQ_TRY(bq_read_struct("outputs", given_outputs, &outputs, sizeof outputs,
                           BQ_SIZE_THROUGH(bq_fused_outputs, dbias_bytes)));
   }
-  BQ_TRY(bq_read_recipe(recipe, &job->cast.recipe));
-  BQ_TRY(read_shapes(given, groups, outputs.dbias != NULL, &x, &job->cast, &buffers));
+  BQ_TRY(bq_read_recipe(recipe, &job.cast.recipe));
+  BQ_TRY(read_shapes(given, groups, outputs.dbias != NULL, &x, &job.cast, &buffers));
   BQ_TRY(bq_read_program(&x, &program));
   BQ_TRY(bq_add_input_buffers(&x, &buffers));
-  job->program = &program;
-  bq_merge_axes(&x, in_order, true, &job->sources);
-  BQ_TRY(bq_read_outputs(quantized[0], quantized[1], options, &job->cast, &buffers));
-  BQ_TRY(add_output_buffers(&outputs, job, &buffers));
-  return bq_dispatch(context, "quantize_fused", job, &buffers);
+  bq_merge_axes(&x, in_order, true, &job.sources);
+  BQ_TRY(bq_read_outputs(first, second, options, &job.cast, &buffers));
+  BQ_TRY(add_output_buffers(&outputs, &job, &buffers));
+  const bq_plan *in_options = job.cast.options.plan;
+  BQ_REQUIRE(!wanted || !in_options || wanted == in_options,
+             "plan and options->plan are two plans; expected only one");
+  bq_resolved_plan plan;
+  bq_call call = {.op = &bq_op_quantize_fused,
+                  .job = &job,
+                  .wanted_plan = wanted ? wanted : in_options,
+                  .plan = &plan,
+                  .prepares = prepares};
+  return bq_dispatch(context, &call, &buffers);
 }
 
 bq_status bq_quantize_fused(const bq_context *context, const bq_recipe *recipe,
                             const bq_expression *x, const bq_groups *groups,
                             const bq_options *options, const bq_quantized *first,
                             const bq_quantized *second, const bq_fused_outputs *outputs,
-                            const struct bq_plan *plan) {
-  const bq_quantized *const quantized[2] = {first, second};
-  bq_fused_job job = {.plan = plan};
-  return quantize_fused(context, recipe, x, groups, options, quantized, outputs, &job);
+                            const bq_plan *plan) {
+  return quantize_fused(context, recipe, x, groups, options, first, second, outputs, plan, false);
 }
 
 bq_status bq_prepare_quantize_fused(const bq_context *context, const bq_recipe *recipe,
                                     const bq_expression *x, const bq_groups *groups,
                                     const bq_options *options, const bq_quantized *first,
                                     const bq_quantized *second, const bq_fused_outputs *outputs,
-                                    const struct bq_plan *plan) {
-  const bq_quantized *const quantized[2] = {first, second};
-  bq_fused_job job = {.plan = plan, .prepares = true};
-  return quantize_fused(context, recipe, x, groups, options, quantized, outputs, &job);
+                                    const bq_plan *plan) {
+  return quantize_fused(context, recipe, x, groups, options, first, second, outputs, plan, true);
 }

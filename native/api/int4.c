@@ -47,9 +47,7 @@ static bq_status read_weights(const bq_int4_weights *given, bool written, bq_int
 }
 
 static bq_status read_x(const bq_matrix *given, bq_int4_job *job, bq_buffers *buffers) {
-  bq_cast_job reading = {0};
-  BQ_TRY(bq_read_matrix(given, &reading, buffers));
-  job->x = reading.x;
+  BQ_TRY(bq_read_matrix("x", given, &job->x, false, buffers));
   BQ_REQUIRE(job->x.cols == job->weights.cols,
              "x->cols is %" PRId64 "; expected weights->cols, %" PRId64, job->x.cols,
              job->weights.cols);
@@ -75,7 +73,7 @@ bq_status bq_quantize_int4(const bq_context *context, const bq_matrix *x, int32_
   BQ_REQUIRE(job.x.rows == job.weights.rows,
              "x->rows is %" PRId64 "; expected weights->rows, %" PRId64, job.x.rows,
              job.weights.rows);
-  return bq_dispatch(context, "quantize_int4", &job, &buffers);
+  return bq_dispatch(context, &(bq_call){.op = &bq_op_quantize_int4, .job = &job}, &buffers);
 }
 
 bq_status bq_dequantize_int4(const bq_context *context, const bq_int4_weights *weights,
@@ -84,7 +82,7 @@ bq_status bq_dequantize_int4(const bq_context *context, const bq_int4_weights *w
   bq_buffers buffers;
   BQ_TRY(read_weights(weights, false, &job, &buffers));
   bq_add_buffer(&buffers, "out", out, job.weights.rows * job.weights.cols * 4, 4, true);
-  return bq_dispatch(context, "dequantize_int4", &job, &buffers);
+  return bq_dispatch(context, &(bq_call){.op = &bq_op_dequantize_int4, .job = &job}, &buffers);
 }
 
 // Rows padded to whole groups, at two bytes for each code and two floats for each group.
@@ -111,5 +109,5 @@ bq_status bq_matmul_int4(const bq_context *context, int32_t recipe, const bq_mat
   if (workspace && needed) {
     job.workspace = (uint8_t *)workspace + (-(uintptr_t)workspace & (WORKSPACE_ALIGNMENT - 1));
   }
-  return bq_dispatch(context, "matmul_int4", &job, &buffers);
+  return bq_dispatch(context, &(bq_call){.op = &bq_op_matmul_int4, .job = &job}, &buffers);
 }

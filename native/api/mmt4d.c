@@ -1,10 +1,9 @@
 // The entry points of data tiling and mmt4d: validate into a job, then dispatch.
 #include <inttypes.h>
 
-#include "core/dispatch.h"
 #include "core/matmul_jobs.h"
+#include "core/ops.h"
 #include "core/status.h"
-#include "cpu/matmul/mmt4d/mmt4d.h"
 
 // The bytes of an array with these five sizes, none of which is negative.
 static bq_status array_bytes(const char *name, const int64_t sizes[5], int bits, int64_t *bytes) {
@@ -57,7 +56,8 @@ static bq_status move_tiles(const bq_context *context, bool packs, const bq_tili
   const int64_t plain_bytes = needed ? t->batch * t->rows * t->cols * bq_ceil_div(t->bits, 8) : 0;
   bq_add_buffer(&buffers, "plain", plain, plain_bytes, 1, !packs);
   bq_add_buffer(&buffers, "packed", packed, needed, 1, packs);
-  return bq_dispatch(context, packs ? "pack" : "unpack", &job, &buffers);
+  const bq_op *op = packs ? &bq_op_pack : &bq_op_unpack;
+  return bq_dispatch(context, &(bq_call){.op = op, .job = &job}, &buffers);
 }
 
 bq_status bq_pack(const bq_context *context, const bq_tiling *tiling, const void *plain,
@@ -102,7 +102,7 @@ bq_status bq_mmt4d(const bq_context *context, const bq_mmt4d_shape *shape, const
   bq_add_buffer(&buffers, "rhs", rhs, rhs_bytes, 1, false);
   if (acc && acc != out) bq_add_buffer(&buffers, "acc", acc, out_bytes, 4, false);
   bq_add_buffer(&buffers, "out", out, out_bytes, 4, true);
-  return bq_dispatch(context, "mmt4d", &job, &buffers);
+  return bq_dispatch(context, &(bq_call){.op = &bq_op_mmt4d, .job = &job}, &buffers);
 }
 
 bq_status bq_mmt4d_tile(int32_t types, int64_t rows, int32_t *m0, int32_t *n0, int32_t *k0) {

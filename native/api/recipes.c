@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "core/status.h"
+#include "api/check_operands.h"
 
 // clang-format off
 #define RECIPE(element_, block_, ...) \

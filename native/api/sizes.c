@@ -1,7 +1,6 @@
 // The size queries of quantization.
 #include "api/check_operands.h"
 #include "core/groups.h"
-#include "core/recipes.h"
 #include "core/status.h"
 
 typedef struct sizes {
@@ -72,7 +71,7 @@ bq_status bq_grouped_size(const bq_recipe *recipe, const bq_matrix *x, const bq_
   bq_cast_job job = {0};
   bq_buffers unused = {.count = 0};
   BQ_TRY(bq_read_recipe(recipe, &job.recipe));
-  BQ_TRY(bq_read_matrix(x, &job, &unused));
+  BQ_TRY(bq_read_matrix("x", x, &job.x, false, &unused));
   BQ_TRY(bq_read_groups(given, &job, &unused));
   BQ_TRY(bq_read_quantized(q, &job));
   const bq_groups *groups = &job.groups;

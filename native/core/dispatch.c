@@ -3,13 +3,13 @@
 #include <string.h>
 
 #include "core/status.h"
-#include "gpu/plan/plan.h"
 
 #ifndef BQ_WITH_CUDA
 const bq_kernel_table bq_cuda_table = {0};
 
 bq_status bq_describe_card(int32_t device, bq_card *card) {
-  (void)device, (void)card;
+  (void)device;
+  (void)card;
   return bq_fail(BQ_UNSUPPORTED,
                  "there is no card to describe: this library was built without nvcc");
 }
@@ -33,7 +33,7 @@ bq_status bq_kernel_at(int32_t index, bq_kernel_info *info) {
   const bq_kernel_info row = {
       .backend = backend,
       .name = kernel->name,
-      .op = kernel->op,
+      .op = kernel->op->name,
       .limits = kernel->limits ? kernel->limits : "",
       .reason = tables[backend]->unsupported_reason(kernel->needs, -1),
   };
@@ -42,8 +42,11 @@ bq_status bq_kernel_at(int32_t index, bq_kernel_info *info) {
 
 void bq_add_buffer(bq_buffers *buffers, const char *name, const void *start, int64_t bytes,
                    int32_t alignment, bool written) {
-  if (bytes > 0)
-    buffers->list[buffers->count++] = (bq_buffer){name, start, bytes, alignment, written};
+  if (bytes <= 0) return;
+  if (buffers->count < BQ_MAX_BUFFERS) {
+    buffers->list[buffers->count] = (bq_buffer){name, start, bytes, alignment, written};
+  }
+  buffers->count++;
 }
 
 static bool overlap(const bq_buffer *a, const bq_buffer *b) {
@@ -52,6 +55,10 @@ static bool overlap(const bq_buffer *a, const bq_buffer *b) {
 }
 
 static bq_status check_buffers(const bq_buffers *buffers) {
+  if (buffers->count > BQ_MAX_BUFFERS) {
+    return bq_fail(BQ_UNSUPPORTED, "the call has %d buffers; the limit is %d", buffers->count,
+                   BQ_MAX_BUFFERS);
+  }
   for (const bq_buffer *a = buffers->list; a < buffers->list + buffers->count; a++) {
     BQ_REQUIRE(a->start, "%s is null", a->name);
     for (const bq_buffer *b = buffers->list; b < a; b++) {
@@ -71,49 +78,80 @@ static bq_status read_context(const bq_context *given, bq_context *context) {
   BQ_TRY(bq_require_range("context->backend", context->backend, 0, BQ_COUNT(tables) - 1));
   BQ_TRY(bq_require_range("context->device", context->device, 0, INT32_MAX));
   BQ_TRY(bq_require_range("threads", context->threads, 0, BQ_MAX_THREADS));
-  if (context->backend == BQ_CPU && !context->threads) context->threads = bq_get_threads();
   if (!tables[context->backend]->count && !context->card) {
     return bq_fail(BQ_UNSUPPORTED, "this library was built without nvcc, and has no CUDA kernels");
   }
   return BQ_OK;
 }
 
-static bq_status choose_kernel(const bq_context *context, const char *op, const void *job,
-                               const bq_kernel **chosen) {
-  const bq_kernel_table *table = tables[context->backend];
-  const char *backend = backend_names[context->backend];
-  const char *forced = context->kernel;
-  const char *reason = "there is none";
+static bq_status dry_run(const bq_call *call) {
+  const bq_op *op = call->op;
+  bq_card card;
+  BQ_TRY(bq_read_struct("card", call->context.card, &card, sizeof card,
+                        BQ_SIZE_THROUGH(bq_card, shared_per_block)));
+  BQ_TRY(bq_require_range("card.capability", card.capability, 80, 999));
+  BQ_TRY(bq_require_range("card.has_tma", card.has_tma, 0, card.capability >= 90));
+  BQ_TRY(bq_require_range("card.multiprocessors", card.multiprocessors, 1, 65535));
+  BQ_TRY(bq_require_range("card.shared_per_block", card.shared_per_block, 48 << 10, 1 << 24));
+  if (op->plan) BQ_TRY(op->plan(&card, call));
+  if (op->precompile && call->prepares) BQ_TRY(op->precompile(&card, call));
+  return op->report ? op->report(call) : BQ_OK;
+}
+
+static bq_status find_forced_kernel(const bq_kernel_table *table, bq_call *call) {
+  const char *forced = call->context.kernel;
   for (const bq_kernel *kernel = table->rows; kernel < table->rows + table->count; kernel++) {
-    if (strcmp(kernel->op, op) != 0 || (forced && strcmp(kernel->name, forced) != 0)) continue;
-    reason = table->unsupported_reason(kernel->needs, context->device);
-    const bool accepted = !kernel->accepts || kernel->accepts(job);
-    if (forced && reason) return bq_fail(BQ_UNSUPPORTED, "%s cannot run: %s", forced, reason);
-    if (forced && !accepted) {
+    if (kernel->op != call->op || strcmp(kernel->name, forced) != 0) continue;
+    const char *reason = table->unsupported_reason(kernel->needs, call->context.device);
+    if (reason) return bq_fail(BQ_UNSUPPORTED, "%s cannot run: %s", forced, reason);
+    if (kernel->accepts && !kernel->accepts(call->job)) {
       return bq_fail(BQ_UNSUPPORTED, "%s takes only %s", forced, kernel->limits);
     }
-    if (!reason && accepted && (forced || !kernel->prefers || kernel->prefers(job))) {
-      *chosen = kernel;
+    call->kernel = kernel;
+    return BQ_OK;
+  }
+  return bq_fail(BQ_INVALID_ARGUMENT, "no %s kernel for %s is named \"%.100s\"",
+                 backend_names[call->context.backend], call->op->name, forced);
+}
+
+static bq_status refuse_call(const bq_call *call, const char *reason) {
+  return bq_fail(BQ_UNSUPPORTED, "no %s kernel can run this %s: %s",
+                 backend_names[call->context.backend], call->op->name, reason);
+}
+
+static bq_status plan_for_device(const bq_kernel_table *table, const bq_call *call) {
+  if (!call->op->plan) return BQ_OK;
+  const char *reason = table->unsupported_reason(0, call->context.device);
+  if (reason) return refuse_call(call, reason);
+  const bq_card card = table->describe_card(call->context.device);
+  return call->op->plan(&card, call);
+}
+
+static bq_status choose_kernel(const bq_kernel_table *table, bq_call *call) {
+  const char *reason = "there is none";
+  for (const bq_kernel *kernel = table->rows; kernel < table->rows + table->count; kernel++) {
+    if (kernel->op != call->op) continue;
+    reason = table->unsupported_reason(kernel->needs, call->context.device);
+    if (!reason && (!kernel->accepts || kernel->accepts(call->job)) &&
+        (!kernel->prefers || kernel->prefers(call))) {
+      call->kernel = kernel;
       return BQ_OK;
     }
   }
-  BQ_REQUIRE(!forced, "no %s kernel for %s is named \"%.100s\"", backend, op, forced);
-  return bq_fail(BQ_UNSUPPORTED, "no %s kernel can run this %s: %s", backend, op,
-                 reason ? reason : "none takes these arguments");
+  return refuse_call(call, reason ? reason : "none takes these arguments");
 }
 
-bq_status bq_dispatch(const bq_context *given, const char *op, const void *job,
-                      const bq_buffers *buffers) {
-  bq_context context;
-  const bq_kernel *kernel = NULL;
-  BQ_TRY(read_context(given, &context));
+bq_status bq_dispatch(const bq_context *context, bq_call *call, const bq_buffers *buffers) {
+  BQ_TRY(read_context(context, &call->context));
   BQ_TRY(check_buffers(buffers));
-  if (context.card) return bq_plan_call(&context, op, job);
-  BQ_REQUIRE(context.backend != BQ_CPU || strcmp(op, "quantize") ||
-                 !((const bq_cast_job *)job)->options.plan,
+  if (call->context.card) return dry_run(call);
+  const bq_kernel_table *table = tables[call->context.backend];
+  BQ_REQUIRE(table->describe_card || !call->wanted_plan,
              "a plan was given, but plans are for GPUs and this call is on the CPU");
-  BQ_TRY(choose_kernel(&context, op, job, &kernel));
-  BQ_TRY(tables[context.backend]->call(kernel, &context, job, buffers));
-  last_kernel = kernel->name;
+  if (call->context.kernel) BQ_TRY(find_forced_kernel(table, call));
+  if (table->describe_card) BQ_TRY(plan_for_device(table, call));
+  if (!call->kernel) BQ_TRY(choose_kernel(table, call));
+  BQ_TRY(table->run(call, buffers));
+  last_kernel = call->kernel->name;
   return BQ_OK;
 }

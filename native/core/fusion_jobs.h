@@ -34,8 +34,6 @@ typedef struct bq_transpose_job {
   int32_t dtype;          // of the output
   void *out;
   const bq_program *program;
-  const struct bq_plan *plan;  // as the caller gave it
-  bool prepares;               // compile and load, but launch nothing
 } bq_transpose_job;
 
 // For the op "quantize_fused".
@@ -48,9 +46,11 @@ typedef struct bq_fused_job {
   float *dbias;      // or null
   float *band_sums;  // in the workspace, aligned to 16: bq_band_capacity rows of bq_dbias_width
   const bq_program *program;
-  const struct bq_plan *plan;
-  bool prepares;
 } bq_fused_job;
+
+BQ_INLINE int32_t bq_input_bytes(const bq_transpose_job *job, int input) {
+  return job->program ? bq_dtype_bytes(job->sources.inputs[input].dtype) : job->element_bytes;
+}
 
 // The offset, in elements of an input, of the start of a row: an index over all axes but the last.
 BQ_INLINE int64_t bq_row_offset(const bq_sources *sources, const bq_input *input, int64_t row) {

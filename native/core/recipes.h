@@ -1,10 +1,9 @@
-// The named recipes, and validation of any other.
+// The recipes that kernels are also compiled for as constants, which folds away the other steps.
 #pragma once
 
 #include "blockquant.h"
-#include "core/base.h"
 
-// The recipes that kernels are also compiled for as constants. The fields are in bq_recipe's order.
+// The fields are in bq_recipe's order.
 // clang-format off
 #define BQ_RECIPE_MXFP8 {sizeof(bq_recipe), BQ_E4M3, 32, BQ_SCALE_RCEIL_RECIPROCAL, 0, \
     BQ_TENSOR_NONE, BQ_APPLY_MULTIPLIER, 0, 0, 0, 0, 0, BQ_NON_FINITE_SATURATE}
@@ -15,8 +14,3 @@
 #define BQ_RECIPE_FP8_1X128 {sizeof(bq_recipe), BQ_E4M3, 128, BQ_SCALE_POWER_OF_TWO, 0, \
     BQ_TENSOR_NONE, BQ_APPLY_MULTIPLIER, 0, 0, 0, 0, 0, BQ_NON_FINITE_SATURATE}
 // clang-format on
-
-#define BQ_FIRST_RECIPE_SIZE BQ_SIZE_THROUGH(bq_recipe, non_finite)
-
-// Copies and checks the caller's recipe. Copies of equal recipes compare equal by memcmp.
-BQ_EXTERN bq_status bq_read_recipe(const bq_recipe *given, bq_recipe *recipe);

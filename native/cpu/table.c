@@ -14,13 +14,18 @@ static const bq_kernel rows[] = {
 };
 // clang-format on
 
-static bq_status call(const bq_kernel *kernel, const bq_context *context, const void *job,
-                      const bq_buffers *buffers) {
+// Kernels get a context whose `threads` is the real count.
+static bq_status run(bq_call *call, const bq_buffers *buffers) {
   (void)buffers;
+  if (call->prepares) return BQ_OK;  // a CPU has nothing to compile
+  if (!call->context.threads) call->context.threads = bq_get_threads();
   const bq_float_mode callers_mode = bq_enter_float_mode();
-  const bq_status status = kernel->run(kernel, context, job);
+  const bq_status status = call->kernel->run(call);
   bq_leave_float_mode(callers_mode);
   return status;
 }
 
-const bq_kernel_table bq_cpu_table = {rows, BQ_COUNT(rows), bq_cpu_unsupported_reason, call};
+const bq_kernel_table bq_cpu_table = {.rows = rows,
+                                      .count = BQ_COUNT(rows),
+                                      .unsupported_reason = bq_cpu_unsupported_reason,
+                                      .run = run};

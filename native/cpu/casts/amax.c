@@ -43,12 +43,12 @@ void bq_measure_if_needed(const bq_work_split *split) {
   }
 }
 
-bq_status bq_cpu_amax(const bq_kernel *kernel, const bq_context *context, const void *given) {
+bq_status bq_cpu_amax(const bq_call *call) {
   float measured[2];
-  bq_cast_job job = *(const bq_cast_job *)given;
+  bq_cast_job job = *(const bq_cast_job *)call->job;
   job.options.workspace = measured;
   bq_work_split split;
-  BQ_TRY(bq_split_work(&split, &job, kernel->detail, NULL, context->threads));
+  BQ_TRY(bq_split_work(&split, &job, call->kernel->detail, NULL, call->context.threads));
   measure_members(&split);
   BQ_WRITE(job.amax, measured[0]);
   return BQ_OK;

@@ -21,15 +21,13 @@ static void convert_band(void *shared, int64_t band) {
   }
 }
 
-bq_status bq_cpu_convert_scales(const bq_kernel *kernel, const bq_context *context,
-                                const void *job) {
-  (void)kernel;
-  const bq_member whole = bq_whole_member(job);
-  bq_store stores[2] = {bq_store_of(job, 0, &whole), bq_store_of(job, 1, &whole)};
+bq_status bq_cpu_convert_scales(const bq_call *call) {
+  const bq_member whole = bq_whole_member(call->job);
+  bq_store stores[2] = {bq_store_of(call->job, 0, &whole), bq_store_of(call->job, 1, &whole)};
   const int64_t count = bq_scale_count(&stores[1].geometry);
   if (!count) return BQ_OK;
   bq_clear_padding(&stores[1]);
-  bq_parallel_for((int32_t)bq_min(context->threads, bq_ceil_div(count, SCALES_PER_THREAD)),
+  bq_parallel_for((int32_t)bq_min(call->context.threads, bq_ceil_div(count, SCALES_PER_THREAD)),
                   bq_ceil_div(stores[0].geometry.lines, LINES), convert_band, stores);
   return BQ_OK;
 }

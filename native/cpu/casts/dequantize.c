@@ -82,9 +82,9 @@ static void dequantize_region(const bq_region *region) {
   }
 }
 
-bq_status bq_cpu_dequantize(const bq_kernel *kernel, const bq_context *context, const void *job) {
+bq_status bq_cpu_dequantize(const bq_call *call) {
   bq_work_split split;
-  BQ_TRY(bq_split_work(&split, job, kernel->detail, NULL, context->threads));
+  BQ_TRY(bq_split_work(&split, call->job, call->kernel->detail, NULL, call->context.threads));
   bq_for_each_region(&split, dequantize_region);
   return BQ_OK;
 }

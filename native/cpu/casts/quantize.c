@@ -173,11 +173,11 @@ void bq_quantize_members(const bq_work_split *split) {
   }
 }
 
-bq_status bq_cpu_quantize(const bq_kernel *kernel, const bq_context *context, const void *given) {
-  const bq_cast_job *job = given;
+bq_status bq_cpu_quantize(const bq_call *call) {
+  const bq_cast_job *job = call->job;
   if (bq_is_noop(&job->options)) return BQ_OK;
   bq_work_split split;
-  BQ_TRY(bq_split_work(&split, job, kernel->detail, NULL, context->threads));
+  BQ_TRY(bq_split_work(&split, job, call->kernel->detail, NULL, call->context.threads));
   bq_measure_if_needed(&split);
   bq_quantize_members(&split);
   return BQ_OK;

@@ -1,6 +1,7 @@
 // Fused quantization: the casts' own loops, over tiles that an expression fills.
 #include "math/scalar_lanes.h"
 // The vocabulary comes first.
+#include "core/status.h"
 #include "cpu/casts/regions.h"
 #include "cpu/fusion/table_rows.h"
 #include "cpu/threads.h"
@@ -153,18 +154,17 @@ static void finish_dbias(void *shared, int64_t task) {
   memcpy(dbias + 4 * (member * width + left), totals, (size_t)cols * sizeof(float));
 }
 
-bq_status bq_cpu_quantize_fused(const bq_kernel *kernel, const bq_context *context,
-                                const void *given) {
-  const bq_fused_job *job = given;
-  BQ_TRY(bq_refuse_plan(job->plan));
-  if (job->prepares || bq_is_noop(&job->cast.options)) return BQ_OK;
+bq_status bq_cpu_quantize_fused(const bq_call *call) {
+  const bq_fused_job *job = call->job;
+  if (bq_is_noop(&job->cast.options)) return BQ_OK;
   fusion all = {.source = {enter_region, fill_tile, job->dbias != NULL},
                 .job = job,
-                .functions = kernel->detail,
+                .functions = call->kernel->detail,
                 .measuring = true};
   bq_make_routine(job->program, &job->sources, &all.routine);
   bq_work_split split;
-  BQ_TRY(bq_split_work(&split, &job->cast, all.functions->casts, &all.source, context->threads));
+  BQ_TRY(
+      bq_split_work(&split, &job->cast, all.functions->casts, &all.source, call->context.threads));
   bq_measure_if_needed(&split);
   all.measuring = false;
   bq_quantize_members(&split);

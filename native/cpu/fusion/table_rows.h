@@ -1,24 +1,17 @@
 // The rows of the CPU kernel table for transposes and fused calls.
 #pragma once
 
-#include "core/dispatch.h"
-#include "core/status.h"
+#include "core/ops.h"
 #include "cpu/features.h"
 #include "cpu/fusion/fusion_functions.h"
 
 // A row's `detail` is the bq_fusion_functions of its instruction set.
-bq_status bq_cpu_transpose(const bq_kernel *kernel, const bq_context *context, const void *job);
-bq_status bq_cpu_quantize_fused(const bq_kernel *kernel, const bq_context *context,
-                                const void *job);
-
-BQ_INLINE bq_status bq_refuse_plan(const struct bq_plan *plan) {
-  BQ_REQUIRE(!plan, "a plan was given, but plans are for GPUs and this call is on the CPU");
-  return BQ_OK;
-}
+bq_status bq_cpu_transpose(const bq_call *call);
+bq_status bq_cpu_quantize_fused(const bq_call *call);
 
 // clang-format off
 #define BQ_FUSION_ROW(op_, run_, isa) \
-  {.name = #op_ "_" #isa, .op = #op_, .needs = BQ_ISA_##isa, .run = run_, \
+  {.name = #op_ "_" #isa, .op = &bq_op_##op_, .needs = BQ_ISA_##isa, .run = run_, \
    .detail = &bq_fusion_##isa},
 #define BQ_FUSION_ROWS(isa, base, lanes, ...) \
   BQ_IF(lanes, BQ_FUSION_ROW(transpose, bq_cpu_transpose, isa) \

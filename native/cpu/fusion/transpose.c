@@ -39,10 +39,6 @@ typedef struct tiling {
   bool nontemporal;
 } tiling;
 
-static int32_t input_bytes(const bq_transpose_job *job, int input) {
-  return job->program ? bq_dtype_bytes(job->sources.inputs[input].dtype) : job->element_bytes;
-}
-
 static void read_axes(tiling *t) {
   const bq_sources *sources = &t->job->sources;
   int32_t rank = sources->rank;
@@ -61,7 +57,7 @@ static void read_axes(tiling *t) {
     out_stride *= t->shape[axis];
     for (int i = 0; i < sources->input_count; i++) {
       t->strides[i][axis] =
-          given < 0 ? 0 : sources->inputs[i].strides[given] * input_bytes(t->job, i);
+          given < 0 ? 0 : sources->inputs[i].strides[given] * bq_input_bytes(t->job, i);
     }
   }
 }
@@ -71,7 +67,7 @@ static int nearest_axis(const tiling *t, int last) {
   int64_t votes[BQ_MAX_AXES] = {0};
   for (int i = 0; i < t->job->sources.input_count; i++) {
     const int64_t *strides = t->strides[i];
-    int64_t bytes = input_bytes(t->job, i);
+    int64_t bytes = bq_input_bytes(t->job, i);
     int nearest = last;
     for (int axis = LAST; axis >= 0; axis--) {
       if (!strides[axis]) continue;
@@ -102,14 +98,14 @@ static void align_tiles(tiling *t) {
   if (t->shape[t->across] * t->element_bytes >= LONG_ROW &&
       t->strides[0][LAST] % BQ_CACHE_LINE == 0) {
     t->leads[t->across] =
-        elements_into_line(t->job->sources.inputs[0].data, input_bytes(t->job, 0));
+        elements_into_line(t->job->sources.inputs[0].data, bq_input_bytes(t->job, 0));
   }
 }
 
 // Whether an input's neighbours lie along this axis, and not along the last.
 static bool has_input_along(const tiling *t, int axis) {
   for (int i = 0; i < t->job->sources.input_count; i++) {
-    const int64_t bytes = input_bytes(t->job, i);
+    const int64_t bytes = bq_input_bytes(t->job, i);
     if (t->strides[i][axis] == bytes && t->strides[i][LAST] > bytes) return true;
   }
   return false;
@@ -269,16 +265,15 @@ static void run_fused_task(void *shared, int64_t task) {
   move_tiles(t, task, &arena, scratch);
 }
 
-bq_status bq_cpu_transpose(const bq_kernel *kernel, const bq_context *context, const void *given) {
-  const bq_transpose_job *job = given;
-  BQ_TRY(bq_refuse_plan(job->plan));
-  if (job->prepares || !job->sources.elements) return BQ_OK;
-  tiling t = {.job = job, .functions = kernel->detail, .element_bytes = job->element_bytes};
+bq_status bq_cpu_transpose(const bq_call *call) {
+  const bq_transpose_job *job = call->job;
+  if (!job->sources.elements) return BQ_OK;
+  tiling t = {.job = job, .functions = call->kernel->detail, .element_bytes = job->element_bytes};
   if (job->program) bq_make_routine(job->program, &job->sources, &t.routine);
   read_axes(&t);
   shape_tiles(&t);
   order_loops(&t);
-  bq_parallel_for(context->threads, bq_ceil_div(t.tiles, t.tiles_per_task),
+  bq_parallel_for(call->context.threads, bq_ceil_div(t.tiles, t.tiles_per_task),
                   job->program ? run_fused_task : run_plain_task, &t);
   return BQ_OK;
 }

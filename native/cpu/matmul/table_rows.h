@@ -1,6 +1,7 @@
 // The rows of the CPU kernel table for packing and matrix products.
 #pragma once
 
+#include "core/ops.h"
 #include "cpu/features.h"
 #include "cpu/matmul/int4/int4.h"
 #include "cpu/matmul/mmt4d/mmt4d.h"
@@ -16,7 +17,7 @@ BQ_ISAS(BQ_DEFINE_ALL_FITS)
 
 #define BQ_TILE_ROW(isa, types, m0, n0, k0, scheme)                                       \
   {.name = "mmt4d_" #types "_" #m0 "x" #n0 "x" #k0 "_" #isa,                              \
-   .op = "mmt4d",                                                                         \
+   .op = &bq_op_mmt4d,                                                                    \
    .needs = BQ_ISA_##isa,                                                                 \
    .run = bq_run_mmt4d_tiles,                                                             \
    .detail = &BQ_TILE_SYMBOL(isa, types, m0, n0, k0),                                     \
@@ -25,14 +26,14 @@ BQ_ISAS(BQ_DEFINE_ALL_FITS)
 
 #define BQ_INT4_ROW(isa)        \
   {.name = "matmul_int4_" #isa, \
-   .op = "matmul_int4",         \
+   .op = &bq_op_matmul_int4,    \
    .needs = BQ_ISA_##isa,       \
    .run = bq_run_matmul_int4,   \
    .detail = &bq_matmul_int4_##isa},
 
 #define BQ_ONE_STREAM_ROW(isa)             \
   {.name = "matmul_int4_one_stream_" #isa, \
-   .op = "matmul_int4",                    \
+   .op = &bq_op_matmul_int4,               \
    .needs = BQ_ISA_##isa,                  \
    .run = bq_run_one_stream,               \
    .detail = &bq_matmul_int4_##isa,        \
@@ -41,7 +42,7 @@ BQ_ISAS(BQ_DEFINE_ALL_FITS)
    .prefers = bq_prefers_one_stream},
 
 #define BQ_PORTABLE_ROW(function, runner) \
-  {.name = #function "_portable", .op = #function, .run = runner},
+  {.name = #function "_portable", .op = &bq_op_##function, .run = runner},
 
 #define BQ_TILE_ROWS(isa, base, lanes, products, tiles, ...) BQ_TILES(BQ_TILE_ROW, isa, tiles)
 #define BQ_INT4_ROWS(isa, base, lanes, products, ...) BQ_IF(products, BQ_INT4_ROW(isa))

@@ -4,10 +4,10 @@
 #include "core/cast_job.h"
 #include "gpu/common/fast_divmod.cuh"
 #include "gpu/common/fragment.cuh"
-#include "gpu/plan/tuning.h"
+#include "gpu/plan/config.h"
 
 #ifndef __CUDACC_RTC__
-#include "gpu/runtime/device.h"
+#include "gpu/runtime/launch.h"
 #endif
 
 namespace bq {

@@ -38,7 +38,9 @@ __global__ void __launch_bounds__(BQ_ROW_THREADS)
 
 }  // namespace
 
-bq_status convert_scales(const bq_context &context, const bq_cast_job &job) {
+bq_status run_convert_scales(const bq_call *call) {
+  const bq_context &context = call->context;
+  const bq_cast_job &job = cast_job_of(call->job);
   const bq_geometry from = bq_geometry_of(&job.recipe, &job.quantized[0], job.x.rows, job.x.cols);
   const bq_geometry to = bq_geometry_of(&job.recipe, &job.quantized[1], job.x.rows, job.x.cols);
   const int64_t threads_per_line = bq_ceil_div(to.padded_blocks, kBlocksPerThread);

@@ -5,10 +5,8 @@
 namespace bq {
 namespace {
 
-// A thread makes 16 bytes of each of 8 rows, and a thread block is 16 threads each way.
-constexpr int kRows = 8, kSide = 16, kTileRows = kRows * kSide, kThreads = kSide * kSide;
-// Thread blocks go down bands of this many tiles, so that transposed codes are read in long runs.
-constexpr int kBand = 8;
+constexpr int kRows = BQ_COLUMN_ROWS_PER_THREAD, kSide = BQ_COLUMN_CTA_SIDE;
+constexpr int kTileRows = kRows * kSide, kThreads = kSide * kSide;
 constexpr int kMaxAcross = 65535, kMaxBands = 65535;  // the grid's y and z
 
 struct ColumnArguments {
@@ -72,20 +70,23 @@ struct Grid {
   int64_t band, across, bands;
 
   explicit Grid(const bq_cast_job &job)
-      : band(job.quantized[0].direction == BQ_TRANSPOSE ? kBand : 1),
+      : band(job.quantized[0].direction == BQ_TRANSPOSE ? BQ_COLUMN_BAND : 1),
         across(bq_ceil_div(job.x.cols * bq_dtype_bytes(job.x.dtype), 16 * kSide)),
         bands(bq_ceil_div(job.x.rows, kTileRows * band)) {}
 };
 
 }  // namespace
 
-bool can_dequantize_columns(const bq_cast_job &job) {
+bool can_dequantize_columns(const void *given) {
+  const bq_cast_job &job = cast_job_of(given);
   const Grid grid(job);
   return job.quantized[0].direction != BQ_ROW && is_vectorizable(job) && job.x.rows % kRows == 0 &&
          grid.across <= kMaxAcross && grid.bands <= kMaxBands;
 }
 
-bq_status dequantize_columns(const bq_context &context, const bq_cast_job &job) {
+bq_status run_dequantize_columns(const bq_call *call) {
+  const bq_context &context = call->context;
+  const bq_cast_job &job = cast_job_of(call->job);
   if (job.x.rows * job.x.cols == 0) return BQ_OK;
   const bq_geometry geometry =
       bq_geometry_of(&job.recipe, &job.quantized[0], job.x.rows, job.x.cols);

@@ -54,11 +54,14 @@ __global__ void __launch_bounds__(BQ_ROW_THREADS)
 
 }  // namespace
 
-bool can_dequantize_rows(const bq_cast_job &job) {
+bool can_dequantize_rows(const void *given) {
+  const bq_cast_job &job = cast_job_of(given);
   return job.quantized[0].direction == BQ_ROW && is_vectorizable(job);
 }
 
-bq_status dequantize_rows(const bq_context &context, const bq_cast_job &job) {
+bq_status run_dequantize_rows(const bq_call *call) {
+  const bq_context &context = call->context;
+  const bq_cast_job &job = cast_job_of(call->job);
   const int64_t chunks_per_row = job.x.cols * bq_dtype_bytes(job.x.dtype) / 16;
   if (job.x.rows * chunks_per_row == 0) return BQ_OK;
   const bq_geometry geometry =

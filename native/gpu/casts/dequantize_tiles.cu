@@ -117,7 +117,11 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-bq_status dequantize_tiles(const bq_context &context, const bq_cast_job &job) {
+bq_status run_dequantize_tiles(const bq_call *call) {
+  const bq_context &context = call->context;
+  const bq_cast_job &job = cast_job_of(call->job);
+  BQ_TRY(check_pitch(job));
+  if (job.grouped) BQ_TRY(set_up_group(context, job));
   const dim3 blocks = strided_grid(estimate_tiles(job));
   return with_dtype(job.x.dtype, [&](auto dtype) {
     return launch(dequantize_tiles_kernel<decltype(dtype)::value>, context, blocks, kThreads, job);

@@ -4,7 +4,7 @@
 #include "core/recipes.h"
 #include "gpu/common/convert.cuh"
 #include "gpu/common/fragment.cuh"
-#include "gpu/plan/choices.h"
+#include "gpu/plan/config.h"
 
 namespace bq {
 

@@ -7,7 +7,7 @@
 namespace bq {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = BQ_GROUP_SETUP_THREADS;
 
 BQ_DEVICE bq_extents shuffle_up(bq_extents mine, int distance) {
   const auto fetch = [&](int64_t value) { return __shfl_up_sync(kFullMask, value, distance); };

@@ -1,40 +1,57 @@
-// The host output of each kernel family. All enqueue on the context's stream, whose device is
+// The host side of the casts. Everything here enqueues on the context's stream, whose device is
 // current.
 #pragma once
 
-#include "core/fusion_jobs.h"
-#include "gpu/runtime/device.h"
+#include "gpu/plan/plan.h"
+#include "gpu/runtime/launch.h"
 
 namespace bq {
 
-// How the tile kernel moves its tiles.
-enum class TileMode { kPersistentTma, kPersistent, kBlockPerTile };
+inline const bq_cast_job &cast_job_of(const void *job) {
+  return *static_cast<const bq_cast_job *>(job);
+}
+inline const bq_resolved_plan &plan_of(const bq_call *call) {
+  return *static_cast<const bq_resolved_plan *>(call->plan);
+}
 
-bq_status quantize_rows(const bq_context &context, const bq_cast_job &job);
-bq_status quantize_tiles(const bq_context &context, const bq_cast_job &job, TileMode mode);
+// ---- The functions of the kernel table's rows ----
 
-// These raise amaxes that start as zero. A null target is left out, and a group's member i is at
-// target + 2 * i. The first takes no group and no transform.
-bq_status amax_rows(const bq_context &context, const bq_cast_job &job, float *first, float *second);
-bq_status amax_tiles(const bq_context &context, const bq_cast_job &job, TileMode mode, float *first,
-                     float *second);
+bq_status run_quantize(const bq_call *call);
+bool is_planned_for_rows(const bq_call *call);
+bool fits_row_kernel(const void *job);
+
+bq_status run_amax_rows(const bq_call *call);
+bq_status run_amax_tiles(const bq_call *call);
+bool is_untransformed(const void *job);
+
+bq_status run_dequantize_rows(const bq_call *call);
+bool can_dequantize_rows(const void *job);
+bq_status run_dequantize_columns(const bq_call *call);
+bool can_dequantize_columns(const void *job);
+bq_status run_dequantize_tiles(const bq_call *call);
+
+bq_status run_convert_scales(const bq_call *call);
+
+// ---- The steps that those are made of ----
+
+// Refuses an x whose rows are not aligned to its elements.
+bq_status check_pitch(const bq_cast_job &job);
 
 // Fills a group's member table, zeroes its amaxes, and writes its offsets, sizes and status.
 bq_status set_up_group(const bq_context &context, const bq_cast_job &job);
 
-// What comes before an amax pass. Sets where each output's amax goes, or null if none is measured.
+// Enqueues what a quantization needs before its amax pass: a group's set-up, or else zeroed amaxes.
+// Sets where each output's amax goes, or null for an output that needs none.
 bq_status set_up_cast(const bq_context &context, const bq_cast_job &job, float *(&targets)[2]);
 
-// `wanted` may be null. The first is for fused transposes too.
-bq_status transpose(const bq_context &context, const bq_transpose_job &job, const bq_plan *wanted);
-bq_status quantize_fused(const bq_context &context, const bq_fused_job &job, const bq_plan *wanted);
+// These take the maximum of x's amax and each target, which starts as zero. They skip a null
+// target. Member i of a group has target + 2 * i. The first takes no group and no transform.
+bq_status amax_rows(const bq_context &context, const bq_cast_job &job, float *first, float *second);
+bq_status amax_tiles(const bq_context &context, const bq_cast_job &job,
+                     const bq_resolved_plan &resolved, float *first, float *second);
 
-bool can_dequantize_rows(const bq_cast_job &job);
-bq_status dequantize_rows(const bq_context &context, const bq_cast_job &job);
-bool can_dequantize_columns(const bq_cast_job &job);
-bq_status dequantize_columns(const bq_context &context, const bq_cast_job &job);
-bq_status dequantize_tiles(const bq_context &context, const bq_cast_job &job);
-
-bq_status convert_scales(const bq_context &context, const bq_cast_job &job);
+bq_status quantize_rows(const bq_context &context, const bq_cast_job &job);
+bq_status quantize_tiles(const bq_context &context, const bq_cast_job &job,
+                         const bq_resolved_plan &resolved);
 
 }  // namespace bq

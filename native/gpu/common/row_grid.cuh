@@ -4,10 +4,10 @@
 
 #include "core/geometry.h"
 #include "gpu/common/ptx.cuh"
-#include "gpu/plan/tuning.h"
+#include "gpu/plan/config.h"
 
 #ifndef __CUDACC_RTC__
-#include "gpu/runtime/device.h"
+#include "gpu/runtime/launch.h"
 #endif
 
 namespace bq {

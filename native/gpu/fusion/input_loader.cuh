@@ -6,7 +6,7 @@
 
 #include "core/fusion_jobs.h"
 #include "gpu/common/fragment.cuh"
-#include "gpu/plan/choices.h"
+#include "gpu/plan/config.h"
 
 namespace bq {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/common/math.cuh"
-#include "gpu/plan/choices.h"
+#include "gpu/plan/config.h"
 
 // After the lane vocabulary.
 #include "math/expression.h"

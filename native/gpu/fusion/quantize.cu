@@ -2,20 +2,16 @@
 #include "gpu/casts/amax_rows.cuh"
 #include "gpu/casts/quantize_rows.cuh"
 #include "gpu/casts/tile/launch.h"
+#include "gpu/fusion/launchers.h"
 #include "gpu/fusion/prologue.cuh"
 #include "gpu/jit/kernel_cache.h"
 
 namespace bq {
 namespace {
 
-static_assert(BQ_ROW_THREADS == BQ_ROW_THREADS && BQ_TILE_THREADS == BQ_TILE_THREADS &&
-                  BQ_TILE_SIZE == kTile,
-              "plans report the kernels' shapes");
 static_assert(InputLayout<BQ_FLOAT16>::kBytes <= BQ_INPUT_TILE_BYTES(2) &&
                   InputLayout<BQ_FLOAT32>::kBytes <= BQ_INPUT_TILE_BYTES(4),
-              "the scheduler counts on these");
-
-constexpr int kSumThreads = 32, kBandsInFlight = 32;
+              "the planner counts on these bounds");
 
 struct SumArguments {
   bq_cast_job job;
@@ -24,23 +20,25 @@ struct SumArguments {
 };
 
 // A thread adds up one column of one member. The order is fixed, so only its loads overlap.
-__global__ void __launch_bounds__(kSumThreads)
+__global__ void __launch_bounds__(BQ_DBIAS_THREADS)
     sum_bands_kernel(const __grid_constant__ SumArguments arguments) {
   const bq_cast_job &job = arguments.job;
   if (bq_is_noop(&job.options) || sizes_were_refused(job)) return;
   const int64_t width = bq_dbias_width(&job),
                 count = width * (job.grouped ? job.groups.members : 1);
-  for (int64_t item = int64_t{blockIdx.x} * kSumThreads + threadIdx.x; item < count;
-       item += int64_t{gridDim.x} * kSumThreads) {
+  for (int64_t item = int64_t{blockIdx.x} * BQ_DBIAS_THREADS + threadIdx.x; item < count;
+       item += int64_t{gridDim.x} * BQ_DBIAS_THREADS) {
     const int64_t index = item / width;
     const bq_member member = job.grouped ? bq_member_table(&job)[index] : bq_whole_member(&job);
     const float *next =
         arguments.band_sums + bq_first_band(&job, index, &member) * width + item % width;
     float sum = 0.0f;
-    for (int64_t left = bq_ceil_div(member.rows, BQ_DBIAS_BAND); left > 0; left -= kBandsInFlight) {
-      float sums[kBandsInFlight];
+    for (int64_t left = bq_ceil_div(member.rows, BQ_DBIAS_BAND); left > 0;
+         left -= BQ_DBIAS_BANDS_IN_FLIGHT) {
+      float sums[BQ_DBIAS_BANDS_IN_FLIGHT];
 #pragma unroll
-      for (int i = 0; i < kBandsInFlight; i++, next += width) sums[i] = i < left ? *next : 0.0f;
+      for (int i = 0; i < BQ_DBIAS_BANDS_IN_FLIGHT; i++, next += width)
+        sums[i] = i < left ? *next : 0.0f;
 #pragma unroll
       for (const float of_band : sums) sum += of_band;
     }
@@ -77,36 +75,36 @@ TmaInputs tma_inputs_of(const bq_fused_job &job, const bq_resolved_plan &resolve
   return tma_inputs;
 }
 
-class FusedCall {
+class FusedLauncher {
  public:
-  FusedCall(const bq_context &context, const bq_fused_job &job, const bq_resolved_plan &resolved)
+  FusedLauncher(const bq_context &context, const bq_fused_job &job,
+                const bq_resolved_plan &resolved)
       : context_(context),
-        plan_(resolved.plan),
+        resolved_(resolved),
         cast_(job.cast),
         prologue_(prologue_of(job)),
         tma_inputs_(tma_inputs_of(job, resolved)),
-        has_dbias_(job.dbias) {
-    cast_.options.plan = &plan_;
-  }
+        has_dbias_(job.dbias) {}
 
-  bq_status measure(void *kernel, float *const (&targets)[2]) const {
+  bq_status amax(void *kernel, float *const (&targets)[2]) const {
     if (bq_amax_needs_tiles(&cast_)) return through_tiles(kernel, targets);
     const Fused<AmaxArguments> arguments = {
         amax_arguments(cast_.x, cast_.options, targets[0], targets[1]), prologue_};
-    const dim3 grid = amax_grid(context_, arguments.base, (plan_.chunks_per_thread + 1) / 2);
-    return launch(taking(arguments, kernel), context_, grid, BQ_ROW_THREADS, arguments);
+    const dim3 grid =
+        amax_grid(context_, arguments.base, (resolved_.plan.chunks_per_thread + 1) / 2);
+    return launch(as_kernel_of(arguments, kernel), context_, grid, BQ_ROW_THREADS, arguments);
   }
 
   bq_status quantize(void *kernel) const {
-    if (plan_.kernel == BQ_PLAN_TILES) return through_tiles(kernel, nullptr);
-    const Fused<RowArguments> arguments = {row_arguments(cast_, plan_.chunks_per_thread / 2),
-                                           prologue_};
-    return arguments.base.grid.launch(taking(arguments, kernel), context_, arguments);
+    if (resolved_.plan.kernel == BQ_PLAN_TILES) return through_tiles(kernel, nullptr);
+    const Fused<RowArguments> arguments = {
+        row_arguments(cast_, resolved_.plan.chunks_per_thread / 2), prologue_};
+    return arguments.base.grid.launch(as_kernel_of(arguments, kernel), context_, arguments);
   }
 
  private:
   template <class Arguments>
-  static auto taking(const Arguments &, void *kernel) -> void (*)(Arguments) {
+  static auto as_kernel_of(const Arguments &, void *kernel) -> void (*)(Arguments) {
     return reinterpret_cast<void (*)(Arguments)>(kernel);
   }
 
@@ -116,18 +114,16 @@ class FusedCall {
     // If nothing is loaded ahead, one stage is enough, and dbias relies on that.
     const TileBudget budget = {tma_inputs_.count ? BQ_TILE_STAGES : 1,
                                tile_ctas_per_sm(cast_.x.dtype), has_dbias_ ? kPartialSumBytes : 0};
-    configure_tiles(card(context_.device), TileMode::kPersistentTma, !targets, tma_inputs_,
-                    arguments.base, budget);
-    const TileConfig &plan = arguments.base.plan;
-    if (tma_inputs_.count && !plan.tma_loads)
-      return bq_fail(BQ_DEVICE_ERROR, "CUDA refused the tensor map of an input");
-    return launch(taking(arguments, kernel), context_, strided_grid(plan.blocks), BQ_TILE_THREADS,
-                  arguments, plan.shared_bytes, plan.use_pdl);
+    BQ_TRY(configure_tiles(card(context_.device), resolved_, !targets, tma_inputs_, arguments.base,
+                           budget));
+    const TileConfig &config = arguments.base.config;
+    return launch(as_kernel_of(arguments, kernel), context_, strided_grid(config.blocks),
+                  BQ_TILE_THREADS, arguments, config.shared_bytes, config.use_pdl);
   }
 
   const bq_context &context_;
-  const bq_plan &plan_;
-  bq_cast_job cast_;
+  const bq_resolved_plan &resolved_;
+  const bq_cast_job &cast_;
   const PrologueArguments prologue_;
   const TmaInputs tma_inputs_;
   const bool has_dbias_;
@@ -135,11 +131,10 @@ class FusedCall {
 
 }  // namespace
 
-bq_status quantize_fused(const bq_context &context, const bq_fused_job &job,
-                         const bq_plan *wanted) {
-  const bq_card described = describe_card(context.device);
-  bq_resolved_plan resolved;
-  BQ_TRY(bq_plan_quantize_fused(&described, &job, wanted, &resolved));
+bq_status run_quantize_fused(const bq_call *call) {
+  const bq_context &context = call->context;
+  const bq_fused_job &job = *static_cast<const bq_fused_job *>(call->job);
+  const bq_resolved_plan &resolved = plan_of(call);
   // Both are loaded first, so that nothing has been written if either fails.
   void *kernels[2] = {};
   for (int is_amax_pass = 0; is_amax_pass < 2; is_amax_pass++) {
@@ -147,17 +142,17 @@ bq_status quantize_fused(const bq_context &context, const bq_fused_job &job,
     if (bq_quantize_variant(&job, &resolved, is_amax_pass, &variant))
       BQ_TRY(load_kernel(context.device, variant, &kernels[is_amax_pass]));
   }
-  if (job.prepares) return BQ_OK;
+  if (call->prepares) return BQ_OK;
 
-  const FusedCall call(context, job, resolved);
+  const FusedLauncher fused(context, job, resolved);
   float *targets[2];
   BQ_TRY(set_up_cast(context, job.cast, targets));
-  if (kernels[1]) BQ_TRY(call.measure(kernels[1], targets));
-  BQ_TRY(call.quantize(kernels[0]));
+  if (kernels[1]) BQ_TRY(fused.amax(kernels[1], targets));
+  BQ_TRY(fused.quantize(kernels[0]));
   if (!job.dbias) return BQ_OK;
   const int64_t sums = bq_dbias_width(&job.cast) * (job.cast.grouped ? job.cast.groups.members : 1);
-  return launch(sum_bands_kernel, context, strided_grid(bq_ceil_div(sums, kSumThreads)),
-                kSumThreads, SumArguments{job.cast, job.band_sums, job.dbias});
+  return launch(sum_bands_kernel, context, strided_grid(bq_ceil_div(sums, BQ_DBIAS_THREADS)),
+                BQ_DBIAS_THREADS, SumArguments{job.cast, job.band_sums, job.dbias});
 }
 
 }  // namespace bq

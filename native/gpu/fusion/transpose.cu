@@ -1,6 +1,8 @@
-#include "gpu/casts/launchers.h"
+#include "gpu/fusion/launchers.h"
 #include "gpu/fusion/transpose.cuh"
 #include "gpu/jit/kernel_cache.h"
+#include "gpu/runtime/launch.h"
+#include "gpu/runtime/tensor_map.h"
 
 namespace bq {
 namespace {
@@ -119,14 +121,14 @@ bq_status describe_tiles(const bq_transpose_job &job, const bq_resolved_plan &re
 
 }  // namespace
 
-bq_status transpose(const bq_context &context, const bq_transpose_job &job, const bq_plan *wanted) {
-  const bq_card described = describe_card(context.device);
-  bq_resolved_plan resolved;
-  BQ_TRY(bq_plan_transpose(&described, &job, wanted, &resolved));
+bq_status run_transpose(const bq_call *call) {
+  const bq_context &context = call->context;
+  const bq_transpose_job &job = *static_cast<const bq_transpose_job *>(call->job);
+  const bq_resolved_plan &resolved = *static_cast<const bq_resolved_plan *>(call->plan);
   if (!job.sources.elements) return BQ_OK;
   Kernel kernel;
   BQ_TRY(find_kernel(context.device, job, resolved, &kernel));
-  if (job.prepares) return BQ_OK;
+  if (call->prepares) return BQ_OK;
 
   const int threads = resolved.plan.threads;
   TransposeArguments arguments{};

@@ -4,8 +4,10 @@
 // does it. 64 threads transpose a square in place, each a block that is one 16-byte chunk across.
 #pragma once
 
-#include "gpu/casts/tile/smem_layout.cuh"
+#include <cuda.h>
+
 #include "gpu/common/fast_divmod.cuh"
+#include "gpu/common/pipeline.cuh"
 #include "gpu/fusion/input_loader.cuh"
 
 namespace bq {

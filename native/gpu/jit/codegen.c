@@ -2,6 +2,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "gpu/jit/disk_cache.h"
 
@@ -110,7 +111,7 @@ static void append_program(text *source, const bq_program *program) {
   append(source, "  return v%d;\n", program->length - 1);
 }
 
-// The source defines macros, and entry.cuh makes a kernel of them.
+// The source defines macros, and jit_entry.cuh makes a kernel of them.
 bq_status bq_compile_variant(const bq_variant *variant, int32_t capability, bq_bytes *code) {
   text source;
   source.length = 0;
@@ -133,4 +134,26 @@ bq_status bq_compile_variant(const bq_variant *variant, int32_t capability, bq_b
   append_program(&source, &variant->program);
   append(&source, "#include \"gpu/fusion/jit_entry.cuh\"\n");
   return bq_cached_compile(source.characters, capability, code);
+}
+
+static bq_status precompile(const bq_card *card, const bq_variant *variant) {
+  bq_bytes code;
+  BQ_TRY(bq_compile_variant(variant, card->capability, &code));
+  free(code.data);
+  return BQ_OK;
+}
+
+bq_status bq_precompile_transpose(const bq_card *card, const bq_call *call) {
+  bq_variant variant;
+  bq_transpose_variant(call->job, call->plan, &variant);
+  return precompile(card, &variant);
+}
+
+bq_status bq_precompile_quantize(const bq_card *card, const bq_call *call) {
+  bq_variant variant;
+  for (int is_amax_pass = 0; is_amax_pass < 2; is_amax_pass++) {
+    if (bq_quantize_variant(call->job, call->plan, is_amax_pass, &variant))
+      BQ_TRY(precompile(card, &variant));
+  }
+  return BQ_OK;
 }

@@ -39,3 +39,7 @@ BQ_EXTERN bool bq_quantize_variant(const bq_fused_job *job, const bq_resolved_pl
 // Machine code with one kernel, named "fused".
 BQ_EXTERN bq_status bq_compile_variant(const bq_variant *variant, int32_t capability,
                                        bq_bytes *code);
+
+// These are the `precompile` of the fused ops.
+BQ_EXTERN bq_status bq_precompile_transpose(const bq_card *card, const bq_call *call);
+BQ_EXTERN bq_status bq_precompile_quantize(const bq_card *card, const bq_call *call);

@@ -10,8 +10,6 @@
 
 #define LIBRARY_NAME "libnvrtc.so.13"
 
-enum { MAX_HEADERS = 128 };
-
 // These are declared here so that the library builds without a CUDA toolkit. Zero is success.
 typedef struct nvrtc {
   int (*create)(void **program, const char *source, const char *name, int headers,
@@ -105,11 +103,12 @@ bq_status bq_nvrtc_compile(const char *source, int32_t capability, bq_bytes *cod
   pthread_mutex_unlock(&lock);
   BQ_TRY(found);
 
-  const char *names[MAX_HEADERS], *texts[MAX_HEADERS], *at = (const char *)bq_embedded_sources;
-  int count = 0;
-  for (const char *end = at + bq_embedded_size; at < end && count < MAX_HEADERS; count++) {
-    names[count] = at, at += strlen(at) + 1;
-    texts[count] = at, at += strlen(at) + 1;
+  const int count = bq_embedded_count;
+  const char *names[count], *texts[count], *at = (const char *)bq_embedded_sources;
+  for (int i = 0; i < count; i++) {
+    names[i] = at;
+    texts[i] = names[i] + strlen(names[i]) + 1;
+    at = texts[i] + strlen(texts[i]) + 1;
   }
   // Blackwell's conversion instructions exist only in its "a" targets.
   char target[40];
@@ -124,7 +123,10 @@ bq_status bq_nvrtc_compile(const char *source, int32_t capability, bq_bytes *cod
   if (!error) error = loaded.code_size(program, &code->size);
   if (!error) error = (code->data = malloc(code->size)) ? loaded.code(program, code->data) : -1;
   const bq_status status = error ? refuse(program, error, capability) : BQ_OK;
-  if (error) free(code->data), *code = (bq_bytes){0};
+  if (error) {
+    free(code->data);
+    *code = (bq_bytes){0};
+  }
   if (program) loaded.destroy(&program);
   return status;
 }

@@ -14,6 +14,7 @@ typedef struct bq_bytes {
 // The kernel sources that `make` embeds: a path, a zero, the text and a zero, for each file.
 BQ_EXTERN const unsigned char bq_embedded_sources[];
 BQ_EXTERN const size_t bq_embedded_size;
+BQ_EXTERN const int bq_embedded_count;  // of files
 
 // The options, less the target, that every source is compiled with.
 #define BQ_NVRTC_OPTIONS                                           \

@@ -3,23 +3,24 @@
 
 #include "gpu/plan/plan.h"
 
-enum { CHUNK = 16, BQ_MAX_BOX_ROWS = 256 };
+enum { CHUNK = 16 };  // bytes
 
-static inline bq_status read_plan(const bq_plan *wanted, bq_resolved_plan *resolved) {
-  *resolved = (bq_resolved_plan){.plan.size = sizeof(bq_plan), .access = {BQ_ACCESS_NONE}};
-  if (!wanted) return BQ_OK;
-  bq_plan *plan = &resolved->plan;
-  BQ_TRY(bq_read_struct("plan", wanted, plan, sizeof *plan, BQ_SIZE_THROUGH(bq_plan, tma_store)));
-  plan->size = sizeof *plan;
-  BQ_TRY(bq_require_range("plan.kernel", plan->kernel, 0, BQ_PLAN_GATHER));
-  BQ_TRY(bq_require_range("plan.tma_load", plan->tma_load, 0, BQ_SWITCH_ON));
-  return bq_require_range("plan.tma_store", plan->tma_store, 0, BQ_SWITCH_ON);
+// Starts call->plan as a copy of the caller's plan, whose zero fields are still open.
+bq_status bq_read_plan(const bq_call *call);
+
+// Whether a plan that leaves the kernel open sets a field that only a tile kernel has.
+static inline bool asks_for_tiles(const bq_plan *plan) {
+  return plan->tile_rows || plan->tile_cols || plan->tma_load == BQ_SWITCH_ON ||
+         plan->tma_store == BQ_SWITCH_ON;
 }
 
 // A field that is still open takes `chosen`. A given one must be a power of two in the range.
 static inline bq_status resolve_field(const char *name, int32_t *field, int32_t chosen,
                                       int32_t least, int32_t most) {
-  if (!*field) return *field = chosen, BQ_OK;
+  if (!*field) {
+    *field = chosen;
+    return BQ_OK;
+  }
   BQ_REQUIRE(least != most || *field == least, "plan.%s is %d; for this call expected %d", name,
              *field, least);
   BQ_REQUIRE(least == most || (*field >= least && *field <= most && !(*field & (*field - 1))),

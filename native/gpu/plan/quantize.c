@@ -1,19 +1,6 @@
 // The plan of a quantization, fused or not.
 #include "gpu/plan/fields.h"
 
-// Chosen by measurement on an H100.
-enum {
-  BQ_FUSED_CHUNKS = 4,
-  BQ_FUSED_LOAD_REGISTERS = 32,  // that loads in flight may fill
-};
-
-bool bq_asks_for_tiles(const bq_plan *plan) {
-  if (!plan || plan->size < BQ_SIZE_THROUGH(bq_plan, tma_store)) return false;
-  if (plan->kernel) return plan->kernel == BQ_PLAN_TILES;
-  return plan->tile_rows || plan->tile_cols || plan->tma_load == BQ_SWITCH_ON ||
-         plan->tma_store == BQ_SWITCH_ON;
-}
-
 static const char NO_ONE_PITCH[] = "packed members have no one pitch";
 
 static const char *tma_load_unsupported_reason(const bq_cast_job *job) {
@@ -36,10 +23,11 @@ static const char *tma_store_unsupported_reason(const bq_cast_job *job) {
 }
 
 static bq_status plan_cast(const bq_card *card, const bq_cast_job *job, bool has_dbias,
-                           const char *load_reason, bq_plan *plan) {
+                           const char *load_reason, bq_resolved_plan *resolved) {
+  bq_plan *plan = &resolved->plan;
   const bool fits_rows = bq_fits_row_kernel(job) && !has_dbias;
   if (!plan->kernel)
-    plan->kernel = fits_rows && !bq_asks_for_tiles(plan) ? BQ_PLAN_ROWS : BQ_PLAN_TILES;
+    plan->kernel = fits_rows && !asks_for_tiles(plan) ? BQ_PLAN_ROWS : BQ_PLAN_TILES;
   BQ_REQUIRE(plan->kernel != BQ_PLAN_GATHER,
              "plan.kernel is gather; for quantization expected rows or tiles");
   if (plan->kernel == BQ_PLAN_ROWS) {
@@ -52,18 +40,45 @@ static bq_status plan_cast(const bq_card *card, const bq_cast_job *job, bool has
   BQ_TRY(require_tile(plan, BQ_TILE_SIZE));
   BQ_TRY(require_field("threads", &plan->threads, BQ_TILE_THREADS));
   BQ_TRY(resolve_tma("tma_load", &plan->tma_load, true, card, load_reason));
-  return resolve_tma("tma_store", &plan->tma_store, true, card, tma_store_unsupported_reason(job));
+  BQ_TRY(resolve_tma("tma_store", &plan->tma_store, true, card, tma_store_unsupported_reason(job)));
+  for (int output = 0; output < job->quantized_count; output++) {
+    resolved->tma_stores[output] =
+        plan->tma_store == BQ_SWITCH_ON && bq_has_aligned_codes(job, output);
+  }
+  return BQ_OK;
 }
 
-bq_status bq_plan_quantize(const bq_card *card, const bq_cast_job *job, const bq_plan *wanted,
-                           bq_resolved_plan *resolved) {
+// A forced row decides the kernel, and the row without TMA turns it off whatever the plan says.
+static bq_status apply_forced_row(const bq_kernel *row, bq_plan *plan) {
+  const bq_forced_plan *forced = row->detail;
+  if (!plan->kernel) plan->kernel = asks_for_tiles(plan) ? BQ_PLAN_TILES : forced->kernel;
+  BQ_REQUIRE(plan->kernel == (int32_t)forced->kernel,
+             "the plan's kernel is not %s, which is forced", row->name);
+  if (!forced->allows_tma) plan->tma_load = plan->tma_store = BQ_SWITCH_OFF;
+  return BQ_OK;
+}
+
+bq_status bq_plan_quantize(const bq_card *card, const bq_call *call) {
+  const bq_cast_job *job = call->job;
+  bq_resolved_plan *resolved = call->plan;
   bq_plan *plan = &resolved->plan;
-  BQ_TRY(read_plan(wanted, resolved));
-  BQ_TRY(plan_cast(card, job, false, tma_load_unsupported_reason(job), plan));
+  BQ_TRY(bq_read_plan(call));
+  if (call->kernel) BQ_TRY(apply_forced_row(call->kernel, plan));
+  // The amax pass may use TMA even where the row kernel, which has none, quantizes.
+  const char *load_reason = tma_load_unsupported_reason(job);
+  resolved->amax_tma_load = card->has_tma && !load_reason && plan->tma_load != BQ_SWITCH_OFF;
+  BQ_TRY(plan_cast(card, job, false, load_reason, resolved));
   BQ_TRY(require_field("chunks_per_thread", &plan->chunks_per_thread, 0));
   const bool aligned = is_aligned(job->x.data, job->x.pitch);
   return require_field("vector_bytes", &plan->vector_bytes,
                        aligned ? CHUNK : bq_dtype_bytes(job->x.dtype));
+}
+
+bq_status bq_plan_amax(const bq_card *card, const bq_call *call) {
+  bq_resolved_plan *resolved = call->plan;
+  *resolved =
+      (bq_resolved_plan){.amax_tma_load = card->has_tma && !tma_load_unsupported_reason(call->job)};
+  return BQ_OK;
 }
 
 // TMA puts such an input where the tile's result will be, so that a thread replaces what it reads.
@@ -76,13 +91,14 @@ static bool can_load_with_tma(const bq_fused_job *job, int input, bq_access acce
          fits_tma(sources->shape[0], given->strides[0] * bytes) && fits_tma(sources->shape[1], 0);
 }
 
-bq_status bq_plan_quantize_fused(const bq_card *card, const bq_fused_job *job,
-                                 const bq_plan *wanted, bq_resolved_plan *resolved) {
+bq_status bq_plan_quantize_fused(const bq_card *card, const bq_call *call) {
+  const bq_fused_job *job = call->job;
+  bq_resolved_plan *resolved = call->plan;
   const bq_cast_job *cast = &job->cast;
   const bq_sources *sources = &job->sources;
   const int32_t result_bytes = bq_dtype_bytes(cast->x.dtype);
   bq_plan *plan = &resolved->plan;
-  BQ_TRY(read_plan(wanted, resolved));
+  BQ_TRY(bq_read_plan(call));
   BQ_TRY(resolve_vector_bytes(plan, result_bytes));
 
   const int64_t width = cast->grouped ? cast->groups.cols : cast->x.cols;
@@ -105,7 +121,8 @@ bq_status bq_plan_quantize_fused(const bq_card *card, const bq_fused_job *job,
         "pitch apart, whose addresses are multiples of 16";
   }
   if (cast->grouped && cast->groups.arrangement == BQ_PACKED) load_reason = NO_ONE_PITCH;
-  BQ_TRY(plan_cast(card, cast, job->dbias, load_reason, plan));
+  BQ_TRY(plan_cast(card, cast, job->dbias, load_reason, resolved));
+  resolved->amax_tma_load = plan->tma_load == BQ_SWITCH_ON;
   // Only then does the kernel need all of BQ_BYTES_BESIDE_STAGE.
   if (!room && job->dbias && bq_scale_bytes(&cast->recipe) == 4 && cast->recipe.block < 64) {
     return bq_fail(BQ_UNSUPPORTED,

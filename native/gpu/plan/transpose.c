@@ -5,17 +5,6 @@ enum { BOX_BYTES = 128, TMA_AXES = 5 };
 // A kernel's own barrier takes a whole swizzle period, since the tiles are aligned to one.
 enum { BARRIER_BYTES = 1024 };
 
-// Chosen by measurement on an H100.
-enum {
-  BQ_MIN_TILED_AXIS = 8,  // in elements: shorter axes are gathered
-  BQ_TRANSPOSE_THREADS = 256,
-  BQ_TRANSPOSE_SIDE_BYTES = 256,
-  // Unaligned output rows have ends that are written by element, so their tiles are tall.
-  BQ_UNALIGNED_TILE_ROWS = 256,
-  BQ_UNALIGNED_TILE_BYTES = 64 << 10,
-  BQ_TRANSPOSE_TILES_PER_SM = 3,  // tiles shrink until this many exist, and fit
-};
-
 // The input bytes that are adjacent along an axis.
 static int64_t weight_of_axis(const bq_transpose_job *job, int along) {
   const bq_sources *sources = &job->sources;
@@ -118,11 +107,12 @@ static bq_status plan_tiles(const bq_card *card, const bq_transpose_job *job, in
   return require_field("chunks_per_thread", &plan->chunks_per_thread, chunks / plan->threads);
 }
 
-bq_status bq_plan_transpose(const bq_card *card, const bq_transpose_job *job, const bq_plan *wanted,
-                            bq_resolved_plan *resolved) {
+bq_status bq_plan_transpose(const bq_card *card, const bq_call *call) {
+  const bq_transpose_job *job = call->job;
+  bq_resolved_plan *resolved = call->plan;
   const bq_sources *sources = &job->sources;
   bq_plan *plan = &resolved->plan;
-  BQ_TRY(read_plan(wanted, resolved));
+  BQ_TRY(bq_read_plan(call));
   BQ_REQUIRE(plan->kernel != BQ_PLAN_ROWS,
              "plan.kernel is rows; for a transpose expected tiles or gather");
   BQ_TRY(resolve_vector_bytes(plan, job->element_bytes));
@@ -136,7 +126,7 @@ bq_status bq_plan_transpose(const bq_card *card, const bq_transpose_job *job, co
       weight_of_axis(job, along) >= bq_max(weight_of_axis(job, last), 1) &&
       bq_min(sources->shape[along], sources->shape[last]) >= BQ_MIN_TILED_AXIS;
   if (!plan->kernel)
-    plan->kernel = changes_last_axis || bq_asks_for_tiles(plan) ? BQ_PLAN_TILES : BQ_PLAN_GATHER;
+    plan->kernel = changes_last_axis || asks_for_tiles(plan) ? BQ_PLAN_TILES : BQ_PLAN_GATHER;
   if (plan->kernel == BQ_PLAN_TILES) {
     BQ_TRY(plan_tiles(card, job, along, resolved));
   } else {

@@ -12,35 +12,23 @@ namespace {
 // Its attributes tell whether the library holds code for a card, and for which architecture.
 __global__ void probe() {}
 
-// The runtime fetches driver functions, so the library loads on a machine with no driver.
+// The driver's state, which is looked up once. `failure` is empty if the driver works.
 struct Driver {
   char failure[200] = "";
   int devices = 0;
   PFN_cuCtxGetCurrent_v4000 get_context = nullptr;
   PFN_cuCtxSetCurrent_v4000 set_context = nullptr;
-  PFN_cuTensorMapEncodeTiled_v12000 encode_map = nullptr;
 
   Driver() {
     cudaError_t error = cudaGetDeviceCount(&devices);
-    if (!error) error = fetch("cuCtxGetCurrent", &get_context);
-    if (!error) error = fetch("cuCtxSetCurrent", &set_context);
-    if (!error) error = fetch("cuTensorMapEncodeTiled", &encode_map);
+    if (!error)
+      error = find_driver_function("cuCtxGetCurrent", reinterpret_cast<void **>(&get_context));
+    if (!error)
+      error = find_driver_function("cuCtxSetCurrent", reinterpret_cast<void **>(&set_context));
     if (error) {
       snprintf(failure, sizeof failure, "no usable NVIDIA driver or GPU (%s)",
                cudaGetErrorString(error));
     }
-  }
-
-  template <class Function>
-  static cudaError_t fetch(const char *name, Function *function) {
-    void **address = reinterpret_cast<void **>(function);
-#if CUDART_VERSION >= 12050
-    const cudaError_t error =
-        cudaGetDriverEntryPointByVersion(name, address, 12000, cudaEnableDefault);
-#else
-    const cudaError_t error = cudaGetDriverEntryPoint(name, address, cudaEnableDefault);
-#endif
-    return error || *address ? error : cudaErrorInsufficientDriver;
   }
 };
 
@@ -86,9 +74,9 @@ struct CardQuery {
 bool query_card(int device, CardQuery &query) {
   const int capability = attribute(cudaDevAttrComputeCapabilityMajor, device) * 10 +
                          attribute(cudaDevAttrComputeCapabilityMinor, device);
-  const DeviceGuard scope(device);
+  const DeviceGuard guard(device);
   cudaFuncAttributes code = {};
-  const cudaError_t error = scope.error ? scope.error : cudaFuncGetAttributes(&code, probe);
+  const cudaError_t error = guard.error ? guard.error : cudaFuncGetAttributes(&code, probe);
   const bool lacks_code =
       error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction;
   if (capability < 80) {
@@ -157,51 +145,24 @@ bq_status check_cuda(cudaError_t error, const char *action) {
   return bq_fail(BQ_DEVICE_ERROR, "CUDA failed while %s: %s", action, cudaGetErrorString(error));
 }
 
-bq_status call_on_device(const bq_kernel *kernel, const bq_context *context, const void *job,
-                         const bq_buffers *buffers) {
-  const DeviceGuard scope(context->device);
-  BQ_TRY(check_cuda(scope.error, "selecting the device"));
-  for (int i = 0; i < buffers->count; i++) BQ_TRY(check_buffer(buffers->list[i], *context));
-  return kernel->run(kernel, context, job);
+cudaError_t find_driver_function(const char *name, void **function) {
+#if CUDART_VERSION >= 12050
+  const cudaError_t error =
+      cudaGetDriverEntryPointByVersion(name, function, 12000, cudaEnableDefault);
+#else
+  const cudaError_t error = cudaGetDriverEntryPoint(name, function, cudaEnableDefault);
+#endif
+  return error || *function ? error : cudaErrorInsufficientDriver;
 }
 
-bool make_tensor_map(CUtensorMap *map, const void *data, int element_bytes, int64_t rows,
-                     int64_t cols, int64_t pitch, int box_rows, int box_bytes) {
-  constexpr int64_t kMaxCoordinate = INT32_MAX - 256;
-  if (!is_aligned(data, pitch, 16) || pitch >= int64_t{1} << 40 || bq_min(rows, cols) == 0 ||
-      bq_max(rows, cols) > kMaxCoordinate) {
-    return false;
-  }
-  const CUtensorMapDataType type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                                   : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                        : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  const cuuint64_t sizes[] = {cuuint64_t(cols), cuuint64_t(rows)}, pitches[] = {cuuint64_t(pitch)};
-  const cuuint32_t box[] = {cuuint32_t(box_bytes / element_bytes), cuuint32_t(box_rows)};
-  const cuuint32_t steps[] = {1, 1};
-  return driver().encode_map(
-             map, type, 2, const_cast<void *>(data), sizes, pitches, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+bq_status run_on_device(bq_call *call, const bq_buffers *buffers) {
+  const DeviceGuard guard(call->context.device);
+  BQ_TRY(check_cuda(guard.error, "selecting the device"));
+  for (int i = 0; i < buffers->count; i++) BQ_TRY(check_buffer(buffers->list[i], call->context));
+  return call->kernel->run(call);
 }
 
-bq_status make_tensor_map_5d(CUtensorMap *map, const void *data, const int64_t (&sizes)[5],
-                             const int64_t (&pitches)[5], int box_rows) {
-  constexpr CUtensorMapDataType kTypes[] = {
-      CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_DATA_TYPE_UINT32,
-      CU_TENSOR_MAP_DATA_TYPE_UINT64};
-  const cuuint32_t box[] = {cuuint32_t(128 / pitches[0]), cuuint32_t(box_rows), 1, 1, 1},
-                   steps[] = {1, 1, 1, 1, 1};
-  const CUresult error =
-      driver().encode_map(map, kTypes[__builtin_ctz(pitches[0])], 5, const_cast<void *>(data),
-                          reinterpret_cast<const cuuint64_t *>(sizes),
-                          reinterpret_cast<const cuuint64_t *>(pitches + 1), box, steps,
-                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                          CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return error ? bq_fail(BQ_DEVICE_ERROR, "CUDA refused a tensor map with error %d", error) : BQ_OK;
-}
-
-bq_card describe_card(int device) {
+bq_card describe_card(int32_t device) {
   const Card &found = card(device);
   return {sizeof(bq_card), found.capability, found.has_tma, found.multiprocessors,
           found.shared_per_block};

@@ -47,15 +47,16 @@ static void multiply(void *shared, int64_t index) {
   }
 }
 
-static bq_status run(const bq_kernel *row, const bq_context *context, const bq_int4_job *job,
-                     int streams) {
+static bq_status run(const bq_call *call, int streams) {
+  const bq_int4_job *job = call->job;
+  const bq_context *context = &call->context;
   const int64_t rows = job->x.rows, outputs = job->weights.rows;
   if (!rows || !outputs) return BQ_OK;
   if (!job->groups) {
     memset(job->out, 0, (size_t)(rows * outputs * 4));
     return BQ_OK;
   }
-  work_split p = {.job = job, .kernel = row->detail, .streams = streams};
+  work_split p = {.job = job, .kernel = call->kernel->detail, .streams = streams};
   const int64_t even_share = bq_ceil_div(rows, bq_ceil_div(rows, BQ_BLOCK_ROWS));
   p.block_rows = bq_ceil_div(even_share, BLOCK_MULTIPLE) * BLOCK_MULTIPLE;
   const double inputs = (double)rows * job->x.cols;
@@ -71,17 +72,15 @@ static bq_status run(const bq_kernel *row, const bq_context *context, const bq_i
   return BQ_OK;
 }
 
-bq_status bq_run_matmul_int4(const bq_kernel *row, const bq_context *context, const void *job) {
-  return run(row, context, job, bq_has_few_rows(job) ? 2 : 1);
+bq_status bq_run_matmul_int4(const bq_call *call) {
+  return run(call, bq_has_few_rows(call->job) ? 2 : 1);
 }
 
-bq_status bq_run_one_stream(const bq_kernel *row, const bq_context *context, const void *job) {
-  return run(row, context, job, 1);
-}
+bq_status bq_run_one_stream(const bq_call *call) { return run(call, 1); }
 
 bool bq_has_few_rows(const void *job) { return ((const bq_int4_job *)job)->x.rows <= BQ_FEW_ROWS; }
 
-bool bq_prefers_one_stream(const void *job) {
-  (void)job;
+bool bq_prefers_one_stream(const bq_call *call) {
+  (void)call;
   return bq_is_zen5_or_later();
 }

@@ -30,10 +30,9 @@ BQ_ISAS(BQ_DECLARE_INT4)
 // Most cores draw more from memory through two streams than through one. AMD's from Zen 5 on
 // draw less, and have table rows of their own.
 bool bq_has_few_rows(const void *job);
-bool bq_prefers_one_stream(const void *job);
-bq_status bq_run_one_stream(const bq_kernel *kernel, const bq_context *context, const void *job);
+bool bq_prefers_one_stream(const bq_call *call);
+bq_status bq_run_one_stream(const bq_call *call);
 
-bq_status bq_run_matmul_int4(const bq_kernel *kernel, const bq_context *context, const void *job);
-bq_status bq_run_quantize_int4(const bq_kernel *kernel, const bq_context *context, const void *job);
-bq_status bq_run_dequantize_int4(const bq_kernel *kernel, const bq_context *context,
-                                 const void *job);
+bq_status bq_run_matmul_int4(const bq_call *call);
+bq_status bq_run_quantize_int4(const bq_call *call);
+bq_status bq_run_dequantize_int4(const bq_call *call);

@@ -101,12 +101,10 @@ static bq_status each_panel(const bq_context *context, const bq_int4_job *job, b
   return BQ_OK;
 }
 
-bq_status bq_run_quantize_int4(const bq_kernel *row, const bq_context *context, const void *job) {
-  (void)row;
-  return each_panel(context, job, quantize_panel);
+bq_status bq_run_quantize_int4(const bq_call *call) {
+  return each_panel(&call->context, call->job, quantize_panel);
 }
 
-bq_status bq_run_dequantize_int4(const bq_kernel *row, const bq_context *context, const void *job) {
-  (void)row;
-  return each_panel(context, job, dequantize_panel);
+bq_status bq_run_dequantize_int4(const bq_call *call) {
+  return each_panel(&call->context, call->job, dequantize_panel);
 }

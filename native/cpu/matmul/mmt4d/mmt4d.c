@@ -75,11 +75,11 @@ static void run_block(void *shared, int64_t index) {
   }
 }
 
-bq_status bq_run_mmt4d_tiles(const bq_kernel *row, const bq_context *context, const void *job) {
-  work_split p = {.job = job, .kernel = row->detail};
+bq_status bq_run_mmt4d_tiles(const bq_call *call) {
+  work_split p = {.job = call->job, .kernel = call->kernel->detail};
   const bq_mmt4d_shape *s = &p.job->shape;
-  if (bq_mmt4d_is_empty(s) || !s->k1) return bq_run_mmt4d_portable(row, context, job);
-  const int32_t threads = bq_mmt4d_threads(context, s);
+  if (bq_mmt4d_is_empty(s) || !s->k1) return bq_run_mmt4d_portable(call);
+  const int32_t threads = bq_mmt4d_threads(&call->context, s);
   const int64_t vectors = s->n1 * s->n0 / p.kernel->lanes;
   p.row_blocks = bq_ceil_div(s->m1 * s->m0, BLOCK_ROWS);
   // Each block of columns prepares lhs again, so there are no more than the threads need.

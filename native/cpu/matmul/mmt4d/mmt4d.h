@@ -6,10 +6,6 @@
 #include "cpu/matmul/mmt4d/tile_list.h"
 #include "cpu/matmul/work.h"
 
-typedef struct bq_tile_sizes {
-  int32_t m0, n0, k0;
-} bq_tile_sizes;
-
 // One call of a tile function: m0 rows by `vectors` vectors of columns. Each vector has its own
 // offsets, so they may lie in different tiles of the operands, and may repeat.
 typedef struct bq_tile_call {
@@ -50,8 +46,6 @@ BQ_INLINE int32_t bq_mmt4d_threads(const bq_context *context, const bq_mmt4d_sha
 BQ_INLINE bool bq_mmt4d_is_empty(const bq_mmt4d_shape *s) { return !s->batch || !s->m1 || !s->n1; }
 
 bool bq_tile_fits(const bq_tile_kernel *kernel, const bq_mmt4d_job *job);
-bq_tile_sizes bq_best_tile(int32_t types, int64_t rows);
 
-bq_status bq_run_mmt4d_tiles(const bq_kernel *kernel, const bq_context *context, const void *job);
-bq_status bq_run_mmt4d_portable(const bq_kernel *kernel, const bq_context *context,
-                                const void *job);
+bq_status bq_run_mmt4d_tiles(const bq_call *call);
+bq_status bq_run_mmt4d_portable(const bq_call *call);

@@ -161,12 +161,8 @@ static bq_status run(const bq_context *context, const bq_pack_job *job, bq_task 
   return BQ_OK;
 }
 
-bq_status bq_run_pack(const bq_kernel *kernel, const bq_context *context, const void *job) {
-  (void)kernel;
-  return run(context, job, pack_tile_row);
-}
+bq_status bq_run_pack(const bq_call *call) { return run(&call->context, call->job, pack_tile_row); }
 
-bq_status bq_run_unpack(const bq_kernel *kernel, const bq_context *context, const void *job) {
-  (void)kernel;
-  return run(context, job, unpack_tile_row);
+bq_status bq_run_unpack(const bq_call *call) {
+  return run(&call->context, call->job, unpack_tile_row);
 }

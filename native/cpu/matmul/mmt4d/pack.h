@@ -2,5 +2,5 @@
 
 #include "core/dispatch.h"
 
-bq_status bq_run_pack(const bq_kernel *kernel, const bq_context *context, const void *job);
-bq_status bq_run_unpack(const bq_kernel *kernel, const bq_context *context, const void *job);
+bq_status bq_run_pack(const bq_call *call);
+bq_status bq_run_unpack(const bq_call *call);

@@ -47,11 +47,10 @@ static void run_any_tile(void *shared, int64_t index) {
   }
 }
 
-bq_status bq_run_mmt4d_portable(const bq_kernel *row, const bq_context *context, const void *job) {
-  (void)row;
-  const bq_mmt4d_shape *s = &((const bq_mmt4d_job *)job)->shape;
+bq_status bq_run_mmt4d_portable(const bq_call *call) {
+  const bq_mmt4d_shape *s = &((const bq_mmt4d_job *)call->job)->shape;
   if (bq_mmt4d_is_empty(s)) return BQ_OK;
-  bq_parallel_for(bq_mmt4d_threads(context, s), s->batch * s->m1 * s->n1, run_any_tile,
-                  (void *)job);
+  bq_parallel_for(bq_mmt4d_threads(&call->context, s), s->batch * s->m1 * s->n1, run_any_tile,
+                  (void *)call->job);
   return BQ_OK;
 }

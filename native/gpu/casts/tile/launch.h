@@ -1,8 +1,6 @@
 // Planning and launching the kernels that work through the ring of tiles.
 #pragma once
 
-#include <atomic>
-
 #include "gpu/casts/launchers.h"
 #include "gpu/casts/tile/smem_layout.cuh"
 
@@ -23,20 +21,14 @@ struct TmaInputs {
   bq_matrix list[BQ_MAX_TMA_INPUTS];
 };
 
-// Fills in the config and the tensor maps. A kernel that only is_amax_pass has no codes to write.
-void configure_tiles(const Card &card, TileMode mode, bool writes_codes,
-                     const TmaInputs &tma_inputs, TileArguments &arguments, TileBudget budget = {});
+// Fills in the TileConfig and the tensor maps as the plan says. The amax pass writes no codes.
+bq_status configure_tiles(const Card &card, const bq_resolved_plan &resolved, bool writes_codes,
+                          const TmaInputs &tma_inputs, TileArguments &arguments,
+                          TileBudget budget = {});
 
 template <void (*kKernel)(TileArguments)>
 bq_status launch_tiles(const bq_context &context, const TileArguments &arguments) {
-  static std::atomic<bool> may_use_all_shared_memory[kMaxDevices];
-  if (!may_use_all_shared_memory[context.device]) {
-    const int most = card(context.device).shared_per_block - kControlBytes;
-    BQ_TRY(
-        check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
-                   "reserving shared memory"));
-    may_use_all_shared_memory[context.device] = true;
-  }
+  BQ_TRY(allow_all_shared_memory<kKernel>(context.device, kControlBytes));
   const TileConfig &config = arguments.config;
   return launch(kKernel, context, strided_grid(config.blocks), BQ_TILE_THREADS, arguments,
                 config.shared_bytes, config.use_pdl);

@@ -3,7 +3,7 @@
 
 #include "core/groups.h"
 #include "gpu/common/ptx.cuh"
-#include "gpu/plan/tuning.h"
+#include "gpu/plan/config.h"
 
 namespace bq {
 

@@ -10,27 +10,13 @@
 
 #include "gpu/casts/encoder.cuh"
 #include "gpu/casts/tile/scheduler.cuh"
+#include "gpu/common/pipeline.cuh"
 
 namespace bq {
 
 constexpr int kLaneElements = 32;
 constexpr int kBoxRows = 32;
 constexpr int kBoxesDown = kTile / kBoxRows;
-constexpr int kSwizzlePeriod = 1024;  // buffers are aligned to it
-
-constexpr __host__ __device__ int align_up_1024(int bytes) {
-  return (bytes + kSwizzlePeriod - 1) & -kSwizzlePeriod;
-}
-
-BQ_DEVICE uint32_t dynamic_shared_start() {
-  extern __shared__ __align__(kSwizzlePeriod) uint8_t dynamic_shared[];
-  return ptx::cvta_to_shared(dynamic_shared);
-}
-
-// Swizzles an address in a buffer whose rows have this pitch, or undoes that.
-BQ_DEVICE uint32_t swizzle(uint32_t address, uint32_t pitch) {
-  return address ^ (address >> 3 & (pitch - 16));
-}
 
 // The swizzled address `bytes` further down a box than another.
 BQ_DEVICE uint32_t rows_below(uint32_t address, uint32_t bytes, uint32_t pitch) {
@@ -120,19 +106,6 @@ struct Tile {
 constexpr int kTileSlots = 4;
 static_assert(kTileSlots > BQ_MAX_TILE_STAGES && 32 % kTileSlots == 0);
 
-// The barriers of a ring of buffers.
-template <int kMax>
-struct RingBarriers {
-  uint64_t full[kMax];
-  uint64_t empty[kMax];
-
-  BQ_DEVICE void init(int producer_arrivals, int consumer_arrivals) {
-    if (threadIdx.x >= kMax) return;
-    ptx::mbarrier_init(&full[threadIdx.x], producer_arrivals);
-    ptx::mbarrier_init(&empty[threadIdx.x], consumer_arrivals);
-  }
-};
-
 struct TileControl {
   RingBarriers<BQ_MAX_TILE_STAGES> stages;
   RingBarriers<2> outputs;
@@ -171,16 +144,6 @@ struct TileArguments : EncoderArguments {
 
   explicit TileArguments(const bq_cast_job &job)
       : EncoderArguments(job), config(), amax_targets() {}
-};
-
-// A place in a ring of buffers.
-struct RingCursor {
-  int index = 0;
-  uint32_t parity = 0;
-
-  BQ_DEVICE void advance(int size) {
-    if (++index == size) index = 0, parity ^= 1;
-  }
 };
 
 }  // namespace bq
