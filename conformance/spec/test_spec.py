@@ -4,6 +4,7 @@ import subprocess
 import sys
 from fractions import Fraction
 from pathlib import Path
+from typing import get_args
 
 import gfloat
 import ml_dtypes
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 import blockquant_spec as spec
 from blockquant_spec.casts import hadamard
 from blockquant_spec.casts.bit_packing import pack_codes, unpack_codes
-from blockquant_spec.casts.layouts import SCALE_LAYOUTS
+from blockquant_spec.casts.layouts import SCALE_LAYOUTS, ScaleLayoutName
 from support import cases, strategies
 from support.devices import assert_same_bits
 
@@ -76,6 +77,37 @@ def test_codes_and_rounding_agree_with_ml_dtypes(element):
 def test_the_edges_saturate(element, top, bottom, nan):
     x = floats(np.inf, 1e9, -np.inf, -1e9, np.nan, -np.nan)
     assert element.encode(x).tolist() == [top, top, bottom, bottom, nan, nan]
+
+
+@each_element
+def test_the_array_encoder_agrees_with_the_scalar_definition(element):
+    rng = np.random.default_rng(0)
+    grid = np.abs(element.values[np.isfinite(element.values)])
+    sizes = [
+        cases.nudged(cases.midpoints(element), 1).ravel(),
+        np.nextafter(grid, np.float32([[0], [np.inf]])).ravel(),
+        grid,
+        rng.uniform(0, 1.1, 200) ** 4 * element.max_value,
+        [1e-45, 1e38, np.inf, np.nan],
+    ]
+    x = np.concatenate(sizes).astype(np.float32)
+    x = np.concatenate([x, -x])
+    for ties in ("even", "away", "toward_zero"):
+        assert element.encode(x, ties).tolist() == [element.encode_scalar(v, ties) for v in x]
+    # The bytes 127 and 128 lie on either side of a midpoint's threshold.
+    for random in (rng.integers(256, size=x.shape), *np.full((len(x), 4), [0, 127, 128, 255]).T):
+        want = [element.encode_scalar(v, random=r) for v, r in zip(x, random.tolist(), strict=True)]
+        assert element.encode(x, random=random.astype(np.uint8)).tolist() == want
+
+
+@pytest.mark.parametrize("encode", [spec.E2M1.encode, spec.E2M1.encode_scalar])
+def test_an_unknown_tie_rule_is_an_error(encode):
+    with pytest.raises(ValueError, match="ties is 'up'"):
+        encode(0.25, "up")
+
+
+def test_the_named_layouts_are_those_of_the_type():
+    assert tuple(SCALE_LAYOUTS) == get_args(ScaleLayoutName)
 
 
 def test_ties():

@@ -1,5 +1,6 @@
 """Each rule of docs/numerics.md, with no kernel to agree with: by hand, or from its formula."""
 
+import copy
 import itertools
 
 import ml_dtypes
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import blockquant_spec as spec
-from blockquant_spec.casts import hadamard
+from blockquant_spec.casts import hadamard, scales
 from blockquant_spec.casts.recipes import CHOICES, SCALE_RULES
 from support import cases
 from support.devices import assert_same_bits
@@ -103,3 +104,15 @@ def test_the_hadamard_transform_takes_shorter_strides_first(first, later):
     x = np.zeros(16, np.float32)
     x[[0, later, later + first]] = 2**24, 1, 1
     assert hadamard.transform(x, 0)[0] * 4 == 2**24 + 2
+
+
+@pytest.mark.parametrize("field", ["scale_rule", "tensor_rule", "apply"])
+def test_a_rule_with_no_formula_is_an_error(field):
+    """A pickle from a later release can hold such a recipe, since loading skips the checks."""
+    with pytest.raises(ValueError, match=f"{field} is 'new'"):
+        spec.recipe("nvfp4").replace(**{field: "new"})
+    recipe = copy.copy(spec.recipe("nvfp4"))
+    vars(recipe)[field] = "new"
+    with pytest.raises(ValueError, match=f"{field} is 'new'; expected one of"):
+        tensor = scales.tensor_scale_from_amax(recipe, np.float32(1), cases.FLOAT32)
+        scales.block_scales(recipe, np.ones(1, np.float32), tensor, cases.FLOAT32)

@@ -1,6 +1,7 @@
-"""Brings the arrays of any framework, on any device, to numpy. No framework is imported."""
+"""Brings any framework's arrays to numpy, without importing one, and walks over large ones."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,9 @@ from .floats import type_name
 
 # A numpy, torch, CuPy or JAX array. They have no base class in common.
 Array: TypeAlias = Any
+
+# Large arrays are worked on in pieces of this size, which bounds the memory of temporaries.
+BAND_ELEMENTS = 1 << 18
 
 
 def to_numpy(argument: str, array: Array) -> tuple[NDArray[Any], str]:
@@ -36,3 +40,19 @@ def host_array(argument: str, values: Array) -> NDArray[Any]:
     """Return `values` as a numpy array of their own dtype: `np.asarray` for every framework."""
     array, name = to_numpy(argument, values if hasattr(values, "dtype") else np.asarray(values))
     return array.view(name) if array.dtype == np.uint8 and name in np.sctypeDict else array
+
+
+def indices(rows: int, cols: int) -> tuple[NDArray[np.intp], ...]:
+    """Return a matrix's row numbers and column numbers, as arrays that broadcast to its shape.
+
+    An empty matrix may be 2^42 long the other way, so then neither array has any element.
+    """
+    if rows and cols:
+        return tuple(np.indices((rows, cols), sparse=True))
+    return (np.empty((rows, cols), np.intp),) * 2
+
+
+def bands(rows: int, cols: int, elements: int = BAND_ELEMENTS) -> Iterator[slice]:
+    """Cut a matrix into bands of whole rows, of about this many elements. An empty one has none."""
+    step = max(1, elements // max(1, cols))
+    return (slice(top, min(top + step, rows)) for top in range(0, rows if cols else 0, step))

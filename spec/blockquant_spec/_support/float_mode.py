@@ -1,6 +1,6 @@
-"""numpy and Python compute in the thread's floating-point mode, which a caller may have changed.
+"""Runs the spec in the default floating-point mode: rounding to nearest even, subnormals kept.
 
-The definition needs the default: rounding to nearest even, and subnormals kept.
+numpy and Python compute in the thread's own mode, which a caller may have changed.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ from typing import ParamSpec, TypeVar
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-# Variables, so that the compiler cannot fold the sums below.
+# These are variables so that Python cannot fold the sums of `is_default` when it compiles them.
 _least_normal, _small = sys.float_info.min, 2.0**-100
 
 _DEFAULT_ENVIRONMENT = ctypes.c_void_p(-1)  # FE_DFL_ENV of Linux's C libraries
@@ -22,12 +22,13 @@ _ENVIRONMENT_WORDS = 32  # more than any fenv_t
 
 
 def is_default() -> bool:
+    """Return whether this thread rounds to nearest and keeps subnormals."""
     return 1.0 - _small == 1.0 + _small and _least_normal / 3 > 0
 
 
 @contextmanager
 def default_float_mode() -> Iterator[None]:
-    """The caller gets its own mode back."""
+    """Enter the default mode, and restore the caller's own mode afterwards."""
     if is_default():
         yield
         return
@@ -43,7 +44,7 @@ def default_float_mode() -> Iterator[None]:
 
 
 def in_default_float_mode(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """`default_float_mode` as a decorator, which costs far less when there is nothing to do."""
+    """Run a function in `default_float_mode`, at almost no cost if that is the mode already."""
 
     @wraps(function)
     def guarded(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:

@@ -2,19 +2,26 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal, get_args
 
 from .._support import checks
 from .bit_packing import packed_width
 from .layouts import BLOCK_MAJOR, SCALE_LAYOUTS, ScaleLayout
 from .recipes import Recipe
 
-DIRECTIONS = ("row", "col", "transpose")
-RUN = 16  # neighbours along the block axis that share a Hadamard transform or a Philox call
+Direction = Literal["row", "col", "transpose"]
+DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
+
+# A run is this many neighbours in a line, which share a Hadamard transform or a Philox call.
+RUN = 16
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """A line is a row for direction "row" and a column otherwise; blocks run along lines."""
+    """Derives the shapes of codes and scales from a recipe, a matrix's size and a direction.
+
+    A line is a row for direction "row", and a column otherwise. Blocks run along lines.
+    """
 
     recipe: Recipe
     rows: int
@@ -38,47 +45,56 @@ class Geometry:
             check_hadamard_length(self.direction, self.length)
 
     def resized(self, rows: int, cols: int) -> "Geometry":
+        """Return the geometry of another size of matrix with the same options."""
         return replace(self, rows=rows, cols=cols)
 
     @property
     def lines(self) -> int:
+        """The number of lines."""
         return self.rows if self.direction == "row" else self.cols
 
     @property
     def length(self) -> int:
+        """The number of elements in a line."""
         return self.cols if self.direction == "row" else self.rows
 
     @property
     def blocks(self) -> int:
+        """The number of blocks in a line, counting a partial one."""
         return -(-self.length // self.recipe.block)
 
     @property
     def lines_per_scale(self) -> int:
-        """Square tiles store a float32 scale once, but repeat a byte scale for each line."""
+        """The lines that share a stored scale. Only a square tile's float32 scale is shared."""
         shared = self.recipe.square and self.recipe.scale_format == "float32"
         return self.recipe.block if shared else 1
 
     @property
     def scale_lines(self) -> int:
+        """The number of lines of stored scales."""
         return -(-self.lines // self.lines_per_scale)
 
     @property
     def layout(self) -> ScaleLayout:
+        """The index formula of the scales."""
         if (self.direction, self.scale_layout) == ("col", "linear"):
             return BLOCK_MAJOR
         return SCALE_LAYOUTS[self.scale_layout]
 
     @property
     def codes_shape(self) -> tuple[int, int]:
+        """The shape of the codes before they are packed."""
         return (self.cols, self.rows) if self.direction == "transpose" else (self.rows, self.cols)
 
     @cached_property
     def data_shape(self) -> tuple[int, int]:
+        """The shape of the packed codes, in bytes."""
         height, width = self.codes_shape
         return height, packed_width(width, self.recipe.element.bits)
 
     @cached_property
     def scales_shape(self) -> tuple[int, ...]:
+        """The shape of the stored scales, padding included. A swizzled layout is flat."""
         lines, blocks = self.layout.padded(self.scale_lines, self.blocks)
         if self.scale_layout == "mn_major" or self.layout is BLOCK_MAJOR:
             return blocks, lines
@@ -86,10 +102,12 @@ class Geometry:
 
     @cached_property
     def scales_dtype(self) -> str:
+        """The name of the stored scales' dtype."""
         return "float32" if self.recipe.scale_format == "float32" else "uint8"
 
 
 def check_hadamard_length(direction: str, length: int) -> None:
+    """Raise ValueError unless a line of this length is whole runs."""
     if length % RUN:
         axis = "columns" if direction == "row" else "rows"
         raise ValueError(

@@ -5,14 +5,17 @@ import numpy as np
 from .._support.floats import Floats
 from .geometry import RUN
 
-DEFAULT_SIGNS = 0xD7E8  # TransformerEngine's: element i is negated where bit i is set
+# TransformerEngine's signs. Element i of a run is negated if bit i is set.
+DEFAULT_SIGNS = 0xD7E8
 
 
 def transform(x: Floats, signs: int) -> Floats:
+    """Negate the elements that `signs` names, then multiply each run by the Hadamard matrix / 4."""
     return _butterfly(_runs(x) * _sign_vector(signs)).reshape(x.shape)
 
 
 def inverse(y: Floats, signs: int) -> Floats:
+    """Undo `transform`, up to rounding. The scaled matrix is its own inverse."""
     return (_butterfly(_runs(y)) * _sign_vector(signs)).reshape(y.shape)
 
 
@@ -25,7 +28,7 @@ def _sign_vector(signs: int) -> Floats:
 
 
 def _butterfly(runs: Floats) -> Floats:
-    """Float32 addition does not associate, so the order of the strides is part of the spec."""
+    """Multiply by the matrix in four stages. Their order matters, since each addition rounds."""
     for stride in (1, 2, 4, 8):
         pairs = runs.reshape(len(runs), RUN // (2 * stride), 2, stride)
         first, second = pairs[:, :, 0], pairs[:, :, 1]

@@ -1,70 +1,70 @@
-"""Where scales are stored. Each layout is a reordering of the padded [lines, blocks] matrix."""
+"""Where scales are stored. A layout is a formula for the index of each line's and block's scale."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._support.arrays import indices
+
+ScaleLayoutName = Literal["linear", "128x4", "mn_major", "8x4", "amd"]
+
 
 class ScaleLayout(NamedTuple):
-    """Split both axes into digits, most significant first, and store the digits in `order`.
+    """Pads a [lines, blocks] matrix with zeros to these multiples, and flattens it.
 
-    Each axis has an unbounded leading digit besides those listed, and is padded with zeros to a
-    multiple of their product. `order` numbers the line digits first, then the block digits.
+    `formula(i, b, L, B)` is the index of line i and block b, in a padded matrix of L x B.
     """
 
-    line_digits: tuple[int, ...]
-    block_digits: tuple[int, ...]
-    order: tuple[int, ...]
-
-    @property
-    def line_multiple(self) -> int:
-        return math.prod(self.line_digits)
-
-    @property
-    def block_multiple(self) -> int:
-        return math.prod(self.block_digits)
+    line_multiple: int
+    block_multiple: int
+    formula: Callable[..., Any]
 
     def padded(self, lines: int, blocks: int) -> tuple[int, int]:
+        """Return the numbers of lines and blocks with their padding."""
         return round_up(lines, self.line_multiple), round_up(blocks, self.block_multiple)
 
     def store(self, matrix: NDArray[Any]) -> NDArray[Any]:
-        """A [lines, blocks] matrix as a flat array in this layout."""
-        lines, blocks = matrix.shape
-        padded = np.zeros(self.padded(lines, blocks), matrix.dtype)
-        padded[:lines, :blocks] = matrix
-        return padded.reshape(self._digits(lines, blocks)).transpose(self.order).ravel()
+        """Return a [lines, blocks] matrix as a flat array in this layout."""
+        stored = np.zeros(math.prod(self.padded(*matrix.shape)), matrix.dtype)
+        stored[self._indices(*matrix.shape)] = matrix
+        return stored
 
     def load(self, stored: NDArray[Any], lines: int, blocks: int) -> NDArray[Any]:
-        """The inverse of `store`. Padding is ignored."""
-        digits = self._digits(lines, blocks)
-        split = stored.reshape([digits[axis] for axis in self.order])
-        padded = split.transpose(np.argsort(self.order)).reshape(self.padded(lines, blocks))
-        return padded[:lines, :blocks]
+        """Return the [lines, blocks] matrix that `store` was given. Padding is ignored."""
+        return stored.reshape(math.prod(self.padded(lines, blocks)))[self._indices(lines, blocks)]
 
-    def _digits(self, lines: int, blocks: int) -> tuple[int, ...]:
-        leading_line = -(-lines // self.line_multiple)
-        leading_block = -(-blocks // self.block_multiple)
-        return (leading_line, *self.line_digits, leading_block, *self.block_digits)
+    def _indices(self, lines: int, blocks: int) -> NDArray[np.intp]:
+        return self.formula(*indices(lines, blocks), *self.padded(lines, blocks))
 
 
+def _128x4(i: int, b: int, L: int, B: int) -> int:
+    """Atoms of 128 lines x 4 blocks follow each other along the lines."""
+    atom = i // 128 * (B // 4) + b // 4
+    return atom * 512 + i % 32 * 16 + i % 128 // 32 * 4 + b % 4
+
+
+def _amd(i: int, b: int, L: int, B: int) -> int:
+    """Atoms of 32 lines x 8 blocks follow each other along the lines."""
+    atom = i // 32 * (B // 8) + b // 8
+    return atom * 256 + b % 4 * 64 + i % 16 * 4 + b % 8 // 4 * 2 + i % 32 // 16
+
+
+# The C header numbers the layouts in this order.
 SCALE_LAYOUTS = {
-    "linear": ScaleLayout((), (), (0, 1)),
-    # Atoms of 128 lines x 4 blocks: byte (line % 32) * 16 + (line % 128 // 32) * 4 + block % 4.
-    "128x4": ScaleLayout((4, 32), (4,), (0, 3, 2, 1, 4)),
-    # [blocks, lines rounded up to 4]
-    "mn_major": ScaleLayout((4,), (), (2, 0, 1)),
-    # Atoms of 8 lines x 4 blocks: byte (line % 8) * 4 + block % 4.
-    "8x4": ScaleLayout((8,), (4,), (0, 2, 1, 3)),
-    # Lines padded to 256, in atoms of 32 lines x 8 blocks:
-    # byte (block % 4) * 64 + (line % 16) * 4 + (block % 8 // 4) * 2 + line % 32 // 16.
-    "amd": ScaleLayout((8, 2, 16), (2, 4), (0, 1, 4, 6, 3, 5, 2)),
+    "linear": ScaleLayout(1, 1, lambda i, b, L, B: i * B + b),
+    "128x4": ScaleLayout(128, 4, _128x4),
+    "mn_major": ScaleLayout(4, 1, lambda i, b, L, B: b * L + i),
+    "8x4": ScaleLayout(8, 4, lambda i, b, L, B: i // 8 * 8 * B + b // 4 * 32 + i % 8 * 4 + b % 4),
+    "amd": ScaleLayout(256, 8, _amd),
 }
 
 # The "linear" layout of direction "col", which follows the untransposed data.
-BLOCK_MAJOR = ScaleLayout((), (), (1, 0))
+BLOCK_MAJOR = ScaleLayout(1, 1, lambda i, b, L, B: b * L + i)
 
 
 def round_up(count: int, multiple: int) -> int:
+    """Return the least multiple of `multiple` that is at least `count`."""
     return -(-count // multiple) * multiple

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,14 +22,15 @@ MEMBER_ALIGNMENT = 16  # bytes
 class Partition(NamedTuple):
     """What the host knows of a group. `rows` or `cols` is None where it varies by member."""
 
-    arrangement: str  # members are "stacked" rows, "side_by_side" columns, or "packed" flat
+    # Members are ranges of x's rows, ranges of its columns, or ranges of its flat elements.
+    arrangement: Literal["stacked", "side_by_side", "packed"]
     members: int
     rows: int | None
     cols: int | None
     capacity: int  # in rows, columns or elements, following the arrangement
 
     def member_shapes(self, rows: Any, cols: Any, cumulative: bool) -> list[tuple[int, int]]:
-        """Read and check sizes that are on the host."""
+        """Return each member's shape, from sizes that are on the host. Bad sizes raise."""
         heights = self._sizes("group_rows", self.rows, rows, cumulative)
         widths = self._sizes("group_cols", self.cols, cols, cumulative)
         shapes = list(zip(heights, widths, strict=True))
@@ -40,7 +41,7 @@ class Partition(NamedTuple):
         return shapes
 
     def split(self, x: NDArray[Any], shapes: Sequence[tuple[int, int]]) -> list[NDArray[Any]]:
-        """The members of x, as views if x is contiguous."""
+        """Return the members of x, as views if x is contiguous."""
         ends = np.cumsum([0, *(self._extent(*shape) for shape in shapes)])
         spans = [slice(*span) for span in itertools.pairwise(ends)]
         if self.arrangement == "side_by_side":
@@ -49,13 +50,14 @@ class Partition(NamedTuple):
         return [whole[span].reshape(shape) for span, shape in zip(spans, shapes, strict=True)]
 
     def buffer_sizes(self, geometry: Geometry) -> tuple[int, int]:
-        """Elements of `data` and of `scales` that suffice for any sizes within the capacity."""
+        """Return lengths of `data` and `scales` that suffice for any sizes within the capacity."""
         scale_bytes = np.dtype(geometry.scales_dtype).itemsize
         plain = dataclasses.replace(geometry, hadamard_signs=None)
         if self.rows is not None and self.cols is not None:
             data, scales = (self.members * size for size in _sizes(plain, self.rows, self.cols))
         elif self.rows is None and self.cols is None:
-            # Thin members are the worst: a byte for each code, and a padded scale for few codes.
+            # The worst case is members one element thick. Each code then takes a whole byte, and
+            # each line a padded set of scales.
             lines, blocks = plain.layout.line_multiple, plain.layout.block_multiple
             per_element = max(blocks, -(-lines // plain.recipe.block))
             data, scales = (
@@ -68,7 +70,11 @@ class Partition(NamedTuple):
         return data + gaps, scales + gaps // scale_bytes
 
     def _bounds_along_one_axis(self, geometry: Geometry) -> tuple[int, int]:
-        """Sizes add up exactly in steps of a granule, and each member wastes less than one."""
+        """Bound the buffers when only one axis varies, by those of one matrix with all the padding.
+
+        Storage grows along that axis in steps of a granule, the least number of rows or columns
+        that needs no padding. So each member wastes less than one granule.
+        """
         rows_vary = self.rows is None
         fixed = (self.cols if rows_vary else self.rows) or 0
         total = self.capacity // max(fixed, 1) if self.arrangement == "packed" else self.capacity
@@ -106,7 +112,7 @@ class Partition(NamedTuple):
 
 
 def partition(shape: Sequence[int], group_rows: Any, group_cols: Any) -> Partition:
-    """Tell the shape cases apart. Sizes are counted, not read, so they may be on a device."""
+    """Return how x is divided. The sizes are counted but not read, so they may be on a device."""
     shape = tuple(shape)
     if group_rows is None and group_cols is None:
         _expect_axes(shape, 3, "without group_rows or group_cols, expected [members, rows, cols]")
@@ -136,7 +142,7 @@ def partition(shape: Sequence[int], group_rows: Any, group_cols: Any) -> Partiti
 
 
 def member_offsets(sizes: Sequence[int], itemsize: int) -> NDArray[np.int64]:
-    """Where each member starts, and where the last one's padding ends, in elements."""
+    """Return where each member starts, and where the last one's padding ends, in elements."""
     padded = [round_up(size, MEMBER_ALIGNMENT // itemsize) for size in sizes]
     return np.cumsum([0, *padded], dtype=np.int64)
 

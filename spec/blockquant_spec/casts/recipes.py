@@ -1,45 +1,29 @@
 """Recipes: every choice that decides the bytes, as one immutable record.
 
-In the formulas, `a` is a block's amax, `max` the element format's largest value, `r` the float32
-nearest 1/max, `g` and `d` the tensor's encode and decode factors, and `s` the rounded block scale.
+A rule's name is a key of a table in rules.py. In the names that are formulas, `a` is a block's
+amax, `max` the element format's largest value, `r` the float32 nearest 1/max, `g` and `d` the
+tensor's encode and decode factors, and `s` the rounded block scale.
 """
 
 import dataclasses
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal, get_args
 
 from .._support import checks
-from .formats import E2M1, E2M3, E3M2, E4M3, E5M2, FORMATS, INT8, ElementFormat
+from . import rules
+from .formats import E2M1, E2M3, E3M2, E4M3, E5M2, FORMATS, INT8, ElementFormat, Ties
+from .rules import ScaleFormat, TensorScaleKind
 
-# Each scale rule, with the format of the scale that it yields. scales.py defines them.
-SCALE_RULES = {
-    "floor": "e8m0",
-    "floor_log": "e8m0",
-    "ceil": "e8m0",
-    "even": "e8m0",
-    "even1": "e8m0",
-    "rfloor": "e8m0",
-    "rceil": "e8m0",
-    "rceil_log": "e8m0",
-    "rceil_reciprocal": "e8m0",
-    "a*(g*r)": "e4m3",
-    "(a*r)*g": "e4m3",
-    "(a/max)*g": "e4m3",
-    "(a/max)/d": "e4m3",
-    "a/(max*d)": "e4m3",
-    "power_of_two": "float32",
-    "free": "float32",
-}
+ZeroScale = Literal["keep", "one", "eighth"]
+ZeroSign = Literal["keep", "negative_input", "negative", "not_positive", "never"]
+WorkDtype = Literal["float32", "input"]
+NonFinite = Literal["nan_block", "saturate"]
 
-# Each way to turn the tensor's amax into a tensor scale, with the kind of number that is stored.
-TENSOR_RULES = {
-    None: None,
-    "amax": "amax",
-    "range/amax": "encode",
-    "(1/amax)*range": "encode",
-    "amax/range": "decode",
-}
+# The format of each scale rule's scales, and the kind of number that each tensor rule stores.
+SCALE_RULES = {name: rule.scale_format for name, rule in rules.SCALE.items()}
+TENSOR_RULES: dict[str | None, TensorScaleKind | None] = {None: None}
+TENSOR_RULES |= {name: rule.kind for name, rule in rules.TENSOR.items()}
 
 # The accepted values of each field. The C enums number them in this order.
 CHOICES: Mapping[str, tuple[Any, ...]] = {
@@ -48,41 +32,49 @@ CHOICES: Mapping[str, tuple[Any, ...]] = {
     "scale_rule": tuple(SCALE_RULES),
     "square": (False, True),
     "tensor_rule": tuple(TENSOR_RULES),
-    "apply": (
-        "x*m",
-        "x*(1/(s*d))",
-        "x*(1/(s*d or 1e8))",
-        "x*(g/s)",
-        "x*bf16(g/s)",
-        "x/(s*d)",
-        "x/(s/g)",
-    ),
+    "apply": tuple(rules.APPLY),
     "min_scale": (0.0, 2.0**-9, 2.0**-6),
-    "zero_scale": ("keep", "one", "eighth"),
-    "ties": ("even", "away", "toward_zero"),
-    "zero_sign": ("keep", "negative_input", "negative", "not_positive", "never"),
-    "work_dtype": ("float32", "input"),
-    "non_finite": ("nan_block", "saturate"),
+    "zero_scale": get_args(ZeroScale),
+    "ties": get_args(Ties),
+    "zero_sign": get_args(ZeroSign),
+    "work_dtype": get_args(WorkDtype),
+    "non_finite": get_args(NonFinite),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """One exact way to quantize. docs/numerics.md explains each field."""
+    """One exact way to quantize. docs/numerics.md defines each value of each field.
+
+    Attributes:
+        name: What the recipe is called. It decides no byte.
+        element: The format of the codes.
+        block: How many elements share a scale: 16, 32, 64 or 128.
+        scale_rule: How a block's amax becomes its scale. This also decides the scale's format.
+        square: Whether one scale serves a tile of block x block elements.
+        tensor_rule: How the tensor's amax becomes the tensor scale. Only E4M3 scales have one.
+        apply: The formula that brings an element into the format's range.
+        min_scale: The least E4M3 scale.
+        zero_scale: What replaces an E4M3 scale of zero.
+        ties: Where an element halfway between two codes goes.
+        zero_sign: When a zero code has its sign bit set.
+        work_dtype: Whether intermediate results are rounded to the input's dtype.
+        non_finite: Whether NaN or Inf marks its whole block as NaN, or saturates.
+    """
 
     name: str
     element: ElementFormat
     block: int
     scale_rule: str
-    square: bool = False  # one scale for a block x block tile
+    square: bool = False
     tensor_rule: str | None = None
     apply: str = "x*m"
     min_scale: float = 0.0
-    zero_scale: str = "keep"
-    ties: str = "even"
-    zero_sign: str = "keep"
-    work_dtype: str = "float32"
-    non_finite: str = "nan_block"
+    zero_scale: ZeroScale = "keep"
+    ties: Ties = "even"
+    zero_sign: ZeroSign = "keep"
+    work_dtype: WorkDtype = "float32"
+    non_finite: NonFinite = "nan_block"
 
     def __post_init__(self) -> None:
         for field, accepted in CHOICES.items():
@@ -103,17 +95,24 @@ class Recipe:
         return self.name
 
     @property
-    def scale_format(self) -> str:
-        """One of "e8m0", "e4m3" and "float32"."""
+    def scale_format(self) -> ScaleFormat:
+        """The format of the block scales: "e8m0", "e4m3" or "float32"."""
         return SCALE_RULES[self.scale_rule]
 
     @property
-    def tensor_scale_kind(self) -> str | None:
+    def tensor_scale_kind(self) -> TensorScaleKind | None:
         """What `tensor_scale` holds: "amax", "encode", "decode", or None if there is none."""
         return TENSOR_RULES[self.tensor_rule]
 
     def replace(self, **changes: Any) -> "Recipe":
-        """Compose a recipe from this one. Unless given a name, it is named after the changes."""
+        """Compose a recipe from this one.
+
+        Args:
+            **changes: New values of fields. Without a `name`, the result is named after them.
+
+        Returns:
+            A new recipe, which the spec and every kernel take in the place of a name.
+        """
         listing = ", ".join(f"{field}={value}" for field, value in changes.items())
         name = changes.pop("name", f"{self.name}[{listing}]" if changes else self.name)
         return dataclasses.replace(self, name=name, **changes)
@@ -131,9 +130,8 @@ def _named_recipes() -> list[Recipe]:
     torchao_modes = {"floor": "floor", "ceil": "ceil", "even": "even", "rceil": "rceil_log"}
 
     def mx_recipe(name: str, scale_rule: str, **fields: Any) -> Recipe:
-        return Recipe(
-            name, mx[name.partition(":")[0].removesuffix("_2d")], 32, scale_rule, **fields
-        )
+        element = mx[name.partition(":")[0].removesuffix("_2d")]
+        return Recipe(name, element, 32, scale_rule, **fields)
 
     def nvfp4(name: str, scale_rule: str, tensor_rule: str, apply: str, **fields: Any) -> Recipe:
         return Recipe(name, E2M1, 16, scale_rule, tensor_rule=tensor_rule, apply=apply, **fields)
@@ -186,10 +184,16 @@ RECIPES: Mapping[str, Recipe] = MappingProxyType({row.name: row for row in _name
 
 
 def recipe(name: str | Recipe) -> Recipe:
-    """Look a recipe up by name. A Recipe is returned as it is."""
+    """Look a recipe up by name.
+
+    Args:
+        name: A key of `RECIPES`, such as "nvfp4", or a Recipe.
+
+    Returns:
+        The recipe of that name, or the Recipe that was given.
+    """
     if isinstance(name, Recipe):
         return name
     if not isinstance(name, str):
         raise TypeError(f"recipe is {name!r}; expected a name such as 'nvfp4', or a Recipe")
-    checks.choice("recipe", name, RECIPES)
-    return RECIPES[name]
+    return checks.lookup("recipe", name, RECIPES)

@@ -10,14 +10,17 @@ of the four little-endian result words. The key is the seed, low word first. The
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from .._support import checks
+from .._support.arrays import Array, host_array, indices
 from .._support.floats import Bytes
 from .geometry import RUN, Geometry
+
+Rounding = Literal["nearest", "stochastic"]
 
 SEED_LIMIT = 1 << 64
 OFFSET_LIMIT = 1 << 44
@@ -28,12 +31,15 @@ _WORD = 0xFFFF_FFFF
 
 
 class RandomStream(NamedTuple):
+    """The checked arguments of stochastic rounding, which decide every element's random byte."""
+
     seed: int
     offset: int
     origin: tuple[int, int]
     member: int
 
     def check_covers(self, geometry: Geometry) -> None:
+        """Raise ValueError unless the counter can number every run of this matrix at `origin`."""
         row, col = self.origin
         if max(row + geometry.rows, col + geometry.cols) > POSITION_LIMIT:
             raise ValueError(
@@ -47,13 +53,14 @@ class RandomStream(NamedTuple):
             )
 
     def bytes_for(self, geometry: Geometry) -> Bytes:
-        """[lines, length rounded up to whole blocks] random bytes."""
+        """Return the random bytes as [lines, length rounded up to whole blocks]."""
         by_column = geometry.direction != "row"
         first_line, first_position = self.origin[::-1] if by_column else self.origin
         width = geometry.blocks * geometry.recipe.block
+        line, run = indices(geometry.lines, width // RUN)
         counter = (
-            first_position // RUN + np.arange(width // RUN),
-            first_line + np.arange(geometry.lines)[:, np.newaxis],
+            first_position // RUN + run,
+            first_line + line,
             self.offset & _WORD,
             self.offset >> 32 | self.member << 12 | by_column << 31,
         )
@@ -64,8 +71,8 @@ class RandomStream(NamedTuple):
 def random_stream(
     rounding: str, seed: Any, offset: Any, origin: Any, member: Any
 ) -> RandomStream | None:
-    """Check the arguments of stochastic rounding. None means rounding to nearest."""
-    checks.choice("rounding", rounding, ("nearest", "stochastic"))
+    """Check the arguments of stochastic rounding. Return None if rounding is to the nearest."""
+    checks.choice("rounding", rounding, get_args(Rounding))
     if not isinstance(origin, tuple | list) or len(origin) != 2:
         raise TypeError(f"origin is {origin!r}; expected (row, column)")
     row, col = (checks.integer("origin", position, POSITION_LIMIT) for position in origin)
@@ -78,9 +85,18 @@ def random_stream(
     return stream if rounding == "stochastic" else None
 
 
-def philox(counter: Sequence[ArrayLike], key: tuple[int, int]) -> NDArray[np.uint32]:
-    """Philox4x32-10 of four broadcast counter words. The result's last axis has four words."""
-    c0, c1, c2, c3 = np.broadcast_arrays(*(np.asarray(word, np.uint64) for word in counter))
+def philox(counter: Sequence[Array], key: tuple[int, int]) -> NDArray[np.uint32]:
+    """Compute Philox4x32-10, the generator behind stochastic rounding.
+
+    Args:
+        counter: Four 32-bit words, each an integer or an array. They are broadcast together.
+        key: Two 32-bit words, the low one first.
+
+    Returns:
+        The four result words of each counter, along a new last axis.
+    """
+    words = (host_array("counter", word).astype(np.uint64) for word in counter)
+    c0, c1, c2, c3 = np.broadcast_arrays(*words)
     k0, k1 = key
     for _ in range(10):
         p0, p1 = c0 * np.uint64(0xD2511F53), c2 * np.uint64(0xCD9E8D57)

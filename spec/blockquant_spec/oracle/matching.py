@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..casts import rules
 from ..casts.recipes import Recipe
 from .evidence import Evidence, Sample
 from .hypotheses import Hypothesis, arithmetic, family
@@ -34,6 +35,7 @@ def common_layouts(evidence: Sequence[Evidence]) -> list[str]:
 
 
 def is_accepted(layout: str, evidence: Evidence) -> bool:
+    """Return whether the layout is a real one, and is the caller's if the caller named one."""
     return layout not in STRAY_LAYOUTS and evidence.options.scale_layout in (None, layout)
 
 
@@ -66,6 +68,7 @@ def exact_recipes(evidence: Sequence[Evidence]) -> list[Hypothesis]:
 
 
 def _survivors(sample: Sample, alive: dict[Recipe, list[str]]) -> dict[Recipe, list[str]]:
+    """Return the recipes that give this sample's bytes, each with the layouts in which it does."""
     survivors = {}
     codes_agree: dict[tuple[Any, ...], bool] = {}
     for recipe, layouts in alive.items():
@@ -85,6 +88,6 @@ def _survivors(sample: Sample, alive: dict[Recipe, list[str]]) -> dict[Recipe, l
 
 
 def rounding_fields(recipe: Recipe) -> tuple[Any, ...]:
-    """With the factors, this decides the codes of finite blocks."""
+    """Return the fields that, with the factors, decide the codes of finite blocks."""
     work_dtype = recipe.work_dtype if recipe.scale_format == "e8m0" else None
-    return recipe.apply.startswith("x/"), work_dtype, recipe.ties, recipe.zero_sign
+    return rules.APPLY[recipe.apply].divides, work_dtype, recipe.ties, recipe.zero_sign

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._support.floats import ONE
-from ..casts import scales
+from ..casts import rules, scales
 from ..casts.recipes import Recipe
 from .evidence import Evidence, Mismatches, Sample
 from .hypotheses import Hypothesis
@@ -17,7 +16,10 @@ _ELEMENTS_PER_ROW = 8
 
 @dataclasses.dataclass(frozen=True)
 class Reproducer:
-    """Scales and codes are bits. `inputs` are exact, and follow any Hadamard transform."""
+    """One block's inputs, with its expected and observed bytes and the step at which they part.
+
+    Scales and codes are given as bits. `inputs` are exact, and follow any Hadamard transform.
+    """
 
     case: str
     dtype: str
@@ -63,7 +65,7 @@ def number(value: Any) -> str:
 def reproducer(
     evidence: Evidence, plain: Hypothesis, account: Hypothesis, mismatches: Mismatches
 ) -> Reproducer:
-    """The first of the blocks in `mismatches` that shows the most: a wrong scale and codes."""
+    """Work through the first block whose scale and codes are both wrong, or else any wrong one."""
     both = mismatches.scales & (mismatches.codes > 0)
     index = int((both if both.any() else mismatches.blocks).argmax())
     geometry, recipe = evidence.geometry, plain.recipe
@@ -71,6 +73,7 @@ def reproducer(
     start = block * recipe.block
     count = min(recipe.block, geometry.length - start)
     run = f"{start}:{start + count}"
+    place = f"{line}, {run}" if geometry.direction == "row" else f"{run}, {line}"
 
     sample = Sample(evidence, slice(index, index + 1))
     expected_scale, factor = sample.expected_scales(plain)
@@ -108,7 +111,7 @@ def reproducer(
         at = int((expected != observed).argmax())
         x = sample.x[0, at : at + 1]
         scaled = scales.apply_factor(recipe, x, factor, evidence.dtype)
-        sign = "/" if recipe.apply.startswith("x/") else "*"
+        sign = "/" if rules.APPLY[recipe.apply].divides else "*"
         step = "rounding"
         detail = (
             f"element {at} is {number(x[0])} {sign} {number(factor[0])} = {number(scaled[0])}"
@@ -118,9 +121,7 @@ def reproducer(
     return Reproducer(
         case=evidence.name,
         dtype=evidence.dtype.name,
-        place=f"{evidence.name}[{line}, {run}]"
-        if geometry.direction == "row"
-        else f"{evidence.name}[{run}, {line}]",
+        place=f"{evidence.name}[{place}]",
         line=line,
         block=block,
         amax=float(amax),
@@ -148,7 +149,5 @@ def _code(recipe: Recipe, code: Any) -> str:
 def _scale(recipe: Recipe, bits: NDArray[Any]) -> str:
     if recipe.scale_format == "e8m0" and bits[0] != scales.E8M0_NAN:
         return f"{bits[0]:#04x} (2^{int(bits[0]) - 127})"
-    if recipe.scale_format == "e4m3":
-        recipe = recipe.replace(tensor_rule="amax/range")  # whose tensor scale just multiplies
     stored = bits.view(np.float32) if recipe.scale_format == "float32" else bits
-    return f"{bits[0]:#04x} ({number(scales.decoded_scales(recipe, stored, ONE)[0])})"
+    return f"{bits[0]:#04x} ({number(scales.scale_values(recipe, stored)[0])})"

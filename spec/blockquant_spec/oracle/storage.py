@@ -9,38 +9,46 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .._support.arrays import to_numpy
+from .._support.arrays import Array, to_numpy
 from .._support.floats import Bytes
 from ..casts.bit_packing import unpack_codes
 from ..casts.formats import ElementFormat
 from ..casts.geometry import Geometry
 from ..casts.layouts import BLOCK_MAJOR, SCALE_LAYOUTS, ScaleLayout
 
-# Arrangements that no consumer expects, each with what it is.
+_SWIZZLE = SCALE_LAYOUTS["128x4"].formula
+
+
+def _atom(i: int, b: int, B: int) -> int:
+    """Return the index of block b in the first line of line i's 128x4 atom."""
+    return i // 128 * 128 * B + b // 4 * 512 + b % 4
+
+
+# Arrangements that no consumer expects, each with its description for the report.
 STRAY_LAYOUTS = {
     "transposed": (BLOCK_MAJOR, "the scale matrix is transposed"),
     "padded": (
-        ScaleLayout((128,), (4,), (0, 1, 2, 3)),
+        ScaleLayout(128, 4, SCALE_LAYOUTS["linear"].formula),
         "the scales are linear, but padded to multiples of 128 lines and 4 blocks",
     ),
     "128x4, atoms by column": (
-        ScaleLayout((4, 32), (4,), (3, 0, 2, 1, 4)),
+        ScaleLayout(128, 4, lambda i, b, L, B: b // 4 * 4 * L + _SWIZZLE(i, b % 4, L, 4)),
         "the 128x4 atoms follow each other down the lines, not along them",
     ),
     "128x4, plain atoms": (
-        ScaleLayout((128,), (4,), (0, 2, 1, 3)),
+        ScaleLayout(128, 4, lambda i, b, L, B: _atom(i, b, B) + i % 128 * 4),
         "each 128x4 atom is row-major, without the 32x4 interleave",
     ),
     "128x4, 4x32 atoms": (
-        ScaleLayout((32, 4), (4,), (0, 3, 2, 1, 4)),
+        ScaleLayout(128, 4, lambda i, b, L, B: _atom(i, b, B) + i % 4 * 128 + i % 128 // 4 * 4),
         "each 128x4 atom splits its lines by line % 4, not by line % 32",
     ),
 }
 
-# For direction "col", "linear" follows the untransposed data, and so do its stray relatives.
+# For direction "col", "linear" is block-major like the untransposed data, so these two turn over.
 _STRAY_FOR_COLUMNS = {
     "transposed": SCALE_LAYOUTS["linear"],
-    "padded": ScaleLayout((128,), (4,), (2, 3, 0, 1)),
+    "padded": ScaleLayout(128, 4, BLOCK_MAJOR.formula),
 }
 
 NIBBLE_ORDERS = {
@@ -53,18 +61,17 @@ NIBBLE_ORDERS = {
 class StoredCodes:
     """Someone's `data`, as [lines, length] codes under each nibble order."""
 
-    def __init__(self, data: Any, geometry: Geometry) -> None:
+    def __init__(self, data: Array, geometry: Geometry) -> None:
         self._geometry = geometry
         element = geometry.recipe.element
         array, name = to_numpy("data", data)
         _check_byte_type("data", array, name, element.name)
         height, width = geometry.codes_shape
-        # Byte-per-code FP6 is common. FP4 must say so by its dtype, or a wrong size could pass.
+        # FP6 often comes one code to a byte. FP4 may too, but only in its own dtype, since
+        # otherwise packed data of the wrong size could pass.
         may_be_unpacked = element.bits == 6 or array.dtype == ml_dtypes.float4_e2m1fn
-        is_packed = _has_rows(array, *geometry.data_shape) and array.dtype.name[:6] not in (
-            "float4",
-            "float6",
-        )
+        is_narrow_type = array.dtype.name[:6] in ("float4", "float6")
+        is_packed = _has_rows(array, *geometry.data_shape) and not is_narrow_type
         if not is_packed and not (may_be_unpacked and _has_rows(array, height, width)):
             raise ValueError(
                 f"data has shape {array.shape}; expected {geometry.data_shape} bytes "
@@ -108,7 +115,7 @@ class StoredCodes:
 class StoredScales:
     """Someone's `scales`, as a [lines, blocks] matrix of bits under each layout of that size."""
 
-    def __init__(self, scales: Any, geometry: Geometry) -> None:
+    def __init__(self, scales: Array, geometry: Geometry) -> None:
         self._geometry = geometry
         array, name = to_numpy("scales", scales)
         known = {"linear": geometry.layout}
@@ -124,11 +131,8 @@ class StoredScales:
         stray = {key: layout for key, (layout, _) in STRAY_LAYOUTS.items()}
         if geometry.direction == "col":
             stray |= _STRAY_FOR_COLUMNS
-        self.layouts = {
-            key: layout
-            for key, layout in (known | stray).items()
-            if self._size(layout) == array.size
-        }
+        layouts = (known | stray).items()
+        self.layouts = {key: layout for key, layout in layouts if self._size(layout) == array.size}
         if not self.layouts:
             others = ", ".join(
                 f"{self._size(layout)} in layout {key!r}"
@@ -173,7 +177,7 @@ def _check_byte_type(argument: str, array: NDArray[Any], name: str, format_name:
 
 
 def _has_rows(array: NDArray[Any], height: int, width: int) -> bool:
-    """Flat, or split anywhere into more axes, as long as rows stay rows."""
+    """Return whether the array holds this matrix, flat or with axes that keep its rows whole."""
     splits = array.ndim == 1 or height in accumulate(array.shape, mul, initial=1)
     return array.size == height * width and splits
 
