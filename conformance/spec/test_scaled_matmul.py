@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import blockquant_spec as spec
 from blockquant_spec._support.floats import FLOAT_TYPES
+from blockquant_spec.products.exact_product import exact_sums
+from blockquant_spec.products.scaled_matmul import _Operand
 from support.cases import DISTINCT_RECIPES
 
 RECIPES = ["nvfp4", "nvfp4:torchao", "nvfp4:nvfuser", "mxfp4", "mxfp8", "fp8_128x128:fp32"]
@@ -88,6 +90,19 @@ def test_the_product_is_rounded_once_and_the_bound_holds(
     for result in gemms(qa, qb):
         with np.errstate(over="ignore"):
             assert c.admits(result.astype(dtype)).all()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("spread", [0, 20, 70])
+def test_the_definition_alone_gives_the_rational_product(recipe, spread):
+    """`scaled_matmul` asks it only for the few elements that float64 cannot decide."""
+    qa, qb = operand(recipe, (3, 70), 0, spread), operand("mxfp8_e5m2", (4, 70), 1, spread)
+    a, b = (_Operand("q", q).decode(slice(0, q.shape[0]))[1] for q in (qa, qb))
+    where = np.array([[1, 0, 1, 1], [0, 0, 0, 0], [0, 0, 1, 1]], bool)
+    with np.errstate(over="ignore"):
+        sums = exact_sums(a, b, where).astype(np.float32)
+    for got, exact in zip(sums, (rational(qa) @ rational(qb).T)[where], strict=True):
+        assert_nearest(got, exact)
 
 
 def blocks_of(*values):

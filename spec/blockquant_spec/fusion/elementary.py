@@ -18,7 +18,7 @@ def _floats(hexadecimal: str) -> list[np.float32]:
 
 
 LOG2_E, LN2, LN2_REST = _floats("1.715476p0 1.62e43p-1 -1.05c61p-29")
-# Adding this rounds to an integer.
+# A sum with this has no fraction bits, so adding and subtracting it rounds to an integer.
 ROUNDER = np.float32(1.5 * 2**23 + 127)
 
 # e^r for |r| <= ln(2) / 2, at two precisions.
@@ -31,7 +31,7 @@ TANH = _floats(
 
 
 def exp(x: Floats) -> Floats:
-    """2^n * e^r, where x = n ln 2 + r."""
+    """Compute e^x as 2^n * e^r, where x = n ln 2 + r."""
     x = np.clip(x, np.float32(-104), np.float32(89))
     n = fma(x, LOG2_E, ROUNDER) - ROUNDER
     r = fma(n, -LN2_REST, fma(n, -LN2, x))
@@ -39,7 +39,7 @@ def exp(x: Floats) -> Floats:
 
 
 def sigmoid(x: Floats) -> Floats:
-    """2^n / (2^n + e^r), where x = n ln 2 - r. It is 0 from about -87.68 down."""
+    """Compute 2^n / (2^n + e^r), where x = n ln 2 - r. It is 0 from about -87.68 down."""
     x = np.clip(x, np.float32(-88), np.float32(20))
     n = fma(x, LOG2_E, ROUNDER) - ROUNDER
     r = fma(n, LN2, -x)
@@ -48,6 +48,7 @@ def sigmoid(x: Floats) -> Floats:
 
 
 def tanh(x: Floats) -> Floats:
+    """Compute an odd polynomial for |x| below 1, and 1 - 2 sigmoid(-2|x|) from there."""
     a = np.abs(x)
     square = a * a
     near_zero = fma(_polynomial(TANH, square) * square, a, a)
@@ -63,6 +64,6 @@ def _polynomial(coefficients: Sequence[np.float32], x: Floats) -> Floats:
 
 
 def _times_power_of_two(value: Floats | np.float32, n: Floats) -> Floats:
-    """Rounded once. A NaN exponent comes only with a NaN value."""
+    """Return value * 2^n, rounded once. n is NaN only if the value is, so then any n serves."""
     exact = np.ldexp(value.astype(np.float64), np.nan_to_num(n).astype(np.int32))
     return np.asarray(exact, np.float32)

@@ -6,7 +6,7 @@ from .._support.floats import Floats
 
 
 def fma(a: Floats, b: Floats | np.float32, c: Floats | np.float32) -> Floats:
-    """a * b + c, rounded once.
+    """Return a * b + c, rounded once.
 
     The product is exact in float64. The sum is rounded to odd, which keeps enough of it for the
     rounding to float32 to be that of the exact value.

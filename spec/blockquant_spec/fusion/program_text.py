@@ -24,6 +24,7 @@ OPERAND_COUNTS = {
 
 @lru_cache(maxsize=1024)
 def program_from(text: str) -> Program:
+    """Return the program that has this text, or raise a ValueError that names its fault."""
     version, *fields = text.split(";")
     if version != str(TEXT_VERSION):
         raise ValueError(

@@ -25,20 +25,31 @@ class Leaf(NamedTuple):
 
 
 class Instruction(NamedTuple):
+    """One step of a program."""
+
     opcode: str
-    # Earlier instructions. For "leaf", an index into the leaves; for "constant", float32 bits.
+    # The operands are the positions of earlier instructions. But that of a "leaf" is an index into
+    # the leaves, and that of a "constant" is its float32 bits.
     operands: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A traced function, whose value is that of its last instruction."""
+    """A traced function, as `trace` returns it. Printing it lists its instructions.
+
+    Attributes:
+        arguments: How many inputs it takes.
+        leaves: The inputs, or halves of them, that it reads.
+        instructions: Its steps. The program's value is that of the last one.
+        splits: The sets of leaves that `ops.halves` cut together, whose widths must agree.
+        text: The form that saved models hold, which program_text.py reads.
+    """
 
     arguments: int
     leaves: tuple[Leaf, ...]
     instructions: tuple[Instruction, ...]
-    splits: frozenset[frozenset[Leaf]]  # leaves that `ops.halves` cut together
-    text: str = dataclasses.field(init=False, repr=False, compare=False)  # see program_text.py
+    splits: frozenset[frozenset[Leaf]]
+    text: str = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         splits = sorted(" ".join(map(_leaf_text, sorted(split))) for split in self.splits)
@@ -68,7 +79,7 @@ def _operator(opcode: str, swapped: bool = False) -> Callable[["Value", Any], An
 
 
 class Value:
-    """A float32 for each element. The traced function gets these in place of its arguments."""
+    """Stands for one float32 of each element. A traced function gets these as its arguments."""
 
     __slots__ = ("depth", "detail", "opcode", "operands")
     __array_ufunc__ = None  # so that a numpy scalar on the left defers to the operators here
@@ -130,18 +141,22 @@ class Value:
 
 
 def is_number(value: Any) -> bool:
+    """Return whether `value` is a real Python or numpy scalar."""
     if isinstance(value, np.generic):
-        # ml_dtypes' scalars have no kind of their own, and a time's item may be an integer.
+        # ml_dtypes' scalars have no dtype kind of their own, so this looks at the Python value.
+        # Dates and durations are ruled out first, since that value may be an integer.
         return value.dtype.kind not in "mM" and isinstance(value.item(), numbers.Real)
     return isinstance(value, numbers.Real)
 
 
 def to_float32(number: Any) -> np.float32:
+    """Round a number to float32. One that is too large becomes Inf, without a warning."""
     with np.errstate(over="ignore"):
         return np.float32(float(number))
 
 
 def lift(operand: Any, role: str = "an operand") -> Value:
+    """Return an operand as a Value, making a constant of a number. Errors name its `role`."""
     if isinstance(operand, Value):
         return operand
     if not is_number(operand):
@@ -153,12 +168,21 @@ def lift(operand: Any, role: str = "an operand") -> Value:
 
 
 def apply(opcode: str, *operands: Any) -> Value:
+    """Return the Value of one instruction on these operands."""
     return Value(opcode, tuple(map(lift, operands)))
 
 
 @in_default_float_mode
 def trace(function: Callable[..., Any] | Program, arguments: int | None = None) -> Program:
-    """Call the function once, on this many arguments; by default, those that it requires."""
+    """Turn a function over `ops` into a program, by calling it once on placeholders.
+
+    Args:
+        function: The function. A Program is checked and returned as it is.
+        arguments: How many inputs it is to take. By default, as many as it requires.
+
+    Returns:
+        The program, which any fused call takes in the place of the function.
+    """
     if isinstance(function, Program):
         if arguments not in (None, function.arguments):
             raise TypeError(f"there are {arguments} inputs; the program takes {function.arguments}")
@@ -193,7 +217,7 @@ class _Writer:
         self._written: dict[tuple[int, tuple[int, ...]], tuple[int, frozenset[Leaf]]] = {}
 
     def write(self, value: Value, halves: tuple[int, ...]) -> tuple[int, frozenset[Leaf]]:
-        """The value's position, and its leaves."""
+        """Write the instructions of a value, once. Return its position and the leaves under it."""
         key = id(value), halves
         if key not in self._written:
             self._written[key] = self._write_new(value, halves)

@@ -4,13 +4,14 @@ Every float operation here is one float32 operation, rounded to nearest even.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from .._support import checks
+from .._support.arrays import Array, bands, host_array
 from .._support.cast_arguments import matrix_shape
 from .._support.float_mode import in_default_float_mode
 from .._support.floats import FLOAT_TYPES, Bytes, Floats, float_type, with_canonical_nan
@@ -27,28 +28,48 @@ from ..records.int4_weights import (
 from .tiling import NIBBLE_TYPES, pack, unpack
 
 # The C header's bq_int4_recipe has the same order.
-INT4_RECIPES = ("i16", "i16:iree")
+Int4Recipe = Literal["i16", "i16:iree"]
+INT4_RECIPES: tuple[Int4Recipe, ...] = get_args(Int4Recipe)
 
 
 class Activations(NamedTuple):
+    """Rows of x, quantized to 16 bits in the weights' groups."""
+
     codes: NDArray[np.int16]  # [rows, groups, group_size]
     scales: Floats  # [rows, groups]
     sums: Floats  # [rows, groups]
 
 
 @in_default_float_mode
-def quantize_int4(weights: Any, *, group_size: int = 128, symmetric: bool = False) -> Int4Weights:
-    """Quantize [outputs, inputs] weights to the nearest of 16 levels per group, and pack them.
+def quantize_int4(weights: Array, *, group_size: int = 128, symmetric: bool = False) -> Int4Weights:
+    """Quantize weights to the nearest of 16 levels in each group, and pack them.
 
-    The levels span the group's range, widened to hold zero, or if `symmetric`, its largest
-    magnitude either way. Zero is always a level. A group with NaN or Inf gets a NaN scale.
+    Zero is always a level. A group with NaN or Inf gets a NaN scale.
+
+    Args:
+        weights: [outputs, inputs] values in float32, bfloat16 or float16.
+        group_size: How many neighbours in a row share a scale: 32, 64, 128 or 256.
+        symmetric: Whether the levels span the group's largest magnitude either way. Otherwise they
+            span its range, widened to hold zero.
+
+    Returns:
+        The packed weights.
     """
-    weights = np.asarray(weights)
+    weights = host_array("weights", weights)
     float_type(weights.dtype, "weights' dtype")
     rows, cols = weights_shape("weights' shape", weights.shape)
     size = checked_group_size(group_size)
     checks.choice("symmetric", symmetric, (False, True))
-    values, is_finite = _finite_groups(weights.astype(np.float32), size)
+    groups = -(-cols // size)
+    codes, (scales, zeros) = np.empty((rows, cols), np.uint8), np.empty((2, rows, groups), "f4")
+    for band in bands(rows, groups * size):
+        codes[band], scales[band], zeros[band] = _quantize_weights(weights[band], size, symmetric)
+    return pack_int4(codes, scales, zeros, group_size=size)
+
+
+def _quantize_weights(weights: Array, size: int, symmetric: bool) -> tuple[Bytes, Floats, Floats]:
+    """Return the codes, scales and zero points of some rows."""
+    values, is_finite = _finite_groups(weights, size)
     above, below = np.abs(values.max(-1, initial=0)), np.abs(values.min(-1, initial=0))
     if symmetric:
         scales = np.maximum(above, below) / np.float32(7.5)
@@ -58,16 +79,23 @@ def quantize_int4(weights: Any, *, group_size: int = 128, symmetric: bool = Fals
         scales = above / np.float32(15) + below / np.float32(15)
         zeros = np.minimum(np.rint(_quotient(below, scales)), 15)
     codes = np.clip(np.rint(_quotient(values, scales[..., None])) + zeros[..., None], 0, 15)
-    codes = codes.astype(np.uint8).reshape(rows, scales.shape[1] * size)[:, :cols]
-    scales = with_canonical_nan(np.where(is_finite, scales, np.float32(np.nan)))
-    return pack_int4(codes, scales, zeros, group_size=size)
+    codes = codes.astype(np.uint8).reshape(len(weights), -1)[:, : weights.shape[1]]
+    return codes, with_canonical_nan(np.where(is_finite, scales, np.float32(np.nan))), zeros
 
 
-def pack_int4(codes: Any, scales: Any, zeros: Any, *, group_size: int | None = None) -> Int4Weights:
-    """Pack [N, K] codes from 0 to 15 with their [N, groups] scales and zero points.
+def pack_int4(
+    codes: Array, scales: Array, zeros: Array, *, group_size: int | None = None
+) -> Int4Weights:
+    """Pack codes that were made elsewhere, with their scales and zero points.
 
-    A zero point is a float, in units of codes; one number stands for all. Without `group_size`,
-    it is the least that gives this many groups.
+    Args:
+        codes: [N, K] integers from 0 to 15.
+        scales: [N, groups] scales.
+        zeros: [N, groups] zero points, as floats in units of codes. One number stands for all.
+        group_size: 32, 64, 128 or 256. By default, the least that gives this many groups.
+
+    Returns:
+        The packed weights.
     """
     codes, scales, zeros, size = int4_parts(codes, scales, zeros, group_size)
     packed = pack(codes, CODE_TILE), pack(scales, PARAMETER_TILE), pack(zeros, PARAMETER_TILE)
@@ -75,83 +103,110 @@ def pack_int4(codes: Any, scales: Any, zeros: Any, *, group_size: int | None = N
 
 
 def unpack_int4(weights: Int4Weights) -> tuple[Bytes, Floats, Floats]:
-    """The codes, scales and zero points that `pack_int4` takes."""
+    """Undo `pack_int4`.
+
+    Args:
+        weights: The packed weights.
+
+    Returns:
+        The [N, K] uint8 codes, and the [N, groups] float32 scales and zero points.
+    """
     per_group = checked_weights(weights).shape[0], weights.groups
     codes = unpack(weights.data, weights.shape, dtype="uint4").view(np.uint8)
     return codes, unpack(weights.scales, per_group), unpack(weights.zeros, per_group)
 
 
 @in_default_float_mode
+@np.errstate(all="ignore")
 def dequantize_int4(weights: Int4Weights) -> Floats:
-    """The [N, K] float32 values, (code - zero) * scale."""
+    """Decode packed weights.
+
+    Args:
+        weights: The packed weights.
+
+    Returns:
+        The [N, K] float32 values, each (code - zero) * scale.
+    """
     codes, scales, zeros = unpack_int4(weights)
-    group = np.arange(weights.shape[1]) // weights.group_size
-    with np.errstate(all="ignore"):
-        return with_canonical_nan((codes - zeros[:, group]) * scales[:, group])
+    values = np.empty(weights.shape, np.float32)
+    for band in bands(*weights.shape):
+        group = np.arange(weights.shape[1]) // weights.group_size
+        values[band] = (codes[band] - zeros[band, group]) * scales[band, group]
+    return with_canonical_nan(values)
 
 
 @in_default_float_mode
-def matmul_int4(x: Any, weights: Int4Weights, *, recipe: str = "i16") -> Floats:
-    """x[..., K] times the transpose of the [N, K] weights, as float32 [..., N]."""
-    x = np.asarray(x)
+@np.errstate(all="ignore")
+def matmul_int4(x: Array, weights: Int4Weights, *, recipe: Int4Recipe = "i16") -> Floats:
+    """Multiply activations, quantized to 16 bits, by the transpose of 4-bit weights.
+
+    Args:
+        x: [..., K] values in float32, bfloat16 or float16.
+        weights: The packed [N, K] weights.
+        recipe: "i16" rounds the activations to nearest. "i16:iree" truncates them, as IREE does.
+
+    Returns:
+        The float32 product, of shape [..., N].
+    """
+    x = host_array("x", x)
     float_type(x.dtype, "x's dtype")
     out_shape = int4_product_shape(x.shape, weights, recipe)
-    a = quantize_activations(x.reshape(matrix_shape(x.shape)), weights.group_size, recipe)
+    x, size = x.reshape(matrix_shape(x.shape)), weights.group_size
     codes, scales, zeros = unpack_int4(weights)
-    codes = _grouped(codes, weights.group_size)
-    y = np.zeros((len(a.codes), len(codes)), np.float32)
-    with np.errstate(all="ignore"):
+    y = np.zeros((len(x), len(codes)), np.float32)
+    for band in bands(len(x), max(*weights.shape, size) if codes.size else 0):
+        a = quantize_activations(x[band], size, recipe)
         for g in range(weights.groups):
+            w = _grouped(codes[:, g * size : (g + 1) * size], size)[:, 0]
             # These integers are below 2^27, so a float64 product is exact in any order.
-            dots = a.codes[:, g].astype(np.float64) @ codes[:, g].T.astype(np.float64)
+            dots = a.codes[:, g].astype(np.float64) @ w.T.astype(np.float64)
             scaled = dots.astype(np.int32).astype(np.float32) * a.scales[:, g, None]
             offset = (zeros[:, g] * scales[:, g]) * a.sums[:, g, None]
-            y = y + fma(scaled, scales[:, g], -offset)
+            y[band] += fma(scaled, scales[:, g], -offset)
     return with_canonical_nan(y).reshape(out_shape)
 
 
+@np.errstate(over="ignore")
 def quantize_activations(x: NDArray[Any], group_size: int, recipe: str) -> Activations:
-    """Each group's codes, scale and sum.
+    """Return each group's 16-bit codes, scale and sum.
 
     A group whose scale is zero has zero codes. Under a subnormal scale a quotient can leave int16,
     and saturates. A group with NaN or Inf has a NaN scale, which makes its row's outputs NaN.
     """
-    values, is_finite = _finite_groups(x.astype(np.float32), group_size)
+    checks.choice("recipe", recipe, INT4_RECIPES)
+    values, is_finite = _finite_groups(x, group_size)
     scales = np.abs(values).max(-1) / np.float32(32767)
     to_integer = np.trunc if recipe == "i16:iree" else np.rint
-    codes = np.clip(to_integer(_quotient(values, scales[..., None])), -32768, 32767).astype(
-        np.int16
-    )
+    codes = np.clip(to_integer(_quotient(values, scales[..., None])), -32768, 32767).astype("i2")
     if recipe == "i16:iree":
         sums = np.zeros_like(scales)
-        with np.errstate(over="ignore"):
-            for index in range(group_size):
-                sums = sums + values[..., index]
+        for index in range(group_size):
+            sums = sums + values[..., index]
     else:
-        with np.errstate(over="ignore"):
-            sums = codes.sum(-1, dtype=np.int32).astype(np.float32) * scales
+        sums = codes.sum(-1, dtype=np.int32).astype(np.float32) * scales
     return Activations(codes, np.where(is_finite, scales, np.float32(np.nan)), sums)
 
 
 def _grouped(matrix: NDArray[Any], size: int) -> NDArray[Any]:
-    """[rows, groups, size], with a short last group padded by zeros."""
+    """Reshape to [rows, groups, size], padding a short last group with zeros."""
     rows, cols = matrix.shape
     return np.pad(matrix, ((0, 0), (0, -cols % size))).reshape(rows, -(-cols // size), size)
 
 
-def _finite_groups(matrix: Floats, size: int) -> tuple[Floats, NDArray[np.bool_]]:
-    """The groups, with zeros in place of any that holds NaN or Inf, and which were finite."""
-    values = _grouped(matrix, size)
+def _finite_groups(matrix: NDArray[Any], size: int) -> tuple[Floats, NDArray[np.bool_]]:
+    """Return the float32 groups, zeroing any that holds NaN or Inf, and which ones are finite."""
+    values = _grouped(matrix.astype(np.float32), size)
     is_finite = np.asarray(np.isfinite(values).all(-1))
     return np.where(is_finite[..., None], values, np.float32(0)), is_finite
 
 
 def _quotient(values: Floats, scales: Floats) -> Floats:
+    """Divide, giving zero where the scale is zero."""
     return np.divide(values, scales, out=np.zeros_like(values), where=scales != 0)
 
 
 def int4_product_shape(shape: Sequence[int], weights: Any, recipe: str) -> tuple[int, ...]:
-    """The shape of `matmul_int4`'s result, with its arguments checked."""
+    """Check the arguments of `matmul_int4`, and return the shape of its result."""
     outputs, inputs = checked_weights(weights).shape
     checks.choice("recipe", recipe, INT4_RECIPES)
     if len(shape) == 0 or shape[-1] != inputs:
@@ -166,10 +221,10 @@ def int4_product_shape(shape: Sequence[int], weights: Any, recipe: str) -> tuple
 
 @in_default_float_mode
 def int4_parts(
-    codes: Any, scales: Any, zeros: Any, group_size: int | None
+    codes: Array, scales: Array, zeros: Array, group_size: int | None
 ) -> tuple[NDArray[Any], Floats, Floats, int]:
-    """The checked arguments of `pack_int4`: uint4 codes, float32 parameters and the group size."""
-    codes = np.asarray(codes)
+    """Check the arguments of `pack_int4`. Return uint4 codes, scales, zeros and the group size."""
+    codes = host_array("codes", codes)
     rows, cols = weights_shape("codes' shape", codes.shape)
     if codes.dtype.name != "uint4":
         if codes.dtype.kind not in "iu":
@@ -193,8 +248,8 @@ def int4_parts(
     return codes, scales, np.broadcast_to(zeros, scales.shape), fitting[0]
 
 
-def _as_float32(argument: str, values: Any) -> Floats:
-    values = np.asarray(values)
+def _as_float32(argument: str, values: Array) -> Floats:
+    values = host_array(argument, values)
     if values.dtype.kind not in "iuf" and values.dtype.name not in (*FLOAT_TYPES, *NIBBLE_TYPES):
         raise TypeError(f"{argument} are {values.dtype.name}; expected floats or integers")
     return values.astype(np.float32, copy=False)

@@ -1,13 +1,16 @@
 """The integer product of two tiled matrices, as in MLIR's linalg.mmt4d and batch_mmt4d."""
 
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._support import checks
+from .._support.arrays import Array, host_array
 from .._support.floats import type_name
 from .tiling import MAX_TILE_SIZE, NIBBLE_TYPES, split_nibbles
+
+Mmt4dTypes = Literal["s16u4", "s16s4", "s16s16", "s8s8", "s8s4"]
 
 # The element types of lhs and rhs. The C header's bq_mmt4d_types has the same order.
 MMT4D_TYPES = {
@@ -35,27 +38,35 @@ class Mmt4dSizes(NamedTuple):
         return *self.batch, self.m1, self.n1, self.m0, self.n0
 
 
-def mmt4d(lhs: Any, rhs: Any, types: str, *, acc: Any = None) -> NDArray[np.int32]:
-    """out[m, n, a, b] = acc[m, n, a, b] + the sum of lhs[m, k, a, c] * rhs[n, k, b, c] over k, c.
+def mmt4d(lhs: Array, rhs: Array, types: Mmt4dTypes, *, acc: Array = None) -> NDArray[np.int32]:
+    """Multiply two tiled integer matrices. Sums wrap modulo 2^32.
 
-    Sums wrap modulo 2^32. With five axes, the first is a batch axis on every array.
+    out[m, n, a, b] = acc[m, n, a, b] + the sum of lhs[m, k, a, c] * rhs[n, k, b, c] over k and c.
+    With five axes, the first is a batch axis on every array.
+
+    Args:
+        lhs: Tiles of shape [M1, K1, M0, K0], as `pack` makes them.
+        rhs: Tiles of shape [N1, K1, N0, K0]. 4-bit elements are packed two to a byte.
+        types: The element types of lhs and rhs, such as "s16u4" for int16 and uint4.
+        acc: An int32 array of the result's shape to add to, or None. It is not changed.
+
+    Returns:
+        int32 tiles of shape [M1, N1, M0, N0].
     """
-    lhs, rhs = np.asarray(lhs), np.asarray(rhs)
-    acc = None if acc is None else np.asarray(acc)
-    product = product_of(types, lhs, rhs, acc)
-    rhs_type = MMT4D_TYPES[types][1]
-    if rhs_type in NIBBLE_TYPES:
-        rhs = split_nibbles(rhs).view(rhs_type)
-    total = np.einsum("...mkac,...nkbc->...mnab", lhs.astype(np.int64), rhs.astype(np.int64))
-    if acc is not None:
-        total = total + acc
-    return total.astype(np.int32, order="C").reshape(product.out_shape)
+    lhs, rhs = host_array("lhs", lhs), host_array("rhs", rhs)
+    acc = None if acc is None else host_array("acc", acc)
+    total = np.zeros(product_of(types, lhs, rhs, acc).out_shape, np.int32)
+    if (rhs_type := MMT4D_TYPES[types][1]) in NIBBLE_TYPES:
+        rhs = split_nibbles(rhs).view(rhs_type).astype(np.int8)
+    # Unsigned arithmetic wraps by definition, and gives the bits of the signed sum.
+    out = total.view(np.uint32)
+    np.einsum("...mkac,...nkbc->...mnab", lhs, rhs, out=out, dtype=np.uint32, casting="unsafe")
+    return total if acc is None else np.add(total, acc, out=total)
 
 
-def product_of(types: str, lhs: Any, rhs: Any, acc: Any) -> Mmt4dSizes:
-    """The checked arguments of `mmt4d`. Only the operands' `shape` and `dtype` are read."""
-    checks.choice("types", types, MMT4D_TYPES)
-    lhs_type, rhs_type = MMT4D_TYPES[types]
+def product_of(types: str, lhs: Array, rhs: Array, acc: Array) -> Mmt4dSizes:
+    """Check the arguments of `mmt4d`, reading only the arrays' `shape` and `dtype`."""
+    lhs_type, rhs_type = checks.lookup("types", types, MMT4D_TYPES)
     per_byte = 2 if rhs_type in NIBBLE_TYPES else 1
     if type_name(lhs.dtype) != lhs_type:
         raise TypeError(f"lhs is {type_name(lhs.dtype)}; {types} takes {lhs_type}")

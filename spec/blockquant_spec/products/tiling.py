@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._support import checks
+from .._support.arrays import Array, host_array
 from .._support.checks import MAX_ELEMENTS
 from .._support.float_mode import in_default_float_mode
 from .._support.floats import Bytes, type_name
@@ -30,6 +31,7 @@ class Tiling(NamedTuple):
 
     @property
     def grid(self) -> tuple[int, int]:
+        """The numbers of tiles down and across."""
         return -(-self.shape[-2] // self.tile[0]), -(-self.shape[-1] // self.tile[1])
 
     @property
@@ -48,40 +50,60 @@ class Tiling(NamedTuple):
 
 
 def pack(
-    a: Any,
+    a: Array,
     tile: Sequence[int],
     *,
     transpose_inner: bool = False,
     transpose_outer: bool = False,
-    padding: Any = 0,
+    padding: float = 0,
 ) -> NDArray[Any]:
-    """packed[..., i, j, r, c] = a[..., i * tile[0] + r, j * tile[1] + c], or `padding` past a.
+    """Rearrange a matrix into contiguous tiles.
 
-    `transpose_outer` swaps the axes i and j, and `transpose_inner` r and c. 4-bit elements come
-    out two to a byte along the last axis, the even one in the low nibble.
+    packed[..., i, j, r, c] = a[..., i * tile[0] + r, j * tile[1] + c], or `padding` past a's edge.
+
+    Args:
+        a: Integers of 4 to 64 bits or floats of 16 to 64. Leading axes are a batch.
+        tile: A tile's rows and columns, in the order of a's axes whatever the flags.
+        transpose_inner: Whether to swap the axes r and c.
+        transpose_outer: Whether to swap the axes i and j.
+        padding: The value past the edge. An integer type must hold it exactly.
+
+    Returns:
+        The tiles. 4-bit elements come out two to a uint8 along the last axis, the even one in the
+        low nibble.
     """
-    a = np.asarray(a)
+    a = host_array("a", a)
     tiling = tiling_to_pack(a.shape, type_name(a.dtype), tile, transpose_inner, transpose_outer)
     *batch, rows, cols = a.shape
     (down, across), (height, width) = tiling.grid, tiling.tile
     padded = np.full((*batch, down * height, across * width), padding_value(padding, tiling.dtype))
     padded[..., :rows, :cols] = a
-    packed = _transposed(
-        padded.reshape(*batch, down, height, across, width).swapaxes(-3, -2), tiling
-    )
+    tiles = padded.reshape(*batch, down, height, across, width).swapaxes(-3, -2)
+    packed = _transposed(tiles, tiling)
     return join_nibbles(packed) if tiling.has_nibbles else np.ascontiguousarray(packed)
 
 
 def unpack(
-    packed: Any,
+    packed: Array,
     shape: Sequence[int],
     *,
     dtype: Any = None,
     transpose_inner: bool = False,
     transpose_outer: bool = False,
 ) -> NDArray[Any]:
-    """The inverse of `pack`, which ignores the padding. `dtype` names a 4-bit type."""
-    packed = np.asarray(packed)
+    """Undo `pack`, ignoring the padding.
+
+    Args:
+        packed: The tiles.
+        shape: The matrix's rows and columns, with or without the batch axes before them.
+        dtype: uint4 or int4 if the bytes hold 4-bit elements. By default it is packed's own.
+        transpose_inner: As given to `pack`.
+        transpose_outer: As given to `pack`.
+
+    Returns:
+        The matrix, in row-major order.
+    """
+    packed = host_array("packed", packed)
     tiling = tiling_to_unpack(
         packed.shape, type_name(packed.dtype), shape, dtype, transpose_inner, transpose_outer
     )
@@ -95,11 +117,13 @@ def unpack(
 
 
 def join_nibbles(values: NDArray[Any]) -> Bytes:
+    """Pack 4-bit values two to a byte along the last axis, the even one in the low nibble."""
     nibbles = values.view(np.uint8) & 15
     return np.ascontiguousarray(nibbles[..., 0::2] | nibbles[..., 1::2] << 4)
 
 
 def split_nibbles(data: Bytes) -> Bytes:
+    """Undo `join_nibbles`, giving one unsigned value to a byte."""
     return np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], 2 * data.shape[-1])
 
 
@@ -110,7 +134,7 @@ def _transposed(tiles: NDArray[Any], tiling: Tiling) -> NDArray[Any]:
 
 
 def tiling_to_pack(shape: Sequence[int], dtype: str, tile: Any, inner: Any, outer: Any) -> Tiling:
-    """The checked arguments of `pack`."""
+    """Check the arguments of `pack`."""
     if len(shape) < 2:
         raise ValueError(f"a has shape {tuple(shape)}; expected at least two axes")
     _check_element_type("a", dtype)
@@ -133,7 +157,7 @@ def tiling_to_pack(shape: Sequence[int], dtype: str, tile: Any, inner: Any, oute
 def tiling_to_unpack(
     packed_shape: Sequence[int], packed_dtype: str, shape: Any, dtype: Any, inner: Any, outer: Any
 ) -> Tiling:
-    """The checked arguments of `unpack`. `shape` may leave out the batch axes."""
+    """Check the arguments of `unpack`. `shape` may leave out the batch axes."""
     packed_shape = tuple(packed_shape)
     if len(packed_shape) < 4 or 0 in packed_shape[-2:]:
         raise ValueError(f"packed has shape {packed_shape}; expected [..., grid, grid, tile, tile]")
@@ -163,7 +187,7 @@ def tiling_to_unpack(
 
 @in_default_float_mode
 def padding_value(padding: Any, dtype: str) -> NDArray[Any]:
-    """`padding` as one element. A float type rounds it; an integer type must hold it."""
+    """Return `padding` as one element. A float type rounds it; an integer type must hold it."""
     number = padding.item() if getattr(padding, "shape", None) == () else padding
     if not isinstance(number, int | float):
         raise TypeError(f"padding is {padding!r}; expected a number")

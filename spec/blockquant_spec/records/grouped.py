@@ -3,9 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from .._support import checks
+from .._support.arrays import Array
 from ..casts.geometry import Geometry
 from ..casts.partition import Partition
 from .quantized import HasGeometry, Quantized
@@ -21,22 +21,40 @@ STATUS_MESSAGES = {
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Grouped(HasGeometry):
-    """All arrays live on the input's device. `g[i]` reads the offsets, so it may synchronize."""
+    """A group of quantized matrices, as `quantize_grouped` returns it.
 
-    geometry: Geometry  # of an empty member: the options that all members share
-    shape: tuple[int, ...]  # x's
+    Every array is on the input's device. `g[i]` is member i, as a Quantized that views the shared
+    buffers. It reads the offsets, so it may synchronize.
+
+    Attributes:
+        geometry: That of an empty member, which holds the options that all members share.
+        shape: The shape of x.
+        partition: How x was divided.
+        data: Every member's packed codes, as flat uint8.
+        scales: Every member's block scales, as flat uint8 or float32.
+        tensor_scale: float32 [members], or None if the recipe has none.
+        data_offsets: int64 [members + 1]: where each member starts in `data`.
+        scale_offsets: int64 [members + 1]: where each starts in `scales`, in its elements.
+        member_rows: int64 [members].
+        member_cols: int64 [members].
+        status: An int32 scalar, which is 0 unless sizes on a GPU were refused.
+        unquantized: The expression's value if `quantize_fused` was asked for it, and else None.
+        dbias: Each member's column sums as float32 [members, cols], likewise.
+    """
+
+    geometry: Geometry
+    shape: tuple[int, ...]
     partition: Partition
-    data: Any  # flat uint8
-    scales: Any  # flat uint8 or float32
-    tensor_scale: Any  # float32 [members], or None
-    data_offsets: Any  # int64 [members + 1]
-    scale_offsets: Any  # int64 [members + 1], in elements of `scales`
-    member_rows: Any  # int64 [members]
-    member_cols: Any  # int64 [members]
-    status: Any  # int32 scalar: 0, or a key of STATUS_MESSAGES
-    # What `quantize_fused` was asked for besides.
-    unquantized: Any = None  # of x's shape
-    dbias: Any = None  # float32 [members, cols]
+    data: Array
+    scales: Array
+    tensor_scale: Array
+    data_offsets: Array
+    scale_offsets: Array
+    member_rows: Array
+    member_cols: Array
+    status: Array
+    unquantized: Array = None
+    dbias: Array = None
 
     def __repr__(self) -> str:
         return (
@@ -53,7 +71,7 @@ class Grouped(HasGeometry):
             yield self._member(index, shape, *start)
 
     def __getitem__(self, index: int) -> Quantized:
-        """Member `index`, as views of the shared buffers."""
+        """Return member `index`, as views of the shared buffers."""
         try:
             index = checks.integer("the member index", index, len(self), -len(self)) % len(self)
         except ValueError as error:
@@ -64,11 +82,12 @@ class Grouped(HasGeometry):
         return self._member(index, shape, *starts)
 
     def member_shapes(self) -> list[tuple[int, int]]:
+        """Return each member's rows and columns, or raise as `check_status` does."""
         self.check_status()
         return list(zip(self.member_rows.tolist(), self.member_cols.tolist(), strict=True))
 
     def check_status(self) -> None:
-        """Raise if the sizes were refused on the device, in which case no member was written."""
+        """Raise ValueError if the device refused the sizes, in which case no member was written."""
         if status := int(self.status):
             raise ValueError(f"the group's sizes were refused: {STATUS_MESSAGES[status]}")
 
@@ -82,5 +101,5 @@ class Grouped(HasGeometry):
         return Quantized.of(geometry, shape, data, scales, tensor_scale)
 
 
-def _window(flat: Any, start: int, shape: tuple[int, ...]) -> Any:
+def _window(flat: Array, start: int, shape: tuple[int, ...]) -> Array:
     return flat[start : start + math.prod(shape)].reshape(shape)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._support import checks
+from .._support.arrays import Array, host_array
 from .._support.checks import MAX_ELEMENTS
 from .._support.floats import Bytes, Floats
 
@@ -29,11 +30,16 @@ _CACHE_LINE = 64
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Int4Weights:
-    """An [N, K] matrix whose element is (code - zero) * scale, with one pair for each group.
+    """An [N, K] matrix whose element is (code - zero) * scale, with one such pair for each group.
 
-    A group is `group_size` neighbours in a row; a row's last group may be shorter. `data` is
-    pack(codes, (32, 8)), and `scales` and `zeros` are the [N, groups] arrays packed in tiles of
-    (32, 1). All three are numpy arrays, copied only if they do not start on a cache line.
+    The three arrays are held as numpy arrays, and are copied if they do not start on a cache line.
+
+    Attributes:
+        shape: N and K.
+        group_size: How many neighbours in a row make a group. A row's last group may be shorter.
+        data: The codes, as pack(codes, (32, 8)).
+        scales: The [N, groups] float32 scales, packed in tiles of (32, 1).
+        zeros: The zero points, likewise.
     """
 
     shape: tuple[int, int]
@@ -50,12 +56,9 @@ class Int4Weights:
 
     @classmethod
     def empty(cls, shape: tuple[int, int], group_size: int) -> "Int4Weights":
-        """Weights whose arrays are yet to be written."""
-        return cls(
-            shape,
-            group_size,
-            *(_empty_aligned(*layout) for layout in array_layouts(shape, group_size)),
-        )
+        """Return weights of this shape and group size, whose arrays are yet to be written."""
+        layouts = array_layouts(shape, group_size)
+        return cls(shape, group_size, *(_empty_aligned(*layout) for layout in layouts))
 
     @property
     def groups(self) -> int:
@@ -64,10 +67,15 @@ class Int4Weights:
 
     @property
     def nbytes(self) -> int:
+        """The bytes of the three arrays together."""
         return self.data.nbytes + self.scales.nbytes + self.zeros.nbytes
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a numpy .npz archive to exactly this path, replacing a file only when complete."""
+        """Write the weights as a numpy .npz archive.
+
+        Args:
+            path: The file's exact name. An existing file is replaced only by a complete one.
+        """
         target = Path(path)
         partial = target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
         try:
@@ -92,6 +100,14 @@ class Int4Weights:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Int4Weights":
+        """Read weights that `save` wrote.
+
+        Args:
+            path: The archive. One that is damaged or of another version raises ValueError.
+
+        Returns:
+            The weights.
+        """
         with open(path, "rb") as file:
             try:
                 if not zipfile.is_zipfile(file):
@@ -123,6 +139,7 @@ class Int4Weights:
 
 
 def weights_shape(argument: str, shape: Sequence[int]) -> tuple[int, int]:
+    """Check a shape of weights, and return it as two ints."""
     if len(shape) != 2:
         raise ValueError(f"{argument} is {tuple(shape)}; expected two axes, [outputs, inputs]")
     rows, cols = (checks.integer(f"a size in {argument}", n, MAX_ELEMENTS + 1) for n in shape)
@@ -131,12 +148,14 @@ def weights_shape(argument: str, shape: Sequence[int]) -> tuple[int, int]:
 
 
 def checked_group_size(group_size: Any) -> int:
+    """Check a group size, and return it as an int."""
     size = int(group_size) if isinstance(group_size, np.integer) else group_size
     checks.choice("group_size", size, GROUP_SIZES)
     return size
 
 
 def checked_weights(weights: Any) -> Int4Weights:
+    """Return `weights`, or raise TypeError if they are not Int4Weights."""
     if not isinstance(weights, Int4Weights):
         raise TypeError(
             f"weights is a {type(weights).__name__}; expected the Int4Weights that quantize_int4 "
@@ -146,7 +165,7 @@ def checked_weights(weights: Any) -> Int4Weights:
 
 
 def array_layouts(shape: tuple[int, int], group_size: int) -> list[tuple[tuple[int, ...], str]]:
-    """The shape and dtype of data, scales and zeros."""
+    """Return the shape and dtype of each of data, scales and zeros."""
     (rows, cols), (height, width) = shape, CODE_TILE
     panels = -(-rows // height)
     parameters = (panels, -(-cols // group_size), *PARAMETER_TILE), "float32"
@@ -159,8 +178,10 @@ def _empty_aligned(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     return buffer[-buffer.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
-def _checked_aligned(argument: str, array: Any, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-    array = np.asarray(array)
+def _checked_aligned(
+    argument: str, array: Array, shape: tuple[int, ...], dtype: str
+) -> NDArray[Any]:
+    array = host_array(argument, array)
     if array.dtype.name != dtype or array.shape != shape:
         raise ValueError(
             f"{argument} is {array.dtype.name} of shape {array.shape}; expected {dtype} of shape "

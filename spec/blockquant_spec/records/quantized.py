@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
 from .._support import checks
+from .._support.arrays import Array
 from .._support.cast_arguments import matrix_shape
 from .._support.float_mode import default_float_mode
 from .._support.floats import FLOAT_TYPES, type_name
 from ..casts import recipes
 from ..casts.bit_packing import unpack_codes
-from ..casts.geometry import RUN, Geometry
+from ..casts.geometry import RUN, Direction, Geometry
+from ..casts.layouts import ScaleLayoutName
 from ..casts.recipes import Recipe
+from ..casts.rules import TensorScaleKind
+
+NibbleOrder = Literal["low_first", "high_first"]
 
 
 class HasGeometry:
@@ -23,22 +28,26 @@ class HasGeometry:
 
     @property
     def recipe(self) -> Recipe:
+        """The recipe that made the bytes."""
         return self.geometry.recipe
 
     @property
-    def direction(self) -> str:
-        return self.geometry.direction
+    def direction(self) -> Direction:
+        """The axis along which blocks run, and whether the codes are transposed."""
+        return cast(Direction, self.geometry.direction)
 
     @property
-    def scale_layout(self) -> str:
-        return self.geometry.scale_layout
+    def scale_layout(self) -> ScaleLayoutName:
+        """The arrangement of the scales."""
+        return cast(ScaleLayoutName, self.geometry.scale_layout)
 
     @property
     def hadamard_signs(self) -> int | None:
+        """The signs of the Hadamard transform that came first, or None if there was none."""
         return self.geometry.hadamard_signs
 
     @property
-    def tensor_scale_kind(self) -> str | None:
+    def tensor_scale_kind(self) -> TensorScaleKind | None:
         """What `tensor_scale` holds: "amax", "encode", "decode", or None if there is none."""
         return self.recipe.tensor_scale_kind
 
@@ -49,27 +58,42 @@ Described = HasGeometry  # the name by which the bindings import it
 class Quantized(HasGeometry):
     """Codes and scales in arrays of any kind (numpy, torch, CuPy), on any device.
 
-    `shape` is the shape of the tensor that was quantized, whatever the direction.
-    `hadamard_signs` is None unless that tensor was transformed first.
-    `nibble_order` describes the given `data`; the attribute always has the low nibble first.
+    `quantize` returns one. Construct one to wrap bytes that were made elsewhere, which are checked
+    for their shapes and dtypes, and are not copied. Each argument but the last is an attribute too.
+
+    Args:
+        recipe: A recipe or its name.
+        shape: The shape of the tensor that was quantized, whatever the direction.
+        data: The packed codes, as a uint8 matrix. docs/layouts.md gives its shape.
+        scales: The block scales, as uint8, or as float32 if the recipe has such scales.
+        tensor_scale: A number or one float32, of the recipe's `tensor_scale_kind`, or else None.
+        direction: Blocks run along rows for "row", and otherwise along columns. With "transpose"
+            the codes are stored transposed.
+        scale_layout: The arrangement of `scales`.
+        hadamard_signs: The signs of the transform that came first, or None if there was none.
+        nibble_order: The order of 4-bit codes in the given `data`. The attribute always has the
+            first code in the low nibble, so "high_first" makes a copy.
+
+    Attributes:
+        unquantized: The expression's value if `quantize_fused` was asked for it, and else None.
+        dbias: Its float32 column sums, likewise.
     """
 
-    # What `quantize_fused` was asked for besides.
-    unquantized: Any = None
-    dbias: Any = None
+    unquantized: Array = None
+    dbias: Array = None
 
     def __init__(
         self,
         recipe: str | Recipe,
         shape: Sequence[int],
-        data: Any,
-        scales: Any,
-        tensor_scale: Any = None,
-        direction: str = "row",
-        scale_layout: str = "linear",
+        data: Array,
+        scales: Array,
+        tensor_scale: Array = None,
+        direction: Direction = "row",
+        scale_layout: ScaleLayoutName = "linear",
         hadamard_signs: int | None = None,
         *,
-        nibble_order: str = "low_first",
+        nibble_order: NibbleOrder = "low_first",
     ) -> None:
         if not isinstance(shape, Iterable):
             raise TypeError(f"shape is {shape!r}; expected a sequence of integers")
@@ -89,7 +113,12 @@ class Quantized(HasGeometry):
 
     @classmethod
     def of(
-        cls, geometry: Geometry, shape: tuple[int, ...], data: Any, scales: Any, tensor_scale: Any
+        cls,
+        geometry: Geometry,
+        shape: tuple[int, ...],
+        data: Array,
+        scales: Array,
+        tensor_scale: Array,
     ) -> "Quantized":
         """Wrap arrays that were made for this geometry, without checking them again."""
         q = cls.__new__(cls)
@@ -106,16 +135,24 @@ class Quantized(HasGeometry):
 
     @property
     def nbytes(self) -> int:
+        """The bytes of the codes, the scales and the tensor scale together."""
         tensor_scale_bytes = 0 if self.tensor_scale is None else 4
         return int(self.data.nbytes + self.scales.nbytes + tensor_scale_bytes)
 
-    def codes(self) -> Any:
-        """One code per byte, oriented like `data`."""
+    def codes(self) -> Array:
+        """Return the codes one to a byte, oriented like `data` and on its device."""
         return unpack_codes(self.data, self.recipe.element.bits, self.geometry.codes_shape[1])
 
-    def packed(self, nibble_order: str) -> Any:
-        """`data` itself for "low_first", or a copy with each byte's first 4-bit code on top."""
-        checks.choice("nibble_order", nibble_order, ("low_first", "high_first"))
+    def packed(self, nibble_order: NibbleOrder) -> Array:
+        """Return the packed codes in either order of nibbles.
+
+        Args:
+            nibble_order: Which nibble holds a byte's first code. "high_first" needs 4-bit codes.
+
+        Returns:
+            `data` itself for "low_first", and otherwise a copy.
+        """
+        checks.choice("nibble_order", nibble_order, get_args(NibbleOrder))
         if nibble_order == "low_first":
             return self.data
         if (element := self.recipe.element).bits != 4:
@@ -125,7 +162,7 @@ class Quantized(HasGeometry):
             )
         return self.data << 4 | self.data >> 4
 
-    def _checked(self, argument: str, array: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+    def _checked(self, argument: str, array: Array, dtype: str, shape: tuple[int, ...]) -> Array:
         if not hasattr(array, "dtype"):
             raise TypeError(f"{argument} is a {type(array).__name__}; expected a {dtype} array")
         if type_name(array.dtype) != dtype:
@@ -136,7 +173,7 @@ class Quantized(HasGeometry):
             )
         return array
 
-    def _checked_tensor_scale(self, value: Any) -> Any:
+    def _checked_tensor_scale(self, value: Any) -> Array:
         if self.tensor_scale_kind is None:
             if value is not None:
                 raise ValueError(f"tensor_scale was given, but {self.recipe} has none")
