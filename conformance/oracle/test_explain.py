@@ -357,3 +357,20 @@ def test_bad_arguments(changes, error, words):
     q = spec.quantize(x, "nvfp4")
     with pytest.raises(error, match=words):
         spec.explain(**{"x": x, "data": q.data, "scales": q.scales, "recipe": "nvfp4", **changes})
+
+
+@pytest.mark.parametrize("function", [spec.explain, spec.testing.assert_equal])
+def test_a_quantized_describes_its_own_bytes(function):
+    x = normal((32, 64))
+    options = {"direction": "col", "hadamard": "col", "scale_layout": "8x4", "amax": 9.0}
+    r = function(x, spec.quantize(x, "nvfp4:modelopt", **options), amax=9.0)
+    assert (r.recipe, r.matches, r.scale_layout, r.notes) == ("nvfp4:modelopt", True, "8x4", [])
+
+
+def test_a_quantized_can_be_held_to_another_recipe():
+    x = normal((32, 64))
+    q = spec.quantize(x, "mxfp4:torchao-ceil")
+    for r in (spec.explain(x, q, "mxfp4"), spec.explain(x, q, recipe="mxfp4")):
+        assert (r.recipe, r.matches, r.recipes) == ("mxfp4", False, ["mxfp4:torchao-ceil"])
+    with pytest.raises(AssertionError, match="not of mxfp4"):
+        spec.testing.assert_equal(x, q, "mxfp4")

@@ -1,9 +1,37 @@
-"""The executable definition of block-scaled quantization, in numpy and ml_dtypes."""
+"""The executable definition of block-scaled quantization, in numpy and ml_dtypes.
+
+These files define the bytes. Each part is listed in its order of reading.
+
+A cast, in casts/:
+    1. formats.py: the element formats, and the rounding of a value to a code.
+    2. recipes.py: every choice that decides the bytes, and the named sets of choices.
+    3. quantize.py: the steps of quantizing and dequantizing. The next files expand them.
+    4. rules.py: the formulas for scales, each with its source.
+    5. scales.py: how a formula's result is clamped, stored and decoded.
+    6. hadamard.py and stochastic.py: the transform, and the random bits.
+    7. geometry.py, bit_packing.py and layouts.py: where each code and scale is stored.
+    8. partition.py and grouped.py: several matrices in one call.
+
+A fused expression, in fusion/:
+    1. evaluation.py: the value of each instruction.
+    2. fma.py and elementary.py: the instructions that numpy does not define.
+    3. ../ops.py: the activations, as sequences of instructions.
+    4. fused.py: the calls that take an expression, and the order of dbias's sums.
+
+A matrix product, in products/:
+    1. tiling.py and mmt4d.py: data tiling, and the integer product of tiles.
+    2. int4.py: 4-bit weights, and their product with 16-bit activations.
+    3. exact_product.py, error_bound.py and scaled_matmul.py: the oracle for a GEMM.
+
+The rest defines no arithmetic. records/ holds results, and fusion/tracing.py and program_text.py
+turn functions into programs and text. _support/ checks arguments and reads other frameworks'
+arrays. oracle/ and testing.py compare someone else's bytes with the definition.
+"""
 
 from ._support.float_mode import default_float_mode
 from ._support.pickles import alias_moved_modules
 
-# The modules round their constants as they load.
+# The modules round constants as they load, so even the imports need the default mode.
 with default_float_mode():
     from . import ops, testing
     from .casts.formats import E2M1, E2M3, E3M2, E4M3, E5M2, FORMATS, INT8, ElementFormat

@@ -2,12 +2,15 @@
 
 Every operation is float32 and rounds once, so each definition here fixes its bits. A comparison
 gives 1 or 0. A derivative is that of the activation alone: multiply it by the gradient.
+
+An operand is a number, an argument of the fused function, or the result of another operation.
+Each function returns such a result, which stands for one float32 of each element.
 """
 
 import math
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from ._support.floats import float_name
+from ._support.floats import FloatType, float_name
 from .fusion.tracing import Value, apply, lift
 
 __all__ = [
@@ -55,20 +58,22 @@ _QUICK_GELU = 1.702
 
 
 def neg(x: Operand) -> Value:
+    """Return -x."""
     return apply("negate", x)
 
 
 def abs(x: Operand) -> Value:
+    """Return |x|."""
     return apply("abs", x)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
-    """NaN if either is. -0 is below +0."""
+    """Return the lesser of a and b, or NaN if either is NaN. -0 is below +0."""
     return apply("minimum", a, b)
 
 
 def maximum(a: Operand, b: Operand) -> Value:
-    """NaN if either is. +0 is above -0."""
+    """Return the greater of a and b, or NaN if either is NaN. +0 is above -0."""
     return apply("maximum", a, b)
 
 
@@ -76,35 +81,39 @@ min, max = minimum, maximum
 
 
 def clamp(x: Operand, low: Operand | None = None, high: Operand | None = None) -> Value:
+    """Return x raised to `low` and then lowered to `high`. A bound of None is not applied."""
     raised = lift(x) if low is None else maximum(x, low)
     return raised if high is None else minimum(raised, high)
 
 
 def where(condition: Operand, yes: Operand, no: Operand) -> Value:
-    """`no` where the condition is zero, else `yes`."""
+    """Return `no` where the condition is zero, and `yes` elsewhere."""
     return apply("where", condition, yes, no)
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
-    """a * b + c, rounded once. Nothing else is ever fused."""
+    """Return a * b + c, rounded once. Nothing else is ever fused."""
     return apply("fma", a, b, c)
 
 
-def cast(x: Operand, dtype: Any) -> Value:
-    """The nearest value of float32, bfloat16 or float16, held as a float32 again."""
+def cast(x: Operand, dtype: FloatType) -> Value:
+    """Return x rounded to `dtype` (float32, bfloat16 or float16), held as a float32 again."""
     name = float_name(dtype, "dtype")
     return lift(x) if name == "float32" else apply(f"to_{name}", x)
 
 
 def exp(x: Operand) -> Value:
+    """Return e^x, with the same bits on every backend."""
     return apply("exp", x)
 
 
 def tanh(x: Operand) -> Value:
+    """Return tanh(x), with the same bits on every backend."""
     return apply("tanh", x)
 
 
 def sigmoid(x: Operand) -> Value:
+    """Return 1 / (1 + e^-x), with the same bits on every backend."""
     return apply("sigmoid", x)
 
 
@@ -112,23 +121,27 @@ def sigmoid(x: Operand) -> Value:
 
 
 def relu(x: Operand) -> Value:
+    """Return max(x, 0)."""
     return maximum(x, 0)
 
 
 def squared_relu(x: Operand) -> Value:
+    """Return max(x, 0)^2."""
     return relu(x) * relu(x)
 
 
 def gelu(x: Operand) -> Value:
-    """The tanh form."""
+    """Return GELU in its tanh form: x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2."""
     return x * _gelu_gate(lift(x))
 
 
 def quick_gelu(x: Operand) -> Value:
+    """Return x * sigmoid(1.702 x)."""
     return x * sigmoid(lift(x) * _QUICK_GELU)
 
 
 def silu(x: Operand) -> Value:
+    """Return x * sigmoid(x)."""
     return x * sigmoid(x)
 
 
@@ -140,45 +153,52 @@ def _gelu_gate(x: Value) -> Value:
 
 
 def dsigmoid(x: Operand) -> Value:
+    """Return the derivative of `sigmoid` at x."""
     s = sigmoid(x)
     return fma(neg(s), s, s)
 
 
 def dtanh(x: Operand) -> Value:
+    """Return the derivative of `tanh` at x."""
     t = tanh(x)
     return fma(neg(t), t, 1)
 
 
 def drelu(x: Operand) -> Value:
+    """Return the derivative of `relu` at x: 1 above zero, and 0 elsewhere."""
     return apply("less", 0, x)
 
 
 def dsquared_relu(x: Operand) -> Value:
+    """Return the derivative of `squared_relu` at x."""
     return relu(x) * 2
 
 
 def dgelu(x: Operand) -> Value:
-    # The gate is 0 or 1 long before x * x overflows, and 0 * Inf would be NaN.
+    """Return the derivative of `gelu` at x."""
     x = lift(x)
     s = _gelu_gate(x)
+    # Capping x * x avoids 0 * Inf, and changes nothing else: the gate is 0 or 1 long before.
     slope = fma(minimum(x * x, 256), 3 * _GELU_CUBIC, _GELU_LINEAR)
     return fma(fma(neg(s), s, s) * x, slope, s)
 
 
 def dquick_gelu(x: Operand) -> Value:
+    """Return the derivative of `quick_gelu` at x."""
     z = lift(x) * _QUICK_GELU
     return fma(dsigmoid(z) * x, _QUICK_GELU, sigmoid(z))
 
 
 def dsilu(x: Operand) -> Value:
+    """Return the derivative of `silu` at x."""
     return fma(dsigmoid(x), x, sigmoid(x))
 
 
-# Gated forms: activation(a) * b. Given one operand, a and b are its halves.
+# Gated forms
 
 
 def halves(x: Operand) -> tuple[Value, Value]:
-    """The first and the second half of x along its last axis, whose size must be even."""
+    """Return the first and the second half of x along its last axis, whose size must be even."""
     return Value("half", (lift(x),), 0), Value("half", (lift(x),), 1)
 
 
@@ -187,31 +207,37 @@ def _gate_and_value(a: Operand, b: Operand | None) -> tuple[Value, Value]:
 
 
 def glu(a: Operand, b: Operand | None = None) -> Value:
+    """Return sigmoid(a) * b. Given one operand, a and b are its halves."""
     a, b = _gate_and_value(a, b)
     return sigmoid(a) * b
 
 
 def reglu(a: Operand, b: Operand | None = None) -> Value:
+    """Return relu(a) * b. Given one operand, a and b are its halves."""
     a, b = _gate_and_value(a, b)
     return relu(a) * b
 
 
 def squared_reglu(a: Operand, b: Operand | None = None) -> Value:
+    """Return squared_relu(a) * b. Given one operand, a and b are its halves."""
     a, b = _gate_and_value(a, b)
     return squared_relu(a) * b
 
 
 def geglu(a: Operand, b: Operand | None = None) -> Value:
+    """Return gelu(a) * b. Given one operand, a and b are its halves."""
     a, b = _gate_and_value(a, b)
     return gelu(a) * b
 
 
 def quick_geglu(a: Operand, b: Operand | None = None) -> Value:
+    """Return quick_gelu(a) * b. Given one operand, a and b are its halves."""
     a, b = _gate_and_value(a, b)
     return quick_gelu(a) * b
 
 
 def swiglu(a: Operand, b: Operand | None = None) -> Value:
+    """Return silu(a) * b. Given one operand, a and b are its halves."""
     a, b = _gate_and_value(a, b)
     return silu(a) * b
 
@@ -219,7 +245,17 @@ def swiglu(a: Operand, b: Operand | None = None) -> Value:
 def clamped_swiglu(
     a: Operand, b: Operand | None = None, *, limit: Operand = 7.0, alpha: Operand = _QUICK_GELU
 ) -> Value:
-    """The form of gpt-oss: both operands are limited, and 1 is added to the second."""
+    """Compute the gated activation of gpt-oss.
+
+    Args:
+        a: The gate. Without `b`, its halves are the two operands.
+        b: The value that is gated.
+        limit: The upper bound of a, and the bound of b either way.
+        alpha: The slope inside the sigmoid.
+
+    Returns:
+        a * sigmoid(alpha * a) * (b + 1), of the bounded operands.
+    """
     a, b = _gate_and_value(a, b)
     a = minimum(a, limit)
     return a * sigmoid(a * alpha) * (clamp(b, -limit, limit) + 1)

@@ -40,7 +40,8 @@ def _past_index_limit(
     else:
         row, col = (int(blocks[0]) + 1) * block - 1, int(wrong[:, blocks[0]].argmax())
     first = min(row, geometry.rows - 1) * geometry.cols + min(col, geometry.cols - 1)
-    # Only a start just past a limit is a sign of it. Bytes of x pass 2^31 before elements do.
+    # Mismatches suggest an overflow only if they start just past a limit. The lower limits are
+    # those at which the byte offsets of 16-bit and 32-bit elements reach 2^31.
     for power in (32, 31, 30, 29):
         if 1 << power <= first < (1 << power) + 256 * geometry.cols:
             counted = "index" if power > 30 else "byte offset"
@@ -48,7 +49,10 @@ def _past_index_limit(
 
 
 def _pattern(hit: NDArray[np.intp], count: int, width: int, extent: int, noun: str) -> str | None:
-    """`hit` lists some of `count` places, each `width` of the axis's `extent` elements wide."""
+    """Describe the places in `hit`, or return None if they have no pattern.
+
+    The axis has `extent` elements, in `count` places of `width` elements each.
+    """
     if len(hit) == count:
         return None
 

@@ -59,11 +59,8 @@ def _describe(
     if exact and not finding.is_exact:
         account = exact._replace(base=base)
     # A stray layout is a departure, so the counts are those that a consumer would see.
-    accepted = [
-        layout
-        for layout in matching.common_layouts(evidence)
-        if matching.is_accepted(layout, evidence[0])
-    ]
+    layouts = matching.common_layouts(evidence)
+    accepted = [layout for layout in layouts if matching.is_accepted(layout, evidence[0])]
     keeps_layout = account.layout in (*accepted, "padded") or not accepted
     plain = Hypothesis(base, base, layout=account.layout if keeps_layout else accepted[0])
     is_plain = plain == finding.hypothesis
@@ -81,9 +78,8 @@ def _describe(
     faulty = [pair for pair in zip(evidence, shown, strict=True) if pair[1].blocks.any()]
     if faulty:
         first, mismatches = faulty[0]
-        report.reproducer = reproducer(
-            first, plain if is_explained else account, account, mismatches
-        )
+        expected = plain if is_explained else account
+        report.reproducer = reproducer(first, expected, account, mismatches)
         report.map = MismatchMap(first.name, first.geometry, mismatches)
     if not is_explained:
         codes, scale_count = map(sum, zip(*(_counts(*pair) for pair in faulty), strict=True))
@@ -202,9 +198,8 @@ def _symptoms(sample: Sample, account: Hypothesis) -> Iterator[str]:
     if wrong.sum() < 8:
         return
     lanes = np.flatnonzero(wrong.any(axis=0))
-    if len(lanes) <= min(recipe.block, evidence.geometry.length) // 2 and wrong.sum() > 8 * len(
-        lanes
-    ):
+    width = min(recipe.block, evidence.geometry.length)
+    if len(lanes) <= width // 2 and wrong.sum() > 8 * len(lanes):
         yield f"only at positions {', '.join(map(str, lanes))} within a block"
     seen = observed[wrong]
     if (seen == seen[0]).all():
@@ -231,7 +226,7 @@ def _edge_outcome(evidence: Evidence, account: Hypothesis) -> str:
 
 
 def _matches_by_dtype(evidence: Sequence[Evidence]) -> Iterator[str]:
-    """A kernel that converts its input to one dtype matches on that dtype alone."""
+    """Match each input dtype alone. A kernel that converts its input is right on only one."""
     dtypes = dict.fromkeys(case.dtype.name for case in evidence)
     for dtype in dtypes if len(dtypes) > 1 else ():
         if exact := matching.exact_recipes([case for case in evidence if case.dtype.name == dtype]):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._support import cast_arguments
-from .._support.arrays import to_numpy
+from .._support.arrays import Array, bands, to_numpy
 from .._support.cast_arguments import GivenScale
 from .._support.floats import ONE, Bytes, Floats
 from ..casts import quantize as casts
@@ -34,7 +34,7 @@ class Options(NamedTuple):
 
 
 class Mismatches(NamedTuple):
-    """Both arrays are [lines, blocks]."""
+    """Which scales and codes differ from a hypothesis. Both arrays are [lines, blocks]."""
 
     scales: NDArray[np.bool_]
     codes: Bytes  # how many of the block's codes differ
@@ -44,7 +44,8 @@ class Mismatches(NamedTuple):
         return self.scales | (self.codes > 0)
 
 
-def input_array(x: Any) -> NDArray[Any]:
+def input_array(x: Array) -> NDArray[Any]:
+    """Check the tensor that was quantized, and return it on the host."""
     array, name = to_numpy("x", x)
     if array.itemsize == 1:
         raise TypeError(f"x's dtype is {name}; expected float32, bfloat16 or float16")
@@ -55,25 +56,34 @@ def input_array(x: Any) -> NDArray[Any]:
 
 
 class Evidence:
-    """Blocks are numbered line by line. Only sampled ones are ever widened to float32."""
+    """One tensor and someone's bytes for it, cut into blocks that are numbered line by line.
+
+    The tensor stays in its own dtype. Blocks are widened to float32 only as they are compared.
+    """
 
     def __init__(
-        self, name: str, x: Any, output: tuple[Any, Any, Any], recipe: Recipe, options: Options
+        self,
+        name: str,
+        x: Array,
+        output: tuple[Array, Array, Array],
+        recipe: Recipe,
+        options: Options,
     ) -> None:
         x = input_array(x)
         shape = cast_arguments.matrix_shape(x.shape)
         self.name, self.dtype, self.options = name, x.dtype, options
-        self.geometry = Geometry(
-            recipe, *shape, options.direction, "linear", options.hadamard_signs
-        )
+        direction, signs = options.direction, options.hadamard_signs
+        self.geometry = Geometry(recipe, *shape, direction, "linear", signs)
         self.codes = StoredCodes(output[0], self.geometry)
         self.scales = StoredScales(output[1], self.geometry)
         self.tensor_scale = _tensor_scale_number(output[2], recipe)
 
-        if options.hadamard_signs is not None:
-            lines = casts.float_lines(x, options.direction, options.hadamard_signs)
-        else:
-            lines = x.reshape(shape) if options.direction == "row" else x.reshape(shape).T
+        lines = x.reshape(shape) if direction == "row" else x.reshape(shape).T
+        if signs is not None:
+            # The transform rounds to x's dtype, so that dtype holds its result exactly.
+            lines = lines.copy()
+            for band in bands(*lines.shape):
+                lines[band] = casts.float_lines(lines[band], "row", signs)
         self.x = self._as_blocks(lines)
         self.amax = np.empty(len(self.x), np.float32)
         self.non_finite = np.empty(len(self.x), np.bool_)
@@ -104,7 +114,7 @@ class Evidence:
 
     @cached_property
     def tiles(self) -> tuple[Floats, NDArray[np.bool_]]:
-        """`amax` and `non_finite` as a square recipe sees them."""
+        """`amax` and `non_finite` for a square recipe, in which a tile's blocks share them."""
         square = self.geometry.recipe.replace(square=True)
         return (
             casts.over_tiles(square, self.amax.reshape(self.grid)).ravel(),
@@ -112,8 +122,7 @@ class Evidence:
         )
 
     def chunks(self) -> Iterator[slice]:
-        count, step = math.prod(self.grid), _CHUNK // self.geometry.recipe.block
-        return (slice(start, min(start + step, count)) for start in range(0, count, step))
+        return bands(math.prod(self.grid), self.geometry.recipe.block, _CHUNK)
 
     def code_blocks(self, order: str) -> Bytes:
         if order not in self._code_blocks:
@@ -121,7 +130,7 @@ class Evidence:
         return self._code_blocks[order]
 
     def tensor(self, recipe: Recipe, source: str = "own") -> TensorScale | None:
-        """The tensor scale that the recipe derives, or the one that `source` names."""
+        """Return the tensor scale that the recipe derives, or the one that `source` names."""
         if recipe.tensor_rule is None:
             return None
         key = (recipe.tensor_rule, recipe.work_dtype, source)
@@ -132,10 +141,8 @@ class Evidence:
             elif source == "stored":
                 is_amax, value = recipe.tensor_scale_kind == "amax", self.tensor_scale
             elif given := self.options.given:
-                is_amax, value = (
-                    given.argument == "amax",
-                    np.float32(cast_arguments.scale_number(given)),
-                )
+                is_amax = given.argument == "amax"
+                value = np.float32(cast_arguments.scale_number(given))
             self._tensors[key] = (
                 scales.tensor_scale_from_amax(recipe, value, self.dtype)
                 if is_amax
@@ -151,7 +158,7 @@ class Evidence:
         return bool(tensor.stored != self.tensor_scale)
 
     def compare(self, hypothesis: Hypothesis) -> Mismatches:
-        """Every block against the hypothesis."""
+        """Compare every block with what the hypothesis predicts."""
         wrong_scales = np.empty(len(self.x), np.bool_)
         wrong_codes = np.zeros(len(self.x), np.uint8)
         for span in self.chunks():
@@ -168,7 +175,7 @@ class Evidence:
 
 
 class Sample:
-    """Some blocks of one tensor. The steps are those of `casts.quantize_one`."""
+    """Some blocks of one tensor. Predictions for them follow the steps of casts/quantize.py."""
 
     def __init__(self, evidence: Evidence, where: slice | NDArray[np.intp]) -> None:
         self.evidence, self.where = evidence, where
@@ -233,10 +240,12 @@ class Sample:
 
 
 def scale_bits(stored: NDArray[Any]) -> NDArray[Any]:
+    """Return stored scales as unsigned integers, so that NaNs compare by their bits."""
     return stored.view(np.uint32) if stored.dtype == np.float32 else stored
 
 
 def with_offset(bits: NDArray[Any], offset: int) -> NDArray[Any]:
+    """Add `offset` to each byte scale, or to each float32 scale's exponent, with wrapping."""
     return bits + bits.dtype.type(offset % 256 if bits.itemsize == 1 else offset % 512 << 23)
 
 

@@ -20,9 +20,11 @@ _DEPARTURES = {
 
 
 class Hypothesis(NamedTuple):
+    """A named recipe with changes to its arithmetic, and to how its result is stored."""
+
     base: Recipe
     recipe: Recipe  # the base, with the fields that depart
-    tensor_source: str = "own"  # or the blocks follow the "stored" tensor scale, or "one"
+    tensor_source: str = "own"  # the blocks follow x's "own" scale, the "stored" one, or "one"
     inverted: bool = False  # the stored scale is the multiplier, not its reciprocal
     layout: str = "linear"
     offset: int = 0  # added to a scale's byte, or to a float32 scale's exponent
@@ -39,6 +41,7 @@ class Hypothesis(NamedTuple):
 
 
 def departure_of(field: str, recipe: Recipe) -> str:
+    """Return the name under which a change of this field of the recipe is reported."""
     # The rules for E4M3 scales are one formula, bracketed in different ways.
     if field == "scale_rule" and recipe.scale_format == "e4m3":
         return "operation_order"
@@ -46,7 +49,7 @@ def departure_of(field: str, recipe: Recipe) -> str:
 
 
 def family(recipe: Recipe) -> list[Recipe]:
-    """The recipe itself, then every other named one whose output has the same form."""
+    """Return the recipe, then every other named one whose output has the same form."""
 
     def form(candidate: Recipe) -> tuple[object, ...]:
         has_tile_scales = candidate.square and candidate.scale_format == "float32"
@@ -59,5 +62,5 @@ def family(recipe: Recipe) -> list[Recipe]:
 
 
 def arithmetic(recipe: Recipe) -> Recipe:
-    """Equal for two names of one recipe."""
+    """Return the recipe without its name, so that two names of one recipe compare equal."""
     return dataclasses.replace(recipe, name="")

@@ -1,16 +1,20 @@
 """`explain` for bytes that exist, and `check` for a function that makes them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec, Protocol, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._support import cast_arguments
+from .._support.arrays import Array
 from .._support.float_mode import in_default_float_mode
+from .._support.floats import FloatType
 from ..casts import recipes
 from ..casts.formats import FORMATS
-from ..casts.geometry import DIRECTIONS, Geometry
+from ..casts.geometry import DIRECTIONS, Direction, Geometry
+from ..casts.layouts import ScaleLayoutName
 from ..casts.recipes import Recipe
 from ..records.quantized import Quantized
 from .diagnosis import diagnose
@@ -19,32 +23,73 @@ from .matching import exact_recipes
 from .probes import DTYPES, probes
 from .report import Report
 
+_Arguments = ParamSpec("_Arguments")
+
 
 class Answer(NamedTuple):
-    x: Any
-    output: tuple[Any, Any, Any]  # data, scales, tensor_scale
+    """One input, with what someone's quantizer made of it."""
+
+    x: Array
+    output: tuple[Array, Array, Array]  # data, scales, tensor_scale
     given: tuple[Any, ...] = (None, None, None)  # amax, encode_scale, decode_scale
 
 
+class _Explainer(Protocol[_Arguments]):
+    @overload
+    def __call__(self, x: Array, q: Quantized, /, *rest: Any, **options: Any) -> Report: ...
+    @overload
+    def __call__(self, *arguments: _Arguments.args, **options: _Arguments.kwargs) -> Report: ...
+
+
+def takes_quantized(function: Callable[_Arguments, Report]) -> _Explainer[_Arguments]:
+    """Let a function of (x, data, scales, recipe, ...) also be called on (x, q, ...)."""
+
+    @wraps(function)
+    def call(*arguments: Any, **options: Any) -> Report:
+        if len(arguments) > 1 and isinstance(q := arguments[1], Quantized):
+            names = ["recipe", "tensor_scale", "direction", "scale_layout", "hadamard_signs"]
+            options = {name: getattr(q, name) for name in names[len(arguments) - 2 :]} | options
+            arguments = (arguments[0], q.data, q.scales, *arguments[2:])
+        return function(*arguments, **options)
+
+    return call
+
+
+@takes_quantized
 def explain(
-    x: Any,
-    data: Any,
-    scales: Any,
+    x: Array,
+    data: Array,
+    scales: Array,
     recipe: str | Recipe,
-    tensor_scale: Any = None,
+    tensor_scale: Array = None,
     *,
-    direction: str = "row",
-    scale_layout: str | None = None,
-    amax: Any = None,
-    encode_scale: Any = None,
-    decode_scale: Any = None,
+    direction: Direction = "row",
+    scale_layout: ScaleLayoutName | None = None,
+    amax: Array = None,
+    encode_scale: Array = None,
+    decode_scale: Array = None,
     hadamard_signs: int | None = None,
 ) -> Report:
     """Name the recipes that turn x into these bytes, or else how they depart from the nearest.
 
-    `recipe` gives the format; every recipe of that format is tried. `tensor_scale` is the one
-    that came with the bytes. A scale that their maker was told to use goes in `amax`,
-    `encode_scale` or `decode_scale`. Any scale layout is recognised unless one is named.
+    `explain(x, q)` takes a Quantized in the place of `data` and `scales`. It also supplies the
+    recipe, tensor scale, direction, scale layout and Hadamard signs, unless those are given.
+
+    Args:
+        x: The tensor that was quantized. Arrays may be of any framework, on any device.
+        data: The packed codes, as uint8 or as the format's own one-byte dtype.
+        scales: The block scales.
+        recipe: The recipe that is expected. Every recipe of its format is tried.
+        tensor_scale: The tensor scale that came with the bytes, if any.
+        direction: The direction in which x was quantized.
+        scale_layout: The layout that the scales must have. By default, any is recognised.
+        amax: The tensor's amax, if the quantizer was told to use one.
+        encode_scale: The encode factor, if it was told to use one.
+        decode_scale: The decode factor, if it was told to use one.
+        hadamard_signs: The signs of the Hadamard transform, or None if there was none.
+
+    Returns:
+        The report. Print it to read it.
     """
     answer = Answer(x, (data, scales, tensor_scale), (amax, encode_scale, decode_scale))
     recipe = recipes.recipe(recipe)
@@ -52,18 +97,27 @@ def explain(
 
 
 def check(
-    their_quantize: Callable[[Any], Any],
+    their_quantize: Callable[[Array], Any],
     recipe: str | Recipe,
     *,
-    dtypes: Sequence[Any] = DTYPES,
+    dtypes: Sequence[FloatType] = DTYPES,
     device: Any = None,
-    direction: str = "row",
-    scale_layout: str | None = None,
+    direction: Direction = "row",
+    scale_layout: ScaleLayoutName | None = None,
 ) -> Report:
     """Run a quantize function on inputs that tell recipes apart, and explain its bytes.
 
-    It gets a numpy matrix, or a torch tensor if `device` names a torch device. It returns
-    (data, scales), (data, scales, tensor_scale) or a Quantized, and raises to refuse an input.
+    Args:
+        their_quantize: Takes a matrix, and returns (data, scales), (data, scales, tensor_scale) or
+            a Quantized. It raises to refuse an input.
+        recipe: The recipe that is expected. Every recipe of its format is tried.
+        dtypes: The input types to try.
+        device: A torch device, to pass torch tensors on it. By default, inputs are numpy arrays.
+        direction: The direction in which the function quantizes.
+        scale_layout: The layout that the scales must have. By default, any is recognised.
+
+    Returns:
+        One report for all inputs, with edge cases and refusals listed apart.
     """
     if not callable(their_quantize):
         raise TypeError(f"their_quantize is a {type(their_quantize).__name__}; expected a function")
@@ -98,7 +152,7 @@ def explain_cases(
     scale_layout: str | None,
     hadamard_signs: int | None = None,
 ) -> Report:
-    """One report for all tensors. Among several, those with tails or extremes are judged apart."""
+    """Make one report for all tensors. Among several, edge cases are judged apart from the rest."""
     _check_options(recipe, direction, scale_layout)
 
     def evidence_of(name: str) -> Evidence:
@@ -140,25 +194,25 @@ def explain_cases(
 
 
 def _other_readings(answer: Answer, evidence: Evidence) -> Iterator[str]:
-    """When nearly all is wrong, the question may be: another direction, or another format."""
+    """Try the other directions and the other formats of this width, for when most blocks differ."""
     recipe, options = evidence.geometry.recipe, evidence.options
-    questions = [(recipe, direction) for direction in DIRECTIONS if direction != options.direction]
-    questions += [
+    readings: list[tuple[Recipe, str]] = [
+        (recipe, direction) for direction in DIRECTIONS if direction != options.direction
+    ]
+    readings += [
         (recipe.replace(element=element), options.direction)
         for element in FORMATS.values()
         if element.bits == recipe.element.bits and element != recipe.element
     ]
-    for other, direction in questions:
+    for other, direction in readings:
         try:
-            reread = Evidence(
-                "x", answer.x, answer.output, other, options._replace(direction=direction)
-            )
+            changed = options._replace(direction=direction)
+            reread = Evidence("x", answer.x, answer.output, other, changed)
         except (ValueError, TypeError):
             continue
         if exact := exact_recipes([reread]):
-            names = ", ".join(
-                match.recipe.name for match in exact if match.recipe.name in recipes.RECIPES
-            )
+            found = [match.recipe.name for match in exact]
+            names = ", ".join(name for name in found if name in recipes.RECIPES)
             yield f"In direction {direction!r}, these are the bytes of {names or other}."
 
 
@@ -175,9 +229,8 @@ def _output(result: Any) -> tuple[Any, Any, Any]:
             f"their_quantize returned a {type(result).__name__}{size}; expected (data, scales) or "
             "(data, scales, tensor_scale)"
         )
-    # The function may write its next result into the same buffers.
-    data, scales, tensor_scale = (_copy(array) for array in (*result, None)[:3])
-    return data, scales, tensor_scale
+    # The arrays are copied, since the function may write its next result into the same buffers.
+    return _copy(result[0]), _copy(result[1]), _copy(result[2]) if len(result) == 3 else None
 
 
 def _copy(array: Any) -> Any:

@@ -17,7 +17,8 @@ from .evidence import ORDINARY_RANGE
 
 DTYPES = tuple(FLOAT_TYPES)
 
-# Whole tiles for any kernel, with more than one 128x4 atom each way. The second is whole blocks.
+# The first shape is whole tiles for any kernel, with more than one 128x4 atom each way. The second
+# is whole blocks, but fills no tile.
 _SHAPE = (256, 256)
 _UNTILED_LINES, _UNTILED_BLOCKS = 37, 5
 
@@ -51,7 +52,7 @@ class _Builder:
         self._recipe, self._dtype = recipe, dtype
         self._random = np.random.default_rng(0)
         self._limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-        # Leave room for a significand and a nudge.
+        # The exponents stay far enough inside the range for any significand and `_nudged`.
         least, largest = (int(np.log2(limit)) for limit in ORDINARY_RANGE)
         self._exponents = (-14, 14) if dtype == np.float16 else (least + 1, largest - 2)
 
@@ -90,7 +91,8 @@ class _Builder:
     def _boundary_amaxes(self, shape: tuple[int, int], least: int, largest: int) -> Array:
         grid = self._grid(shape)
         exponents = self._random.integers(least, largest, grid, endpoint=True)
-        if self._recipe.square:  # or one block would drown its tile
+        if self._recipe.square:
+            # A tile's blocks share an exponent, or all but its largest would round to zero.
             exponents = exponents[:: self._recipe.block].repeat(self._recipe.block, axis=0)
         return self._nudged(self._random.choice(_SIGNIFICANDS, grid) * 2.0**exponents)
 
@@ -109,9 +111,8 @@ class _Builder:
         amaxes = amaxes.astype(np.float64)[..., np.newaxis]
         amaxes[5::16, 1::3] = 0
         shape = (*amaxes.shape[:2], recipe.block)
-        q = casts.quantize(
-            amaxes.repeat(recipe.block, 2).reshape(shape[0], -1).astype(self._dtype), recipe
-        )
+        flat = amaxes.repeat(recipe.block, 2).reshape(shape[0], -1)
+        q = casts.quantize(flat.astype(self._dtype), recipe)
         tensor_scale = ONE if q.tensor_scale is None else q.tensor_scale[()]
         scale = scales.decoded_scales(recipe, casts.scale_matrix(q), tensor_scale)
         scale = scale.repeat(q.geometry.lines_per_scale, axis=0)[..., np.newaxis]
@@ -125,7 +126,7 @@ class _Builder:
         return (x * random.choice([-1.0, 1.0], shape)).reshape(shape[0], -1)
 
     def _nudged(self, magnitudes: Array) -> Array:
-        """Rounded to the dtype, and half of them then moved by a step or two."""
+        """Round to the dtype, then move half of the values by an ulp or two."""
         bits = magnitudes.astype(self._dtype).view(f"i{self._dtype.itemsize}")
         steps = self._random.choice([-2, -1, -1, 0, 0, 0, 0, 0, 0, 1, 1, 2], bits.shape)
         return np.maximum(bits + steps, 0).astype(bits.dtype).view(self._dtype)

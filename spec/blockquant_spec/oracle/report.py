@@ -15,11 +15,15 @@ AGREES = "agrees"
 
 
 class Departure(NamedTuple):
+    """One way in which the bytes leave a recipe: its kind, and a sentence about it."""
+
     name: str
     detail: str
 
 
 class MismatchMap(NamedTuple):
+    """Which blocks of one tensor differ, for drawing."""
+
     case: str
     geometry: Geometry
     mismatches: Mismatches
@@ -27,18 +31,34 @@ class MismatchMap(NamedTuple):
 
 @dataclasses.dataclass(repr=False)
 class Report:
-    """The departures, the counts and the reproducer are relative to `nearest`.
+    """What `explain` and `check` found. `str(report)` puts it into words.
 
-    If only other recipes than the one asked for give the bytes, that one is `nearest`.
+    Attributes:
+        recipe: The name of the recipe that was asked for.
+        recipes: Every recipe that gives exactly these bytes.
+        nearest: The recipe that the departures, counts and reproducer are relative to. It is the
+            one that was asked for whenever any recipe gives the bytes.
+        scale_layout: The layout in which the scales were found.
+        codes: How many codes were compared.
+        scales: How many scales were compared.
+        map: The mismatches of the reproducer's tensor, or else of the first tensor.
+        differing_codes: How many codes differ.
+        differing_scales: How many scales differ.
+        departures: The fewest changes that account for the bytes.
+        clusters: Where the mismatches lie that no departure explains.
+        reproducer: One wrong block, worked through, or None.
+        edge_cases: The outcome of each input with a partial block or an extreme value.
+        refusals: The error of each input that the function refused.
+        notes: Other remarks.
     """
 
-    recipe: str  # the one that was asked for
-    recipes: list[str]  # every one that gives exactly these bytes
+    recipe: str
+    recipes: list[str]
     nearest: str
     scale_layout: str
     codes: int
     scales: int
-    map: MismatchMap  # of the tensor that the reproducer comes from, or else of the first
+    map: MismatchMap
     differing_codes: int = 0
     differing_scales: int = 0
     departures: list[Departure] = dataclasses.field(default_factory=list)
@@ -68,7 +88,7 @@ class Report:
         return not self.refusals and all(outcome == AGREES for outcome in self.edge_cases.values())
 
     def as_dict(self) -> dict[str, Any]:
-        """The report in JSON's types. NaN and the infinities are strings."""
+        """Return the report in JSON's types. NaN and the infinities become strings."""
         result = {"version": JSON_VERSION, "matches": self.matches, "differences": self.differences}
         result |= {name: value for name, value in vars(self).items() if name != "map"}
         result["departures"] = [departure._asdict() for departure in self.departures]

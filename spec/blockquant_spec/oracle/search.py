@@ -34,6 +34,8 @@ Score = tuple[bool, int]
 
 
 class Finding(NamedTuple):
+    """A hypothesis, with the mismatches that it leaves."""
+
     hypothesis: Hypothesis
     mismatches: list[Mismatches]  # one for each tensor
 
@@ -43,8 +45,8 @@ class Finding(NamedTuple):
 
 
 def nearest(evidence: Sequence[Evidence], bases: Sequence[Recipe]) -> Finding:
-    """The best account that starts from one of `bases`. A tie goes to the earlier one."""
-    # Outside the ordinary range the libraries follow no recipe, so those blocks get no vote.
+    """Return the best hypothesis that starts from one of `bases`. A tie goes to the earlier one."""
+    # Outside the ordinary range the libraries follow no recipe, so those blocks are not scored.
     any_ordinary = any(case.ordinary.any() for case in evidence)
     voters = [case.ordinary | (not any_ordinary) for case in evidence]
     chosen = [np.empty(0, np.intp) for _ in evidence]
@@ -73,7 +75,7 @@ def nearest(evidence: Sequence[Evidence], bases: Sequence[Recipe]) -> Finding:
 
 
 def spread(mask: NDArray[np.bool_], count: int) -> NDArray[np.intp]:
-    """Up to `count` of the true positions. A regular stride could stay in one column."""
+    """Pick up to `count` true positions at random, since a stride could stay in one column."""
     positions = np.flatnonzero(mask)
     if len(positions) <= count:
         return positions
@@ -156,7 +158,7 @@ class _BranchAndBound:
             if key not in self._scales:
                 bits = [sample.expected_scales(hypothesis)[0] for sample in self._samples]
                 self._scales[key] = np.concatenate(bits).tobytes()
-            # However a tensor scale departs, it is one departure.
+            # All changes to the tensor scale together count as one departure.
             moved = sum(field in ("tensor_rule", "tensor_source") for field, _ in changes)
             stored_differs = any(case.tensor_scale_differs(recipe) for case in self._evidence)
             departures = count - moved + (moved > 0 or stored_differs)
@@ -213,7 +215,7 @@ class _BranchAndBound:
                 if wrong[zero].any():
                     bits = int(observed[zero][0])
                     wrong[zero] = observed[zero] != bits
-                    # An offset may well leave a zero block's scale at zero.
+                    # A kernel with a wrong bias may still store 0 for a zero block, at no cost.
                     cost += not (offset and bits == 0)
                     yield {**fields, "zero_block": bits}, cost, int(np.count_nonzero(wrong))
 
@@ -254,6 +256,7 @@ class _BranchAndBound:
 
 
 def _usual_offset(expected: NDArray[Any], observed: NDArray[Any]) -> int:
+    """Return the commonest difference between the scales' bytes or exponents, from -128 to 127."""
     if expected.itemsize == 4:
         expected, observed = (expected >> 23).astype(np.uint8), (observed >> 23).astype(np.uint8)
     commonest = int(np.bincount(observed - expected, minlength=1).argmax())
@@ -261,7 +264,7 @@ def _usual_offset(expected: NDArray[Any], observed: NDArray[Any]) -> int:
 
 
 def _scaling(recipe: Recipe) -> tuple[Any, ...]:
-    """With the tensor scale, this decides the stored scales of finite blocks."""
+    """Return the fields that, with the tensor scale, decide the stored scales of finite blocks."""
     return recipe.scale_rule, recipe.square, recipe.min_scale, recipe.zero_scale, recipe.work_dtype
 
 
