@@ -8,6 +8,7 @@ Each function returns such a result, which stands for one float32 of each elemen
 """
 
 import math
+from collections.abc import Callable
 from typing import TypeAlias
 
 from ._support.floats import FloatType, float_name
@@ -206,40 +207,39 @@ def _gate_and_value(a: Operand, b: Operand | None) -> tuple[Value, Value]:
     return halves(a) if b is None else (lift(a), lift(b))
 
 
+def _gated(activation: Callable[[Value], Value], a: Operand, b: Operand | None) -> Value:
+    gate, value = _gate_and_value(a, b)
+    return activation(gate) * value
+
+
 def glu(a: Operand, b: Operand | None = None) -> Value:
     """Return sigmoid(a) * b. Given one operand, a and b are its halves."""
-    a, b = _gate_and_value(a, b)
-    return sigmoid(a) * b
+    return _gated(sigmoid, a, b)
 
 
 def reglu(a: Operand, b: Operand | None = None) -> Value:
     """Return relu(a) * b. Given one operand, a and b are its halves."""
-    a, b = _gate_and_value(a, b)
-    return relu(a) * b
+    return _gated(relu, a, b)
 
 
 def squared_reglu(a: Operand, b: Operand | None = None) -> Value:
     """Return squared_relu(a) * b. Given one operand, a and b are its halves."""
-    a, b = _gate_and_value(a, b)
-    return squared_relu(a) * b
+    return _gated(squared_relu, a, b)
 
 
 def geglu(a: Operand, b: Operand | None = None) -> Value:
     """Return gelu(a) * b. Given one operand, a and b are its halves."""
-    a, b = _gate_and_value(a, b)
-    return gelu(a) * b
+    return _gated(gelu, a, b)
 
 
 def quick_geglu(a: Operand, b: Operand | None = None) -> Value:
     """Return quick_gelu(a) * b. Given one operand, a and b are its halves."""
-    a, b = _gate_and_value(a, b)
-    return quick_gelu(a) * b
+    return _gated(quick_gelu, a, b)
 
 
 def swiglu(a: Operand, b: Operand | None = None) -> Value:
     """Return silu(a) * b. Given one operand, a and b are its halves."""
-    a, b = _gate_and_value(a, b)
-    return silu(a) * b
+    return _gated(silu, a, b)
 
 
 def clamped_swiglu(

@@ -60,10 +60,8 @@ class Partition(NamedTuple):
             # each line a padded set of scales.
             lines, blocks = plain.layout.line_multiple, plain.layout.block_multiple
             per_element = max(blocks, -(-lines // plain.recipe.block))
-            data, scales = (
-                self.capacity,
-                self.capacity * per_element + self.members * lines * blocks,
-            )
+            data = self.capacity
+            scales = self.capacity * per_element + self.members * lines * blocks
         else:
             data, scales = self._bounds_along_one_axis(plain)
         gaps = self.members * MEMBER_ALIGNMENT

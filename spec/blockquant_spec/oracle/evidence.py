@@ -116,10 +116,8 @@ class Evidence:
     def tiles(self) -> tuple[Floats, NDArray[np.bool_]]:
         """`amax` and `non_finite` for a square recipe, in which a tile's blocks share them."""
         square = self.geometry.recipe.replace(square=True)
-        return (
-            casts.over_tiles(square, self.amax.reshape(self.grid)).ravel(),
-            casts.over_tiles(square, self.non_finite.reshape(self.grid)).ravel(),
-        )
+        amax = casts.over_tiles(square, self.amax.reshape(self.grid))
+        return amax.ravel(), casts.over_tiles(square, self.non_finite.reshape(self.grid)).ravel()
 
     def chunks(self) -> Iterator[slice]:
         return bands(math.prod(self.grid), self.geometry.recipe.block, _CHUNK)
@@ -233,10 +231,8 @@ class Sample:
         """Which scales, and which codes, are not as the hypothesis has them."""
         bits, factor = self.expected_scales(hypothesis)
         codes = self.expected_codes(hypothesis.recipe, factor)
-        return (
-            bits != self.observed_scales(hypothesis.layout),
-            codes != self.observed_codes(hypothesis.order),
-        )
+        wrong_scales = bits != self.observed_scales(hypothesis.layout)
+        return wrong_scales, codes != self.observed_codes(hypothesis.order)
 
 
 def scale_bits(stored: NDArray[Any]) -> NDArray[Any]:

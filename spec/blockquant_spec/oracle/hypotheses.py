@@ -33,11 +33,8 @@ class Hypothesis(NamedTuple):
     order: str = "low_first"
 
     def changed_fields(self) -> list[str]:
-        return [
-            field
-            for field in _DEPARTURES
-            if getattr(self.recipe, field) != getattr(self.base, field)
-        ]
+        recipe, base = self.recipe, self.base
+        return [field for field in _DEPARTURES if getattr(recipe, field) != getattr(base, field)]
 
 
 def departure_of(field: str, recipe: Recipe) -> str:

@@ -23,11 +23,8 @@ def candidates(evidence: Sequence[Evidence]) -> list[Recipe]:
 
 def common_layouts(evidence: Sequence[Evidence]) -> list[str]:
     """The layouts that fit every tensor's scales, the claimed one first."""
-    layouts = [
-        layout
-        for layout in evidence[0].scales.layouts
-        if all(layout in case.scales.layouts for case in evidence)
-    ]
+    fitting = [case.scales.layouts for case in evidence]
+    layouts = [layout for layout in fitting[0] if all(layout in others for others in fitting)]
     if not layouts:
         sizes = "; ".join(f"{case.name}: {', '.join(case.scales.layouts)}" for case in evidence)
         raise ValueError(f"the scales' sizes fit no single layout ({sizes}); expected one for all")
@@ -49,11 +46,9 @@ def exact_recipes(evidence: Sequence[Evidence]) -> list[Hypothesis]:
         if is_accepted(layout, evidence[0])
         and not any(case.scales.dirty_padding(layout) for case in evidence)
     ]
-    recipes = [
-        recipe
-        for recipe in candidates(evidence)
-        if not any(case.tensor_scale_differs(recipe) for case in evidence)
-    ]
+    recipes = candidates(evidence)
+    for case in evidence:
+        recipes = [recipe for recipe in recipes if not case.tensor_scale_differs(recipe)]
     alive = {arithmetic(recipe): layouts for recipe in recipes if layouts}
     for case in evidence:
         for span in case.chunks():

@@ -99,22 +99,18 @@ class Report:
         return f"Report(recipes={self.recipes}, differences={self.differences})"
 
     def __str__(self) -> str:
-        parts = [self._verdict()]
-        if self.departures:
-            parts.append(
-                _listing(
-                    f"Against {self.nearest}, {_share(self.differing_codes, self.codes)} codes and "
-                    f"{_share(self.differing_scales, self.scales)} scales differ:",
-                    (f"{name}: {detail}" for name, detail in self.departures),
-                )
-            )
-        parts.append(_listing("The unexplained mismatches lie:", self.clusters))
-        parts.append(str(self.reproducer or ""))
-        parts.append(
-            _listing("Edge cases, which only a strict check counts:", _grouped(self.edge_cases))
-        )
-        parts.append(_listing("Not answered:", _grouped(self.refusals)))
-        parts.append(_listing("Notes:", self.notes))
+        codes = _share(self.differing_codes, self.codes)
+        scales = _share(self.differing_scales, self.scales)
+        counts = f"Against {self.nearest}, {codes} codes and {scales} scales differ:"
+        parts = [
+            self._verdict(),
+            _listing(counts, (f"{name}: {detail}" for name, detail in self.departures)),
+            _listing("The unexplained mismatches lie:", self.clusters),
+            str(self.reproducer or ""),
+            _listing("Edge cases, which only a strict check counts:", _grouped(self.edge_cases)),
+            _listing("Not answered:", _grouped(self.refusals)),
+            _listing("Notes:", self.notes),
+        ]
         return "\n\n".join(filter(None, parts))
 
     def _verdict(self) -> str:

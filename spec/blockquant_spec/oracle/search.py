@@ -63,9 +63,7 @@ def nearest(evidence: Sequence[Evidence], bases: Sequence[Recipe]) -> Finding:
         finding = Finding(entry.hypothesis, [case.compare(entry.hypothesis) for case in evidence])
         wrong = 0
         for index, (found, votes) in enumerate(zip(finding.mismatches, voters, strict=True)):
-            wrong += int(
-                found.scales.ravel()[votes].sum() + found.codes.ravel()[votes].astype(bool).sum()
-            )
+            wrong += int(found.scales.ravel()[votes].sum() + (found.codes.ravel()[votes] > 0).sum())
             if (refuting := found.blocks.ravel() & votes).any():
                 chosen[index] = np.union1d(chosen[index], spread(refuting, _COUNTEREXAMPLES))
         findings[entry.hypothesis] = (entry._replace(wrong=wrong).score(bases), finding)
@@ -118,9 +116,8 @@ class _BranchAndBound:
             for order in evidence[0].codes.orders
             if all(order in case.codes.orders for case in evidence)
         }
-        self._zero_blocks = (
-            np.concatenate([sample.evidence.amax[sample.where] for sample in samples]) == 0
-        )
+        amaxes = [sample.evidence.amax[sample.where] for sample in samples]
+        self._zero_blocks = np.concatenate(amaxes) == 0
         self._scales: dict[tuple[Any, ...], bytes] = {}
         self._readings: dict[bytes, list[tuple[dict[str, Any], int, int]]] = {}
         self._codes: dict[tuple[Any, ...], list[tuple[str, int]]] = {}
@@ -229,11 +226,8 @@ class _BranchAndBound:
             for rescaled in (False, True) if may_rescale else (False,):
                 hypothesis = _changed(partial.hypothesis, (*changes, ("rescaled", rescaled)))
                 for order, wrong in self._wrong_codes(hypothesis):
-                    yield _Candidate(
-                        hypothesis._replace(order=order),
-                        partial.departures + self._order_cost[order],
-                        partial.wrong + wrong,
-                    )
+                    cost = partial.departures + self._order_cost[order]
+                    yield _Candidate(hypothesis._replace(order=order), cost, partial.wrong + wrong)
 
     def _wrong_codes(self, hypothesis: Hypothesis) -> list[tuple[str, int]]:
         """For each nibble order, the blocks whose codes differ."""
