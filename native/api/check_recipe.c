@@ -21,9 +21,13 @@ bq_status bq_read_recipe(const bq_recipe *given, bq_recipe *recipe) {
              recipe->element);
   BQ_REQUIRE(recipe->block == 1 << bq_block_shift(recipe),
              "recipe->block is %d; expected 16, 32, 64 or 128", recipe->block);
+  const bool two_level = bq_rule_has_format(recipe->scale_rule, BQ_SCALES_E4M3);
+  BQ_REQUIRE(two_level || bq_rule_has_format(recipe->scale_rule, BQ_SCALES_E8M0) ||
+                 bq_rule_has_format(recipe->scale_rule, BQ_SCALES_FLOAT32),
+             "recipe->scale_rule is %d; expected a bq_scale_rule", recipe->scale_rule);
 #define REQUIRE_UP_TO(field, last) \
   BQ_TRY(bq_require_range("recipe->" #field, recipe->field, 0, last))
-  REQUIRE_UP_TO(scale_rule, BQ_SCALE_FREE);
+
   REQUIRE_UP_TO(square, 1);
   REQUIRE_UP_TO(tensor_rule, BQ_TENSOR_DECODE);
   REQUIRE_UP_TO(apply, BQ_APPLY_DIVIDE_BY_RATIO);
@@ -33,8 +37,6 @@ bq_status bq_read_recipe(const bq_recipe *given, bq_recipe *recipe) {
   REQUIRE_UP_TO(zero_sign, BQ_ZERO_SIGN_NEVER);
   REQUIRE_UP_TO(work_dtype, BQ_WORK_INPUT);
   REQUIRE_UP_TO(non_finite, BQ_NON_FINITE_SATURATE);
-  const bool two_level =
-      recipe->scale_rule >= BQ_SCALE_A_TIMES_GR && recipe->scale_rule <= BQ_SCALE_A_OVER_MAX_D;
   BQ_REQUIRE(two_level == (recipe->tensor_rule != BQ_TENSOR_NONE) &&
                  two_level == (recipe->apply != BQ_APPLY_MULTIPLIER),
              "recipe->tensor_rule and apply must be nonzero exactly when the scales are E4M3");

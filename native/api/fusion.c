@@ -129,11 +129,13 @@ bq_status bq_fused_workspace_size(const bq_expression *given, const bq_groups *g
 static bq_status add_output_buffers(const bq_fused_outputs *outputs, bq_fused_job *job,
                                     bq_buffers *buffers) {
   bq_cast_job *cast = &job->cast;
-  if ((cast->x.data = outputs->result)) {
+  cast->x.data = outputs->result;
+  job->dbias = outputs->dbias;
+  if (outputs->result) {
     BQ_TRY(add_output_buffer("result", outputs->result, outputs->result_bytes,
                              job->sources.elements, bq_dtype_bytes(cast->x.dtype), buffers));
   }
-  if (!(job->dbias = outputs->dbias)) return BQ_OK;
+  if (!outputs->dbias) return BQ_OK;
   const int64_t sums = (cast->grouped ? cast->groups.members : 1) * bq_dbias_width(cast);
   BQ_TRY(add_output_buffer("dbias", outputs->dbias, outputs->dbias_bytes, sums, 4, buffers));
   const int64_t plain = workspace_bytes(cast, false), needed = workspace_bytes(cast, true);

@@ -33,16 +33,21 @@ BQ_INLINE bool bq_needs_amax(const bq_cast_job *job, int output) {
 #endif
 
 BQ_INLINE int64_t bq_read_integer(const void *array, int32_t dtype, int64_t index) {
-  int64_t wide;
-  int32_t narrow;
   if (dtype == BQ_UINT8) return ((const uint8_t *)array)[index];
-  if (dtype == BQ_INT64) return BQ_READ(wide, (const char *)array + 8 * index), wide;
-  return BQ_READ(narrow, (const char *)array + 4 * index), narrow;
+  if (dtype == BQ_INT64) {
+    int64_t wide;
+    BQ_READ(wide, (const char *)array + 8 * index);
+    return wide;
+  }
+  int32_t narrow;
+  BQ_READ(narrow, (const char *)array + 4 * index);
+  return narrow;
 }
 
 BQ_INLINE float bq_read_float(const void *array, int64_t index) {
   float value;
-  return BQ_READ(value, (const char *)array + 4 * index), value;
+  BQ_READ(value, (const char *)array + 4 * index);
+  return value;
 }
 
 // These read the caller's device memory, so only kernels call them.

@@ -1,8 +1,7 @@
 // Element formats as data, and what a recipe's fields imply.
 #pragma once
 
-#include "blockquant.h"
-#include "core/base.h"
+#include "core/scale_rules.h"
 
 // Neighbours along the block axis that share a Hadamard transform or a Philox call.
 enum { BQ_RUN = 16 };
@@ -46,13 +45,11 @@ BQ_INLINE bq_format bq_format_of(int32_t element) {
   return unknown;
 }
 
-typedef enum bq_scale_format { BQ_SCALES_E8M0, BQ_SCALES_E4M3, BQ_SCALES_FLOAT32 } bq_scale_format;
-
+// For a validated recipe, which has a tensor rule exactly if its scales are E4M3.
 BQ_INLINE bq_scale_format bq_scale_format_of(const bq_recipe *recipe) {
   if (recipe->tensor_rule != BQ_TENSOR_NONE) return BQ_SCALES_E4M3;
-  return recipe->scale_rule == BQ_SCALE_POWER_OF_TWO || recipe->scale_rule == BQ_SCALE_FREE
-             ? BQ_SCALES_FLOAT32
-             : BQ_SCALES_E8M0;
+  return bq_rule_has_format(recipe->scale_rule, BQ_SCALES_FLOAT32) ? BQ_SCALES_FLOAT32
+                                                                   : BQ_SCALES_E8M0;
 }
 
 BQ_INLINE int32_t bq_scale_bytes(const bq_recipe *recipe) {

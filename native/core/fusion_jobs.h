@@ -5,8 +5,28 @@
 
 // How many of a, b and c are earlier instructions.
 BQ_INLINE int bq_operand_count(uint32_t opcode) {
-  if (opcode < BQ_OP_ADD) return 0;
-  return opcode < BQ_OP_FMA ? 2 : opcode < BQ_OP_NEGATE ? 3 : 1;
+  switch (opcode) {
+    case BQ_OP_NEGATE:
+    case BQ_OP_ABS:
+    case BQ_OP_TO_BFLOAT16:
+    case BQ_OP_TO_FLOAT16:
+    case BQ_OP_EXP:
+    case BQ_OP_TANH:
+    case BQ_OP_SIGMOID: return 1;
+    case BQ_OP_ADD:
+    case BQ_OP_SUBTRACT:
+    case BQ_OP_MULTIPLY:
+    case BQ_OP_DIVIDE:
+    case BQ_OP_MINIMUM:
+    case BQ_OP_MAXIMUM:
+    case BQ_OP_LESS:
+    case BQ_OP_LESS_EQUAL:
+    case BQ_OP_EQUAL:
+    case BQ_OP_NOT_EQUAL: return 2;
+    case BQ_OP_FMA:
+    case BQ_OP_WHERE: return 3;
+    default: return 0;
+  }
 }
 
 typedef struct bq_program {

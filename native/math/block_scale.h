@@ -2,7 +2,14 @@
 // Include a lane vocabulary first.
 #pragma once
 
+#include <assert.h>
+
 #include "math/elements.h"
+
+// A function that branches on the rule lists the rules that it computes. A new row of
+// BQ_SCALE_RULES then stops the build there, rather than fall into the last branch.
+#define BQ_ASSERT_CASES(format, rules) \
+  static_assert(BQ_RULES_OF(format) == (rules), "each " #format " scale rule needs a case here")
 
 // The upper level of a two-level recipe; tensor_scale.h derives it.
 typedef struct bq_tensor_scale {
@@ -39,6 +46,11 @@ BQ_INLINE bq_u32 bq_biased_ceil_log2(bq_u32 bits) {
 #endif
 
 BQ_INLINE bq_u32 bq_e8m0_code(const bq_recipe *recipe, bq_format format, bq_f32 a) {
+  BQ_ASSERT_CASES(E8M0, BQ_RULE_BIT(BQ_SCALE_FLOOR) | BQ_RULE_BIT(BQ_SCALE_FLOOR_LOG) |
+                            BQ_RULE_BIT(BQ_SCALE_CEIL) | BQ_RULE_BIT(BQ_SCALE_EVEN) |
+                            BQ_RULE_BIT(BQ_SCALE_EVEN1) | BQ_RULE_BIT(BQ_SCALE_RFLOOR) |
+                            BQ_RULE_BIT(BQ_SCALE_RCEIL) | BQ_RULE_BIT(BQ_SCALE_RCEIL_LOG) |
+                            BQ_RULE_BIT(BQ_SCALE_RCEIL_RECIPROCAL));
   const bq_u32 bits = f32_bits(a);
   const bq_u32 top = u32_splat(254);
   bq_u32 exponent;
@@ -83,6 +95,10 @@ BQ_INLINE bq_f32 bq_e8m0_value(bq_u32 code) {
 // The E4M3 scale before rounding, in [0, 448].
 BQ_INLINE bq_f32 bq_unrounded_scale(const bq_recipe *recipe, bq_format format, int32_t dtype,
                                     bq_tensor_scale tensor, bq_f32 a) {
+  BQ_ASSERT_CASES(E4M3, BQ_RULE_BIT(BQ_SCALE_A_TIMES_GR) | BQ_RULE_BIT(BQ_SCALE_AR_TIMES_G) |
+                            BQ_RULE_BIT(BQ_SCALE_RATIO_TIMES_G) |
+                            BQ_RULE_BIT(BQ_SCALE_RATIO_OVER_D) |
+                            BQ_RULE_BIT(BQ_SCALE_A_OVER_MAX_D));
   bq_f32 wanted;
   if (recipe->scale_rule == BQ_SCALE_A_TIMES_GR) {
     wanted = a * (tensor.encode * format.reciprocal);
@@ -167,6 +183,7 @@ BQ_INLINE bq_block_scale bq_choose_scale(const bq_recipe *recipe, bq_format form
     }
     scale.factor = bq_two_level_factor(recipe, tensor, BQ_CHOSEN_SCALE_VALUE(scale.stored));
   } else {
+    BQ_ASSERT_CASES(FLOAT32, BQ_RULE_BIT(BQ_SCALE_POWER_OF_TWO) | BQ_RULE_BIT(BQ_SCALE_FREE));
     nan_scale = BQ_NAN_BITS;
     bq_f32 factor = f32_max(format.max_value / amax, f32_splat(BQ_MIN_NORMAL));
     factor = f32_select(bq_is_finite(factor), factor, f32_splat(bq_largest_finite(dtype)));

@@ -126,7 +126,11 @@ static void visit_region(void *shared, int64_t index) {
   int64_t low = 0;
   for (int64_t high = split->members; high - low > 1;) {
     const int64_t middle = (low + high) / 2;
-    *(split->table[middle].start.work <= index ? &low : &high) = middle;
+    if (split->table[middle].start.work <= index) {
+      low = middle;
+    } else {
+      high = middle;
+    }
   }
   const bq_member *member = &split->table[low];
   const int64_t across = bq_ceil_div(member->cols, split->region_cols);

@@ -19,7 +19,10 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels are littl
 BQ_INLINE bq_u32 u32_lane_numbers(void) { return 0; }
 
 // Lane i takes lane i ^ distance, for a power of two below BQ_LANES.
-BQ_INLINE bq_u32 u32_swap_lanes(bq_u32 value, int distance) { return (void)distance, value; }
+BQ_INLINE bq_u32 u32_swap_lanes(bq_u32 value, int distance) {
+  (void)distance;
+  return value;
+}
 
 // The greater of each signed half, or of each whole lane, which must not be negative.
 BQ_INLINE bq_u32 signed_max(bool halves, bq_u32 a, bq_u32 b) {
@@ -118,7 +121,10 @@ BQ_INLINE bq_u32 u32_load_triples(const uint8_t *from) {
 // Within each part, alternates the elements of a and b: from their low halves, or their high ones.
 // An element has this many bytes, and is smaller than a part.
 BQ_INLINE bq_u32 elements_zip(int bytes, bool high, bq_u32 a, bq_u32 b) {
-  if (high) a >>= 16, b >>= 16;
+  if (high) {
+    a >>= 16;
+    b >>= 16;
+  }
   if (bytes == 2) return (a & 0xFFFFu) | b << 16;
   return (a & 0xFFu) | (b & 0xFFu) << 8 | (a & 0xFF00u) << 8 | (b & 0xFF00u) << 16;
 }

@@ -16,7 +16,11 @@ bq_status amax_rows(const bq_context &context, const bq_cast_job &job, float *fi
                     float *second) {
   bq_matrix x = job.x;
   // Adjacent rows are one long row, which has one tail.
-  if (x.pitch == x.cols * bq_dtype_bytes(x.dtype)) x.cols *= x.rows, x.rows = 1, x.pitch = 0;
+  if (x.pitch == x.cols * bq_dtype_bytes(x.dtype)) {
+    x.cols *= x.rows;
+    x.rows = 1;
+    x.pitch = 0;
+  }
   const AmaxArguments arguments = amax_arguments(x, job.options, first, second);
   const dim3 grid = amax_grid(context, arguments, BQ_AMAX_RUNS_PER_THREAD);
   return with_dtype(x.dtype, [&](auto dtype) {

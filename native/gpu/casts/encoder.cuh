@@ -30,7 +30,12 @@ enum Preset {
 };
 #undef BQ_PRESET_NAME
 
-// `recipe`, with each field that the preset fixes set to that constant.
+constexpr int highest_bit(uint64_t bits) { return bits > 1 ? 1 + highest_bit(bits >> 1) : 0; }
+constexpr int kLargestE8m0Rule = highest_bit(BQ_RULES_OF(E8M0));
+
+// Returns the recipe with each field that the preset fixes set to that constant. Other fields may
+// be clamped, which tells the compiler that it can drop the cases beyond. A preset fits a recipe
+// only if this changes nothing, so the order of an enum can cost speed but never change a result.
 BQ_INLINE bq_recipe specialize(int preset, const bq_recipe &recipe) {
 #define BQ_RETURN(name, fields) \
   if (preset == name) return fields;
@@ -47,12 +52,15 @@ BQ_INLINE bq_recipe specialize(int preset, const bq_recipe &recipe) {
     result.element = recipe.element;
   } else if (preset == kAnyMxfp4) {
     result = mxfp4;
-    // The rules of E8M0 scales come first.
-    result.scale_rule = bq_min(recipe.scale_rule, BQ_SCALE_RCEIL_RECIPROCAL);
-    result.ties = recipe.ties, result.zero_sign = recipe.zero_sign,
+    result.scale_rule = bq_min(recipe.scale_rule, kLargestE8m0Rule);
+    result.ties = recipe.ties;
+    result.zero_sign = recipe.zero_sign;
     result.work_dtype = recipe.work_dtype;
   } else if (preset == kAnyNvfp4) {
-    result.element = BQ_E2M1, result.block = 16, result.square = 0, result.ties = BQ_TIES_EVEN;
+    result.element = BQ_E2M1;
+    result.block = 16;
+    result.square = 0;
+    result.ties = BQ_TIES_EVEN;
     result.tensor_rule = bq_max(recipe.tensor_rule, BQ_TENSOR_AMAX);
     result.zero_sign = bq_min(recipe.zero_sign, BQ_ZERO_SIGN_NEGATIVE);
     result.non_finite = BQ_NON_FINITE_NAN_BLOCK;

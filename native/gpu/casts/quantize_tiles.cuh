@@ -89,7 +89,8 @@ class TilePass {
   }
 
   BQ_DEVICE void block_amaxes(const Fragment<kDtype> (&runs)[2], uint32_t (&amaxes)[2]) const {
-    amaxes[0] = encoder_.amax(runs[0]), amaxes[1] = encoder_.amax(runs[1]);
+    amaxes[0] = encoder_.amax(runs[0]);
+    amaxes[1] = encoder_.amax(runs[1]);
     if (encoder_.recipe.block == BQ_RUN) return;
     const bool is_stale =
         encoder_.recipe.block > kLaneElements && int(threadIdx.x % 4) * kLaneElements >= length;
@@ -126,7 +127,8 @@ class TilePass {
     for (int other = 0; other < subtiles; other++) {
       const uint32_t *of_lane =
           control_.square_amaxes[in_tile(subtile) ^ other] + threadIdx.x % 4 * 2;
-      amaxes[0] = max(amaxes[0], of_lane[0]), amaxes[1] = max(amaxes[1], of_lane[1]);
+      amaxes[0] = max(amaxes[0], of_lane[0]);
+      amaxes[1] = max(amaxes[1], of_lane[1]);
     }
   }
 

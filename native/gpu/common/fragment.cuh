@@ -21,8 +21,10 @@ struct Fragment {
   uint32_t words[kWords];
 
   BQ_DEVICE void set_chunk(int index, uint4 chunk) {
-    words[4 * index] = chunk.x, words[4 * index + 1] = chunk.y;
-    words[4 * index + 2] = chunk.z, words[4 * index + 3] = chunk.w;
+    words[4 * index] = chunk.x;
+    words[4 * index + 1] = chunk.y;
+    words[4 * index + 2] = chunk.z;
+    words[4 * index + 3] = chunk.w;
   }
 
   // Elements from `count` on are zero. `aligned` promises an address that is a multiple of 16.

@@ -45,7 +45,10 @@ BQ_DEVICE void shift_down(uint32_t *words, uint32_t bytes) {
 }
 
 BQ_DEVICE void unpack_chunk(uint4 chunk, uint32_t *words) {
-  words[0] = chunk.x, words[1] = chunk.y, words[2] = chunk.z, words[3] = chunk.w;
+  words[0] = chunk.x;
+  words[1] = chunk.y;
+  words[2] = chunk.z;
+  words[3] = chunk.w;
 }
 
 // Calls visit(Constant<input>) for each input. An unrolled loop would take NVRTC much longer.
@@ -79,7 +82,8 @@ class InputLoader {
     if (count <= 0) return;
     if constexpr (kAccess == BQ_ACCESS_ALIGNED && kSize == 2) {
       const uint2 pair = __ldg(reinterpret_cast<const uint2 *>(source));
-      words[0] = pair.x, words[1] = pair.y;
+      words[0] = pair.x;
+      words[1] = pair.y;
     } else if constexpr (kAccess == BQ_ACCESS_ALIGNED) {
       load_chunks<kSize / 4>(words, source);
     } else if constexpr (kAccess == BQ_ACCESS_BROADCAST) {
@@ -189,7 +193,8 @@ class InputLoader {
         words[i] = __ldg(reinterpret_cast<const uint32_t *>(source));
       } else {
         const uint2 pair = __ldg(reinterpret_cast<const uint2 *>(source));
-        words[2 * i] = pair.x, words[2 * i + 1] = pair.y;
+        words[2 * i] = pair.x;
+        words[2 * i + 1] = pair.y;
       }
     }
   }

@@ -82,7 +82,8 @@ class Prologue {
     };
     const auto load_next = [&](InputLoader<Expression, kCount> &loader, int line, bool is_first) {
       load(loader, row, col, line < rows ? count : 0, is_first ? count : 0);
-      row += packed ? 0 : kStep, col += kStep * cols_down;
+      row += packed ? 0 : kStep;
+      col += kStep * cols_down;
       each_input<Expression>([&](auto input) {
         constexpr int kInput = decltype(input)::value;
         constexpr int kStart = tma_inputs_before<Expression>(kInput) * Layout::kBytes;
@@ -123,7 +124,7 @@ class Prologue {
       // With one stage, all warps were done with the last tile's sums before this tile began.
       if (kTmaInputs) ptx::bar_sync<BQ_ENCODER_THREADS>();
       float4 *mine = reinterpret_cast<float4 *>(partial_sums[top] + across * kCount);
-      mine[0] = {sums[0], sums[1], sums[2], sums[3]},
+      mine[0] = {sums[0], sums[1], sums[2], sums[3]};
       mine[1] = {sums[4], sums[5], sums[6], sums[7]};
       ptx::bar_sync<BQ_ENCODER_THREADS>();
       if (threadIdx.x >= tile.cols) return;
@@ -147,7 +148,8 @@ class Prologue {
 #pragma unroll
     for (int axis = Expression::kRank - 2; axis > 0; axis--) {
       const FastDivmod::Result split = arguments_.by_size[axis](row);
-      index[axis] = split.remainder, row = split.quotient;
+      index[axis] = split.remainder;
+      row = split.quotient;
     }
     index[0] = row;
     each_input<Expression>([&](auto input) {

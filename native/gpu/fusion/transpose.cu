@@ -78,7 +78,8 @@ void describe_axes(const bq_transpose_job &job, const bq_resolved_plan &resolved
     arguments.ranges[input] =
         range_of(sources, input, bq_input_bytes(&job, input), resolved.axes[0]);
   }
-  arguments.cols = sizes[0], arguments.rows = sizes[1];
+  arguments.cols = sizes[0];
+  arguments.rows = sizes[1];
 }
 
 // The output's map has its first two axes the other way round.
@@ -102,10 +103,12 @@ bq_status describe_tiles(const bq_transpose_job &job, const bq_resolved_plan &re
   arguments.aligned_store = is_aligned(job.out, sizes[1] * job.element_bytes, 16);
   const int64_t band = bq_min(BQ_TRANSPOSE_BAND, down);
   arguments.items = job.sources.elements / (sizes[0] * sizes[1]) * down * across;
-  arguments.band = band, arguments.whole_bands = down / band;
-  arguments.by_tiles = FastDivmod(down * across),
+  arguments.band = band;
+  arguments.whole_bands = down / band;
+  arguments.by_tiles = FastDivmod(down * across);
   arguments.by_tiles_in_band = FastDivmod(band * across);
-  arguments.by_band = FastDivmod(band), arguments.by_last_band = FastDivmod(down % band);
+  arguments.by_band = FastDivmod(band);
+  arguments.by_last_band = FastDivmod(down % band);
   arguments.down_shift = __builtin_ctz(plan.tile_rows / square_side);
   arguments.across_shift = __builtin_ctz(plan.tile_cols / square_side);
   arguments.tma_store = plan.tma_store == BQ_SWITCH_ON;

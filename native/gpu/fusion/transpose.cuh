@@ -126,8 +126,10 @@ class TransposedTile {
                   col = across * kSide << across_;
     rows_ = bq_min(arguments.rows - row, kSide << down_);
     cols_ = bq_min(arguments.cols - col, kSide << across_);
-    at_.advance(arguments, 0, col), at_.advance(arguments, 1, row);
-    corner_[0] = col, corner_[1] = row;
+    at_.advance(arguments, 0, col);
+    at_.advance(arguments, 1, row);
+    corner_[0] = col;
+    corner_[1] = row;
 #pragma unroll
     for (int axis = 2; axis < BQ_MAX_AXES; axis++) {
       corner_[axis] = 0;
@@ -180,8 +182,8 @@ class TransposedTile {
       return swizzle(square(0, chunk / 8) + row * 128 + chunk % 8 * 16, 128);
     };
     Origins<Expression> at = at_;
-    at.advance(arguments_, 0, chunk * kCount),
-        at.advance(arguments_, 1, threadIdx.x >> (3 + across_));
+    at.advance(arguments_, 0, chunk * kCount);
+    at.advance(arguments_, 1, threadIdx.x >> (3 + across_));
 #pragma unroll 1
     for (int first = threadIdx.x >> (3 + across_); first < rows_; first += kAtOnce * step) {
       InputLoader<Expression, kCount> loaders[kAtOnce];

@@ -42,8 +42,14 @@ static entry_header header_for(const char *source, int32_t capability) {
 // False if there is to be no cache.
 static bool locate(const entry_header *header, const char *source, char path[PATH_MAX]) {
   const char *root = getenv("BLOCKQUANT_CACHE"), *below = "";
-  if (!root) root = getenv("XDG_CACHE_HOME"), below = "/blockquant";
-  if (below[0] && !(root && root[0] == '/')) root = getenv("HOME"), below = "/.cache/blockquant";
+  if (!root) {
+    root = getenv("XDG_CACHE_HOME");
+    below = "/blockquant";
+  }
+  if (below[0] && !(root && root[0] == '/')) {
+    root = getenv("HOME");
+    below = "/.cache/blockquant";
+  }
   if (!root || !root[0]) return false;
   const uint64_t key = hashed(header->build, source, header->source_bytes);
   return snprintf(path, PATH_MAX, "%s%s/v%d-sm%d-%016" PRIx64 ".kernel", root, below,

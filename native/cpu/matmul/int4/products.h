@@ -77,7 +77,9 @@ BQ_INLINE void multiply_streams(int rows, const bq_int4_job *job, const bq_activ
   floats outputs[2][BQ_FEW_ROWS * PANEL_VECTORS];
   memset(outputs, 0, sizeof outputs);
   register_tile tile, *t = &tile;
-  t->lhs_pitch = ROW_STEP, t->lhs_step = rows * ROW_STEP, t->rhs_step = BQ_STEP_BYTES;
+  t->lhs_pitch = ROW_STEP;
+  t->lhs_step = rows * ROW_STEP;
+  t->rhs_step = BQ_STEP_BYTES;
   const int64_t stride = BQ_STEP_BYTES / streams;
   const int64_t other_line = streams == 1 ? BQ_CACHE_LINE : job->steps * BQ_STEP_BYTES;
 
@@ -134,7 +136,9 @@ BQ_INLINE void multiply_slice(int rows, const bq_int4_job *job, const slice *s,
                               const bq_activations *block, int64_t row, floats *outputs) {
   const tile_form form = {STAGED, rows, STAGED_VECTORS};
   register_tile tile, *t = &tile;
-  t->lhs_pitch = ROW_STEP, t->lhs_step = rows * ROW_STEP, t->rhs_step = STAGED_STEP;
+  t->lhs_pitch = ROW_STEP;
+  t->lhs_step = rows * ROW_STEP;
+  t->rhs_step = STAGED_STEP;
   t->lhs = codes_of_rows(job, block, s->group, row);
   EACH_VECTOR(form, v) t->rhs[v] = s->operands + v * NIBBLE_OPERANDS * VECTOR_BYTES;
   clear_sums(form, t);

@@ -59,7 +59,9 @@ BQ_INLINE void run_step(tile_form form, register_tile *t, int64_t step) {
 BQ_INLINE void multiply_tile(scheme how, int rows, const bq_tile_call *call) {
   register_tile tile, *t = &tile;
   const tile_form form = {how, rows, TILE_VECTORS(how, rows)};
-  t->lhs = call->lhs, t->lhs_pitch = call->lhs_pitch, t->lhs_step = lhs_step_bytes(how),
+  t->lhs = call->lhs;
+  t->lhs_pitch = call->lhs_pitch;
+  t->lhs_step = lhs_step_bytes(how);
   t->rhs_step = call->rhs_step;
   EACH_VECTOR(form, v) t->rhs[v] = call->rhs[v];
   clear_sums(form, t);

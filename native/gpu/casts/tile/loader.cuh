@@ -111,8 +111,10 @@ class TileRing {
     const TileConfig &config = arguments_.config;
     int64_t start = 0;
     uint32_t block = blockIdx.x;
-    if (!config.taper)
-      start = int64_t{block / config.wave} * config.wave * config.min_tiles, block %= config.wave;
+    if (!config.taper) {
+      start = int64_t{block / config.wave} * config.wave * config.min_tiles;
+      block %= config.wave;
+    }
     for (; block >= config.wave; block -= config.wave)
       start += config.wave * config.tiles_per_cta(count - start);
     const bool is_last = blockIdx.x - block + config.wave >= gridDim.x;
@@ -123,8 +125,10 @@ class TileRing {
 
   BQ_DEVICE void describe_source(const TileCoord &place, Tile &tile) const {
     const bq_matrix x = bq_member_matrix(&arguments_.job, &place.member);
-    tile.row = place.row, tile.col = place.col;
-    tile.rows = place.rows, tile.cols = place.cols;
+    tile.row = place.row;
+    tile.col = place.col;
+    tile.rows = place.rows;
+    tile.cols = place.cols;
     tile.member = place.member_index;
     tile.source =
         static_cast<const char *>(x.data) + place.row * x.pitch + place.col * Layout::kElementBytes;

@@ -158,7 +158,8 @@ BQ_DEVICE void copy_scales_out(const Encoder &encoder, uint32_t buffer, const Ti
   const int blocks = (length + recipe.block - 1) >> block_shift;
   const OutputLayout from(recipe, encoder.format.bits);
   bq_geometry to = {};
-  to.scale_layout = layout, to.block_major = target.block_major;
+  to.scale_layout = layout;
+  to.block_major = target.block_major;
   to.padded_lines = to.padded_blocks = target.scale_pitch;
 
   if (scale_bytes == 1 && recipe.block <= 32 && target.whole_words) {
