@@ -1,14 +1,21 @@
 /* blockquant: block-scaled quantization on CPUs and NVIDIA GPUs. This header is the whole C
  * contract.
  *
+ * Terms. A block is 16 to 128 neighbouring elements that share one scale. Its amax is its largest
+ *   magnitude. A code is one quantized element, and a recipe names the arithmetic that makes codes
+ *   and scales. A line is the row or column along which blocks run. A group is several matrices,
+ *   its members, that one call quantizes. A card is a description of a GPU, and a plan says how a
+ *   GPU runs a call. A pitch is the bytes from the start of one row to the start of the next.
  * Errors. Calls return a bq_status and never abort or print. After a failure bq_last_error()
- *   says why, and nothing has been written.
+ *   says why, and no output has been written. The exception is BQ_DEVICE_ERROR: a call may be
+ *   several launches, and the earlier ones still run, so its outputs are then undefined.
  * Memory. The caller owns all of it, workspace included, and the size queries say how much is
  *   needed. Every pointer in a call, other than those to the structs themselves, is to memory on
  *   the context's device. Any address and row pitch will do on a CPU. On a GPU, floats and
- *   integers must be aligned to their own size. Outputs may overlap neither each other nor x.
- * Streams. GPU calls enqueue work on the context's stream. They neither allocate nor synchronize,
- *   so a CUDA graph can capture them, and they leave the current device as it was.
+ *   integers must be aligned to their own size. An output may overlap no other operand.
+ * Streams. GPU calls enqueue work on the context's stream, and leave the current device as it was.
+ *   They neither allocate nor synchronize, so a CUDA graph can capture them. The exception is the
+ *   first fused call of its kind, which compiles and loads a kernel unless a bq_prepare_ call has.
  * Threads. Any number of threads may call at once, and a forked child may call the CPU kernels.
  * Growth. Structs begin with their size: zero a struct, then set `size` to its sizeof. Later
  *   versions only append fields, whose zero keeps today's meaning, and only add enum values.
@@ -61,11 +68,11 @@ const char *bq_last_error(void);
 
 typedef enum bq_backend { BQ_CPU = 0, BQ_CUDA = 1 } bq_backend;
 
-/* What the scheduler knows of a GPU. */
+/* What the planner knows of a GPU. */
 typedef struct bq_card {
   uint32_t size;
   int32_t capability; /* 90 for sm_90 */
-  int32_t has_tma;    /* 1 if the card has it, and the library's code for the card uses it */
+  int32_t has_tma;    /* 1 if it has the tensor memory accelerator, and the build uses it */
   int32_t multiprocessors;
   int32_t shared_per_block; /* the most bytes of shared memory that a thread block can have */
 } bq_card;
@@ -82,9 +89,9 @@ typedef enum bq_plan_kernel {
 
 typedef enum bq_switch { BQ_SWITCH_AUTO, BQ_SWITCH_OFF, BQ_SWITCH_ON } bq_switch;
 
-/* How a GPU runs a quantization or a transpose. The scheduler fills in the fields that are zero,
- * and all of a null plan; those that the kernel does not have stay zero. A plan that does not suit
- * the call is refused, and a CPU takes only null. Results never depend on it.
+/* How a GPU runs a quantization or a transpose. The planner fills in the fields that are zero,
+ * and a null plan leaves it all of them. A field that the kernel does not have stays zero. A plan
+ * that does not suit the call is refused, and a CPU takes only null. Results never depend on it.
  * docs/scheduler.md gives the values that each kernel takes. */
 typedef struct bq_plan {
   uint32_t size;
@@ -106,9 +113,10 @@ typedef struct bq_context {
   int32_t threads;    /* at most this many CPU threads; 0 means bq_get_threads() */
   void *stream;       /* a cudaStream_t */
   const char *kernel; /* null, or the name of the kernel that must do the work */
-  /* If `card` is not null, the call is checked but not run. A quantization or a transpose is
-   * planned for that card, into `planned` unless that is null, and a bq_prepare_ call compiles its
-   * kernels into the disk cache. That needs no GPU, and reads no operand. */
+  /* If `card` is not null, the call is a dry run, which checks its arguments and launches nothing.
+   * A quantization or a transpose writes its plan for that card to `planned`, unless that is null.
+   * A bq_prepare_ call also compiles its kernels into the disk cache. A dry run needs no GPU, and
+   * reads no operand's values. */
   const bq_card *card;
   bq_plan *planned;
 } bq_context;
@@ -122,7 +130,7 @@ typedef struct bq_kernel_info {
   uint32_t size;
   int32_t backend; /* bq_backend */
   const char *name;
-  const char *op;     /* the function that it serves, less the prefix and "_grouped" */
+  const char *op;     /* the function that it serves, without "bq_" and "_grouped" */
   const char *limits; /* the calls that it takes; empty if it takes all */
   const char *reason; /* why this machine cannot run it; null if it can */
 } bq_kernel_info;
@@ -142,7 +150,7 @@ typedef enum bq_element { BQ_E4M3, BQ_E5M2, BQ_E2M3, BQ_E3M2, BQ_E2M1, BQ_INT8 }
  * nearest 1/max, g and d the tensor's encode and decode factors, and s the rounded block scale.
  * docs/numerics.md defines every value. */
 typedef enum bq_scale_rule {
-  /* E8M0 scales */
+  /* These give E8M0 scales. */
   BQ_SCALE_FLOOR,
   BQ_SCALE_FLOOR_LOG,
   BQ_SCALE_CEIL,
@@ -152,18 +160,19 @@ typedef enum bq_scale_rule {
   BQ_SCALE_RCEIL,
   BQ_SCALE_RCEIL_LOG,
   BQ_SCALE_RCEIL_RECIPROCAL,
-  /* E4M3 scales, under a tensor scale */
+  /* These give E4M3 scales, under a tensor scale. */
   BQ_SCALE_A_TIMES_GR,    /* a*(g*r) */
   BQ_SCALE_AR_TIMES_G,    /* (a*r)*g */
   BQ_SCALE_RATIO_TIMES_G, /* (a/max)*g */
   BQ_SCALE_RATIO_OVER_D,  /* (a/max)/d */
   BQ_SCALE_A_OVER_MAX_D,  /* a/(max*d) */
-  /* float32 scales */
+  /* These give float32 scales. */
   BQ_SCALE_POWER_OF_TWO,
   BQ_SCALE_FREE
 } bq_scale_rule;
 
-/* What `tensor_scale` holds. range is 448 * max. */
+/* A two-level recipe has a tensor scale above its block scales. This says what `tensor_scale`
+ * holds, where amax is the whole tensor's and range is 448 * max. */
 typedef enum bq_tensor_rule {
   BQ_TENSOR_NONE,
   BQ_TENSOR_AMAX,              /* the amax itself */
@@ -172,6 +181,7 @@ typedef enum bq_tensor_rule {
   BQ_TENSOR_DECODE             /* d = amax/range */
 } bq_tensor_rule;
 
+/* How a block's scale is applied to an element x. m is the reciprocal of the scale. */
 typedef enum bq_apply {
   BQ_APPLY_MULTIPLIER,         /* x*m, for E8M0 and float32 scales */
   BQ_APPLY_RECIPROCAL,         /* x*(1/(s*d)) */
@@ -182,20 +192,24 @@ typedef enum bq_apply {
   BQ_APPLY_DIVIDE_BY_RATIO     /* x/(s/g) */
 } bq_apply;
 
+/* The lower bound of an E4M3 scale. */
 typedef enum bq_min_scale {
   BQ_MIN_SCALE_ZERO,
   BQ_MIN_SCALE_SUBNORMAL, /* 2^-9 */
   BQ_MIN_SCALE_NORMAL     /* 2^-6 */
 } bq_min_scale;
 
+/* What replaces an E4M3 scale of zero. */
 typedef enum bq_zero_scale {
   BQ_ZERO_SCALE_KEEP,
   BQ_ZERO_SCALE_ONE,
   BQ_ZERO_SCALE_EIGHTH
 } bq_zero_scale;
 
+/* How an element that lies halfway between two codes is rounded. */
 typedef enum bq_ties { BQ_TIES_EVEN, BQ_TIES_AWAY, BQ_TIES_TOWARD_ZERO } bq_ties;
 
+/* Which zero codes are negative. */
 typedef enum bq_zero_sign {
   BQ_ZERO_SIGN_KEEP,
   BQ_ZERO_SIGN_NEGATIVE_INPUT,
@@ -204,8 +218,10 @@ typedef enum bq_zero_sign {
   BQ_ZERO_SIGN_NEVER
 } bq_zero_sign;
 
+/* Whether some intermediate results are rounded to the input's dtype. */
 typedef enum bq_work_dtype { BQ_WORK_FLOAT32, BQ_WORK_INPUT } bq_work_dtype;
 
+/* Whether a block that holds NaN or Inf gets a NaN scale, or keeps its finite elements. */
 typedef enum bq_non_finite { BQ_NON_FINITE_NAN_BLOCK, BQ_NON_FINITE_SATURATE } bq_non_finite;
 
 /* Each field holds a value of the enum of the same name, unless it says otherwise. */
@@ -228,7 +244,7 @@ typedef struct bq_recipe {
 /* Fills `recipe`, whose size the caller has set, from a name such as "nvfp4". */
 bq_status bq_recipe_named(const char *name, bq_recipe *recipe);
 
-/* The names, from index 0; null past the last. */
+/* Returns the name of recipe `index`, counted from 0, or null past the last. */
 const char *bq_recipe_name_at(int32_t index);
 
 /* ---- Operands ---- */
@@ -262,7 +278,7 @@ typedef struct bq_matrix {
  * Each row of data is packed low bits first, and padded with zero bits to a whole byte. */
 typedef enum bq_direction { BQ_ROW, BQ_COL, BQ_TRANSPOSE } bq_direction;
 
-/* docs/layouts.md gives each one. All padding is written, as zero. */
+/* The order of the scales in memory, which docs/layouts.md defines. Padding is written as zero. */
 typedef enum bq_scale_layout {
   BQ_LAYOUT_LINEAR,
   BQ_LAYOUT_128X4,    /* byte scales */
@@ -292,9 +308,10 @@ typedef struct bq_quantized {
   void *scales;
   int64_t scales_bytes;
   float *tensor_scale; /* one, or one per member; unused if the recipe has none */
-  /* The given amax or factor is `given_value`, or is read when the kernel runs from `given`, which
-   * holds `given_count` floats: one, or one per member. What is read there cannot be refused:
-   * an amax loses its sign, and a factor that is not a positive normal number becomes 1. */
+  /* The given amax or factor is `given_value` if `given` is null. Otherwise the kernel reads it
+   * from `given`, which holds `given_count` floats: one, or one per member. The call cannot refuse
+   * a value there, so an amax loses its sign, and a factor that is not a positive normal number
+   * becomes 1. */
   const float *given;
   int32_t given_count;
   float given_value;
@@ -305,7 +322,7 @@ typedef struct bq_quantized {
 
 typedef enum bq_rounding { BQ_NEAREST, BQ_STOCHASTIC } bq_rounding;
 
-/* Null options are all zero. */
+/* Passing null options is the same as setting every field to zero. */
 typedef struct bq_options {
   uint32_t size;
   int32_t rounding; /* bq_rounding */
@@ -315,15 +332,16 @@ typedef struct bq_options {
    * replayed graph draws fresh bits. Such an offset is taken modulo BQ_OFFSET_LIMIT. */
   const uint64_t *seed_at;
   const uint64_t *offset_at;
-  /* Where x lies in the whole tensor. Along a block axis, a multiple of 16. */
+  /* For stochastic rounding, the position of x's first element in the whole tensor, so that a shard
+   * draws the bits that the whole would. Along a block axis it must be a multiple of 16. */
   int64_t origin_row;
   int64_t origin_col;
-  int32_t member;     /* of x, or of a group's first member */
+  int32_t member;     /* the number of x, or of a group's first member, in the counter */
   int32_t noop_dtype; /* BQ_FLOAT32, BQ_UINT8, BQ_INT32 or BQ_INT64 */
   const void *noop;   /* if not null, and not zero when the kernel runs, no output is written */
   void *workspace;    /* aligned to 8 bytes; its contents do not matter before or after */
   int64_t workspace_bytes;
-  const bq_plan *plan; /* for bq_quantize and bq_quantize_grouped */
+  const bq_plan *plan; /* for a quantization on a GPU, fused or not; may be null */
 } bq_options;
 
 /* ---- Quantization ---- */
@@ -332,8 +350,8 @@ typedef struct bq_options {
 bq_status bq_quantized_size(const bq_recipe *recipe, int64_t rows, int64_t cols,
                             const bq_quantized *q, int64_t *data_bytes, int64_t *scales_bytes);
 
-/* The workspace of a call on a group with this many members, or with 0, of an ungrouped call.
- * An ungrouped call needs it only to measure an amax. Negative if there are too many members. */
+/* Returns the workspace bytes for a group of this many members, or a negative number if they are
+ * too many. Pass 0 for an ungrouped call, which needs a workspace only to measure an amax. */
 int64_t bq_workspace_size(int64_t members);
 
 /* Quantizes x into `first`, and into `second` if that is not null, in another direction. */
@@ -351,7 +369,7 @@ bq_status bq_amax(const bq_context *context, const bq_matrix *x, const bq_quanti
                   float *amax);
 
 /* Copies the scales of a rows x cols matrix from one layout to another: swizzles or unswizzles.
- * Both sides have the same direction, and their data is not used. */
+ * `from` and `to` have the same direction, and their data is not used. */
 bq_status bq_convert_scales(const bq_context *context, const bq_recipe *recipe, int64_t rows,
                             int64_t cols, const bq_quantized *from, const bq_quantized *to);
 
@@ -363,8 +381,9 @@ typedef enum bq_arrangement {
   BQ_PACKED        /* x is one row, which holds row-major members back to back */
 } bq_arrangement;
 
-/* Why sizes on a GPU were refused. The call then writes only this status, zero offsets and zero
- * sizes. On a CPU the call itself fails. */
+/* A GPU reads a group's sizes after the call has returned, so it reports bad ones through
+ * groups->status. It then writes only that, zero offsets and zero sizes. On a CPU the call itself
+ * fails. */
 typedef enum bq_group_status {
   BQ_GROUP_OK,
   BQ_GROUP_BAD_SIZE,         /* negative, or past BQ_MAX_MEMBER_SIZE */
@@ -392,19 +411,20 @@ typedef struct bq_groups {
   int32_t *status;
 } bq_groups;
 
-/* Bytes that suffice for q whatever the size arrays hold. No data is read. Smaller buffers are
- * accepted, and then checked against the real sizes. */
+/* Gives sizes that suffice for q whatever the size arrays hold. No data is read. Smaller buffers
+ * are accepted, and then checked against the real sizes. */
 bq_status bq_grouped_size(const bq_recipe *recipe, const bq_matrix *x, const bq_groups *groups,
                           const bq_quantized *q, int64_t *data_bytes, int64_t *scales_bytes);
 
-/* Lays the members out back to back, each as bq_quantize would with options->member + its index,
- * and padded with zeros to a multiple of 16 bytes. Spare capacity is left alone. */
+/* Quantizes each member as bq_quantize would with options->member + its index. The results lie back
+ * to back, each padded with zeros to a multiple of 16 bytes. Spare capacity is left alone. */
 bq_status bq_quantize_grouped(const bq_context *context, const bq_recipe *recipe,
                               const bq_matrix *x, const bq_groups *groups,
                               const bq_options *options, const bq_quantized *first,
                               const bq_quantized *second);
 
-/* Only the workspace is read from `options`. Elements of x past the last member are left alone. */
+/* Decodes each member into its place in x, and leaves the elements past the last one alone. Only
+ * the workspace is read from `options`. */
 bq_status bq_dequantize_grouped(const bq_context *context, const bq_recipe *recipe,
                                 const bq_quantized *q, const bq_groups *groups,
                                 const bq_options *options, const bq_matrix *x);
@@ -422,8 +442,7 @@ typedef enum bq_opcode {
   BQ_OP_INPUT,    /* an element of inputs[a] */
   BQ_OP_SCALAR,   /* scalars[a] */
   BQ_OP_CONSTANT, /* the float32 whose bits are a */
-  /* From here on a, b and c are the positions of earlier instructions, and stand for their values.
-   */
+  /* In the rest, a, b and c are positions of earlier instructions, and stand for their values. */
   BQ_OP_ADD,
   BQ_OP_SUBTRACT,
   BQ_OP_MULTIPLY,
@@ -461,8 +480,9 @@ typedef struct bq_input {
 } bq_input;
 
 /* A tensor whose elements are the value of the program's last instruction, rounded to `dtype`.
- * Every NaN among them is all ones under a clear sign. Compiled code depends on the program and the
- * dtypes, but not on the scalars; a scalar that lives on the device is an input with no strides. */
+ * NaN results are canonical: 0x7FFFFFFF, or 0x7FFF in 16 bits. Compiled code depends on the program
+ * and the dtypes, but not on the scalars. Pass a scalar that lives on the device as an input whose
+ * strides are all 0. */
 typedef struct bq_expression {
   uint32_t size;
   int32_t dtype;                 /* BQ_FLOAT32, BQ_BFLOAT16 or BQ_FLOAT16 */
@@ -476,7 +496,7 @@ typedef struct bq_expression {
   float scalars[BQ_MAX_SCALARS];
 } bq_expression;
 
-/* Elements of any type. Strides are as in bq_input. */
+/* A strided array of elements of any type. Strides are as in bq_input. */
 typedef struct bq_array {
   uint32_t size;
   int32_t element_bytes; /* 1, 2, 4 or 8 */
@@ -491,6 +511,7 @@ typedef struct bq_array {
 bq_status bq_transpose(const bq_context *context, const bq_array *x, const int32_t axes[],
                        void *out, int64_t out_bytes, const bq_plan *plan);
 
+/* Evaluates x, and writes it as bq_transpose would. */
 bq_status bq_transpose_fused(const bq_context *context, const bq_expression *x,
                              const int32_t axes[], void *out, int64_t out_bytes,
                              const bq_plan *plan);
@@ -502,8 +523,8 @@ bq_status bq_transpose_fused(const bq_context *context, const bq_expression *x,
  *
  * dbias holds the column sums of x before it is rounded to its dtype, a row of them for each member
  * of a group, whose members must have one width. A matrix or member is cut into bands of 128 rows.
- * In a band, partial sum k takes the rows that equal k modulo 16; a band's sum takes its 16 partial
- * sums; dbias takes the bands' sums. Each of these adds in ascending order, starting from +0. */
+ * In a band, partial sum k adds the rows whose index is k modulo 16. A band's sum adds its 16
+ * partial sums, and dbias adds the bands' sums. Each adds in ascending order, starting from +0. */
 typedef struct bq_fused_outputs {
   uint32_t size;
   void *result; /* x itself, row-major; elements past a group's last member are left alone */
@@ -517,8 +538,9 @@ typedef struct bq_fused_outputs {
 bq_status bq_fused_workspace_size(const bq_expression *x, const bq_groups *groups,
                                   int32_t with_dbias, int64_t *bytes);
 
-/* bq_quantize of x, whose leading axes act as rows, or bq_quantize_grouped if `groups` is not null.
- * `options`, `second` and `outputs` may be null too. */
+/* Evaluates x and quantizes it as bq_quantize would, with its leading axes as rows, or as
+ * bq_quantize_grouped would if `groups` is not null. `options`, `second` and `outputs` may be null
+ * too. A plan may come as `plan` or as options->plan, but two different pointers are refused. */
 bq_status bq_quantize_fused(const bq_context *context, const bq_recipe *recipe,
                             const bq_expression *x, const bq_groups *groups,
                             const bq_options *options, const bq_quantized *first,
@@ -566,6 +588,7 @@ typedef struct bq_tiling {
   uint64_t padding;        /* an element's bit pattern */
 } bq_tiling;
 
+/* These give the size of the packed form, and copy to it and from it. */
 bq_status bq_packed_size(const bq_tiling *tiling, int64_t *packed_bytes);
 bq_status bq_pack(const bq_context *context, const bq_tiling *tiling, const void *plain,
                   void *packed, int64_t packed_bytes);
@@ -600,10 +623,11 @@ bq_status bq_mmt4d_tile(int32_t types, int64_t rows, int32_t *m0, int32_t *n0, i
 
 #define BQ_INT4_LAYOUT_VERSION 1
 
-/* A matrix whose element is (code - zero) * scale, with a pair for each group of neighbours in a
- * row; a row's last group may be short. `data` holds the codes as bq_pack lays them out in tiles
- * of 32 x 8, and `scales` and `zeros` hold rows x groups floats in tiles of 32 x 1. The layout is
- * the same on every CPU, and is read fastest from multiples of 64 bytes. */
+/* A matrix whose element is (code - zero) * scale. Here a group is `group_size` neighbours in a row
+ * that share a scale and a zero, and a row's last group may be short. `data` holds the codes as
+ * bq_pack lays them out in tiles of 32 x 8, and `scales` and `zeros` hold rows x groups floats in
+ * tiles of 32 x 1. The layout is the same on every CPU, and is read fastest at multiples of 64
+ * bytes. */
 typedef struct bq_int4_weights {
   uint32_t size;
   int32_t version;    /* BQ_INT4_LAYOUT_VERSION */

@@ -12,11 +12,12 @@ bq_status bq_read_expression(const bq_expression *given, bq_expression *x, int64
 
 bq_status bq_read_program(const bq_expression *x, bq_program *program);
 
-// Checks an input's strides against x's shape, and notes the memory that they span.
+// Checks an input's strides against x's shape, and lists the memory that they span.
 bq_status bq_add_input_buffer(const char *name, const bq_expression *x, const bq_input *input,
                               int32_t element_bytes, bq_buffers *buffers);
 bq_status bq_add_input_buffers(const bq_expression *x, bq_buffers *buffers);
 
-// x with its axes in this order, merged. With `keeps_last`, the last axis stays as it is.
+// Fills `sources` from x, with its axes in this order and merged where the strides allow. With
+// `keeps_last`, the last axis is neither merged nor dropped.
 void bq_merge_axes(const bq_expression *x, const int32_t *order, bool keeps_last,
                    bq_sources *sources);

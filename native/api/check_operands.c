@@ -159,7 +159,8 @@ bq_status bq_add_quantized_buffers(const bq_cast_job *job, int output, bq_buffer
                           g.data_bytes, 1, written, buffers));
   BQ_TRY(bq_add_scales_buffer(job, output, written, buffers));
   if (job->recipe.tensor_rule != BQ_TENSOR_NONE) {
-    // An earlier result's tensor scale may be given back, since it is rewritten with its own value.
+    // A caller may pass an earlier result's tensor scale as the given one. That overlap is
+    // harmless, because the scale is rewritten with its own value.
     const int32_t stored_kind =
         job->recipe.tensor_rule == BQ_TENSOR_AMAX ? BQ_SOURCE_AMAX : BQ_SOURCE_FACTOR;
     const bool is_given_back =

@@ -1,4 +1,4 @@
-// What the kernels can take: of a caller's recipe, and of a row of formats.h.
+// Checks that the kernels can take a caller's recipe, and at compile time each row of formats.h.
 #include "api/check_operands.h"
 #include "core/formats.h"
 #include "core/status.h"

@@ -106,7 +106,8 @@ static bq_status read_shapes(const bq_expression *given, const bq_groups *groups
   return BQ_OK;
 }
 
-// The band sums follow the workspace of a plain call, from the next multiple of 16 bytes.
+// Returns the size of the workspace. dbias's band sums follow the workspace of an unfused call,
+// from the next multiple of 16 bytes.
 static int64_t workspace_bytes(const bq_cast_job *cast, bool with_dbias) {
   const int64_t sums = with_dbias ? bq_band_capacity(cast) * bq_dbias_width(cast) : 0;
   return bq_workspace_bytes(cast->groups.members) + (with_dbias ? 8 + bq_round_up(4 * sums, 8) : 0);
@@ -125,7 +126,7 @@ bq_status bq_fused_workspace_size(const bq_expression *given, const bq_groups *g
   return BQ_OK;
 }
 
-// After the options.
+// Checks the unquantized result, dbias and its workspace. The options must have been read.
 static bq_status add_output_buffers(const bq_fused_outputs *outputs, bq_fused_job *job,
                                     bq_buffers *buffers) {
   bq_cast_job *cast = &job->cast;

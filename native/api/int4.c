@@ -85,7 +85,8 @@ bq_status bq_dequantize_int4(const bq_context *context, const bq_int4_weights *w
   return bq_dispatch(context, &(bq_call){.op = &bq_op_dequantize_int4, .job = &job}, &buffers);
 }
 
-// Rows padded to whole groups, at two bytes for each code and two floats for each group.
+// The workspace holds x's rows padded to whole groups, at two bytes for each code and two floats
+// for each group.
 int64_t bq_matmul_int4_workspace_size(int64_t rows, int64_t cols) {
   if (bq_check_shape(rows, cols) != BQ_OK) return -1;
   const int64_t codes = rows * bq_round_up(cols, BQ_INT4_MAX_GROUP);

@@ -34,7 +34,8 @@ int64_t bq_workspace_size(int64_t members) {
   return members < 0 || members > BQ_MAX_MEMBERS ? -1 : bq_workspace_bytes(members);
 }
 
-// Thin members are the worst: a byte for each code, and a padded scale for few codes.
+// Bounds the sizes when both sides of the members vary. The worst members are one element wide:
+// each code then takes a byte, and each line a padded set of scales.
 static sizes bound_for_any_shapes(const bq_cast_job *job) {
   const int64_t lines = bq_line_multiple(job->quantized[0].scale_layout);
   const int64_t blocks = bq_block_multiple(job->quantized[0].scale_layout);
@@ -43,7 +44,8 @@ static sizes bound_for_any_shapes(const bq_cast_job *job) {
   return (sizes){capacity, capacity * per_element + job->groups.members * lines * blocks};
 }
 
-// Sizes add up exactly in steps of a granule, and each member wastes less than one.
+// Bounds the sizes when one side of the members varies. Padding rounds that side up to a granule,
+// so each member adds less than one granule to the total.
 static sizes bound_along_one_axis(const bq_cast_job *job) {
   const bq_groups *groups = &job->groups;
   const bq_quantized *q = &job->quantized[0];

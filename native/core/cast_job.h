@@ -1,4 +1,4 @@
-// A call that has passed validation, as kernels receive it.
+// The job of quantize, dequantize, amax and convert_scales: their operands after validation.
 #pragma once
 
 #include <string.h>
@@ -10,7 +10,8 @@ typedef struct bq_cast_job {
   bq_recipe recipe;
   bq_matrix x;
   bq_options options;
-  // The directions to write, the one to decode or measure, or a conversion's source and target.
+  // These are the one or two outputs of quantize, the input of dequantize, the direction and
+  // transform of amax, or the source and target of convert_scales.
   bq_quantized quantized[2];
   int32_t quantized_count;
   bool grouped;

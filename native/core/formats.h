@@ -3,7 +3,8 @@
 
 #include "core/scale_rules.h"
 
-// Neighbours along the block axis that share a Hadamard transform or a Philox call.
+// A run is 16 neighbours along the block axis. It is the unit of the Hadamard transform and of one
+// Philox call, and every block is a whole number of runs.
 enum { BQ_RUN = 16 };
 
 typedef struct bq_format {
@@ -19,7 +20,7 @@ typedef struct bq_format {
   bool twos_complement;
 } bq_format;
 
-// recipe_checks.c asserts what the kernels assume of a row.
+// api/check_recipe.c asserts what the kernels assume of a row.
 // clang-format off
 //          element  bits mantissa min exponent max        max code NaN    Inf    two's complement
 #define BQ_FORMATS(ROW) \
@@ -31,7 +32,7 @@ typedef struct bq_format {
         ROW(BQ_INT8, 8,   6,       0,           1.984375f, 0x7F,    false, false, true)
 // clang-format on
 
-// An unknown element has zero bits.
+// Returns an element's format. The format of an unknown element has `bits` of zero.
 BQ_INLINE bq_format bq_format_of(int32_t element) {
 #define BQ_FORMAT_CASE(name, bits, mantissa, low, max, max_code, ...)                             \
   if (element == name) {                                                                          \
@@ -45,7 +46,8 @@ BQ_INLINE bq_format bq_format_of(int32_t element) {
   return unknown;
 }
 
-// For a validated recipe, which has a tensor rule exactly if its scales are E4M3.
+// Returns the format of the scales of a validated recipe, which has a tensor rule exactly if that
+// is E4M3.
 BQ_INLINE bq_scale_format bq_scale_format_of(const bq_recipe *recipe) {
   if (recipe->tensor_rule != BQ_TENSOR_NONE) return BQ_SCALES_E4M3;
   return bq_rule_has_format(recipe->scale_rule, BQ_SCALES_FLOAT32) ? BQ_SCALES_FLOAT32
@@ -73,7 +75,7 @@ BQ_INLINE bool bq_is_simple_recipe(const bq_recipe *recipe) {
           recipe->zero_sign == BQ_ZERO_SIGN_NEGATIVE_INPUT);
 }
 
-// Zero for an unknown dtype.
+// Returns the size of an element, or zero for an unknown dtype.
 BQ_INLINE int32_t bq_dtype_bytes(int32_t dtype) {
   switch (dtype) {
     case BQ_UINT8: return 1;

@@ -1,9 +1,9 @@
-// The calls that take an expression or transpose, after validation, as kernels receive them.
+// The jobs of the transposes and the fused calls: their operands after validation.
 #pragma once
 
 #include "core/groups.h"
 
-// How many of a, b and c are earlier instructions.
+// Returns how many of a, b and c are positions of earlier instructions.
 BQ_INLINE int bq_operand_count(uint32_t opcode) {
   switch (opcode) {
     case BQ_OP_NEGATE:
@@ -72,7 +72,8 @@ BQ_INLINE int32_t bq_input_bytes(const bq_transpose_job *job, int input) {
   return job->program ? bq_dtype_bytes(job->sources.inputs[input].dtype) : job->element_bytes;
 }
 
-// The offset, in elements of an input, of the start of a row: an index over all axes but the last.
+// Returns where a row of an input starts, in elements. `row` is an index over all axes but the
+// last.
 BQ_INLINE int64_t bq_row_offset(const bq_sources *sources, const bq_input *input, int64_t row) {
   int64_t offset = 0;
   for (int axis = sources->rank - 2; axis > 0; axis--) {
@@ -82,13 +83,13 @@ BQ_INLINE int64_t bq_row_offset(const bq_sources *sources, const bq_input *input
   return offset + row * input->strides[0];
 }
 
-// The rest is for a job whose members have one width.
+// The functions below are for dbias, whose members all have one width.
 
 BQ_INLINE int64_t bq_dbias_width(const bq_cast_job *job) {
   return job->grouped ? job->groups.cols : job->x.cols;
 }
 
-// A member's bands take consecutive rows of band_sums, from this one.
+// Returns the first row of band_sums that belongs to a member. Its other bands follow.
 BQ_INLINE int64_t bq_first_band(const bq_cast_job *job, int64_t index, const bq_member *member) {
   const bool stacked = job->groups.arrangement == BQ_STACKED;
   const int64_t start = member->start.input;

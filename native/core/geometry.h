@@ -13,9 +13,9 @@ typedef struct bq_geometry {
   int64_t padded_blocks;
   int64_t data_pitch;
   int64_t data_bytes;
-  int32_t scale_line_shift;  // line >> this is its scale line
+  int32_t scale_line_shift;  // a line's scale line is line >> this
   int32_t scale_layout;
-  bool block_major;  // for the unswizzled layouts
+  bool block_major;  // an unswizzled layout stores [block][line], not [line][block]
 } bq_geometry;
 
 BQ_INLINE int64_t bq_packed_bytes(int64_t codes, int32_t bits) { return (codes * bits + 7) >> 3; }
@@ -56,13 +56,14 @@ BQ_INLINE bq_geometry bq_geometry_of(const bq_recipe *recipe, const bq_quantized
   return g;
 }
 
-// Stored scales, padding included.
+// Counts the stored scales, padding included.
 BQ_INLINE int64_t bq_scale_count(const bq_geometry *g) {
   return g->padded_lines * g->padded_blocks;
 }
 
-// The index of a scale in its buffer. `line` counts scale lines. It is a line's part plus a block's
-// part, and from a corner at multiples of 128 lines and of bq_block_multiple the pattern repeats.
+// Returns the index of a scale in its buffer. `line` counts scale lines. In every layout the index
+// is a function of the line plus a function of the block. The pattern also repeats from every
+// corner at a multiple of 128 lines and of bq_block_multiple, so a tile can index from its corner.
 BQ_INLINE int64_t bq_scale_index(const bq_geometry *g, int64_t line, int64_t block) {
   const int32_t l = (int32_t)(line & 127), b = (int32_t)(block & 7);
   if (g->scale_layout == BQ_LAYOUT_128X4) {
@@ -79,7 +80,7 @@ BQ_INLINE int64_t bq_scale_index(const bq_geometry *g, int64_t line, int64_t blo
          ((b & 3) * 64 + (l & 15) * 4 + (b >> 2) * 2 + (l >> 4 & 1));
 }
 
-// The byte of data at which x's element starts. `row` and `col` are multiples of 8.
+// Returns the byte of data at which the code of x[row][col] starts. Both are multiples of 8.
 BQ_INLINE int64_t bq_code_offset(const bq_geometry *g, const bq_quantized *q, int32_t bits,
                                  int64_t row, int64_t col) {
   const bool transposed = q->direction == BQ_TRANSPOSE;

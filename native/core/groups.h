@@ -5,7 +5,8 @@
 
 enum { BQ_MEMBER_ALIGNMENT = 16 };
 
-// What one member takes up, or where it starts: the sum over the members before it.
+// The room that one member takes in each buffer. Summed over the members before it, this is also
+// where a member starts.
 typedef struct bq_extents {
   int64_t input;  // rows, columns or elements of x, following the arrangement
   int64_t work;   // in the backend's own unit, for dividing the job
@@ -42,7 +43,7 @@ BQ_INLINE int64_t bq_input_extent(const bq_groups *groups, int64_t rows, int64_t
   return groups->arrangement == BQ_STACKED ? rows : cols;
 }
 
-// Negative for a size that is refused.
+// Returns one member's rows or columns, or a negative number if the size is refused.
 BQ_INLINE int64_t bq_member_size(const bq_groups *groups, const void *sizes, int32_t dtype,
                                  int64_t uniform, int64_t index) {
   if (!sizes) return uniform;
@@ -51,8 +52,8 @@ BQ_INLINE int64_t bq_member_size(const bq_groups *groups, const void *sizes, int
   return start < 0 || end < start || end - start > BQ_MAX_MEMBER_SIZE ? -1 : end - start;
 }
 
-// Reads one member's sizes, and sets `taken` but for its `work`. A refused member is left empty,
-// so that sums over any sizes stay far from overflow.
+// Reads one member's sizes, and sets every field of `taken` except `work`. A refused member is left
+// empty, so that sums over any sizes stay far from overflow.
 BQ_INLINE bq_group_status bq_read_member(const bq_cast_job *job, int64_t index, bq_member *member,
                                          bq_extents *taken) {
   const bq_groups *groups = &job->groups;
@@ -128,8 +129,8 @@ BQ_INLINE bq_matrix bq_member_matrix(const bq_cast_job *job, const bq_member *me
 #define BQ_WRITE(address, value) memcpy((void *)(address), &(value), sizeof(value))
 #endif
 
-// Writes what the caller sees of one table entry, the last included: offsets, sizes, and the
-// zeros between the member's end and the next one's start.
+// Writes the caller's outputs for one entry of the member table, which may be the last: its
+// offsets, its sizes, and the zeros between the member's end and the next one's start.
 BQ_INLINE void bq_write_member_outputs(const bq_cast_job *job, int64_t index,
                                        const bq_member *member) {
   const bq_groups *groups = &job->groups;

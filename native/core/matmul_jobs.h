@@ -23,7 +23,7 @@ typedef struct bq_tile_sizes {
   int32_t m0, n0, k0;
 } bq_tile_sizes;
 
-// The CPU backend answers this: its fastest mmt4d tile for an lhs of this many rows.
+// Returns the CPU's fastest mmt4d tile for an lhs of this many rows. The CPU backend defines it.
 BQ_EXTERN bq_tile_sizes bq_best_tile(int32_t types, int64_t rows);
 
 BQ_INLINE int bq_lhs_bits(int32_t types) { return types == BQ_S8S8 || types == BQ_S8S4 ? 8 : 16; }

@@ -3,7 +3,7 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
-// What the tests of isas/table.h are written in.
+// The tests in isas/table.h are written with HAS.
 #if defined(__x86_64__)
 #include <cpuid.h>
 
@@ -37,8 +37,8 @@ static bool detect_zen5_or_later(void) {
 
 #define ZEN5_OR_LATER (1u << 31)
 
-// A bit for each instruction set whose own test passes, so never zero. CPUID traps in a virtual
-// machine, so ask once. Racing threads store the same answer.
+// Returns a bit for each instruction set whose own test passes, so never zero. The answer is
+// cached, because CPUID traps in a virtual machine. Racing threads store the same value.
 static uint32_t features(void) {
   static _Atomic uint32_t cached;
   uint32_t found = atomic_load_explicit(&cached, memory_order_relaxed);

@@ -93,7 +93,8 @@ static void wait_until(bool (*ready)(void), pthread_cond_t *signal) {
   pthread_mutex_unlock(&the_pool.lock);
 }
 
-// After changing `gate`. A waiter counts itself a sleeper before it looks at `gate` a last time.
+// Wakes sleepers after `gate` has changed. No wake-up is lost, because a waiter counts itself a
+// sleeper before it looks at `gate` for the last time.
 static void wake(pthread_cond_t *signal, int count) {
   if (!the_pool.sleepers) return;
   pthread_mutex_lock(&the_pool.lock);

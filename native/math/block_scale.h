@@ -25,8 +25,9 @@ typedef struct bq_block_scale {
 
 BQ_INLINE float bq_full_range(bq_format format) { return 448.0f * format.max_value; }
 
-// A float32 log2 rounds onto the integer from this many ulps below the power of two that ends
-// the binade of `bits`, and from half as many above the one that starts it.
+// Returns how far, in ulps, a value can lie below the power of two that ends the binade of `bits`
+// and still have a float32 log2 that rounds to that integer. Above the power of two that starts the
+// binade, the distance is half of this.
 BQ_INLINE bq_u32 bq_log2f_slack(bq_u32 bits) {
   const bq_u32 field = bits >> 23;
   const bq_u32 distance = u32_select(u32_above(field, u32_splat(126)), field - 127u, 126u - field);
@@ -35,7 +36,7 @@ BQ_INLINE bq_u32 bq_log2f_slack(bq_u32 bits) {
   return u32_select(field == 0u, u32_splat(0), slack);
 }
 
-// 127 + ceil(log2), and 0 up to 2^-127, which is subnormal.
+// Returns 127 + ceil(log2) of a float's bits. Up to 2^-127, which is subnormal, the result is 0.
 BQ_INLINE bq_u32 bq_biased_ceil_log2(bq_u32 bits) {
   return u32_select(u32_above(bits, u32_splat(0x400000)), (bits + 0x7FFFFFu) >> 23, u32_splat(0));
 }
@@ -76,8 +77,8 @@ BQ_INLINE bq_u32 bq_e8m0_code(const bq_recipe *recipe, bq_format format, bq_f32 
   return u32_min(u32_max(exponent, u32_splat(max_exponent)) - max_exponent, top);
 }
 
-// Done in float16, an even rule rounds a subnormal amax up to 2^-14, or else to zero. A scale of
-// zero is then replaced by 1.
+// Corrects the code of an even rule that works in float16. There a subnormal amax rounds up to
+// 2^-14 or else to zero, and a scale of zero is replaced by 1.
 BQ_INLINE bq_u32 bq_float16_e8m0_code(const bq_recipe *recipe, bq_format format, bq_f32 a,
                                       bq_u32 code) {
   if (recipe->scale_rule != BQ_SCALE_EVEN && recipe->scale_rule != BQ_SCALE_EVEN1) return code;
@@ -87,12 +88,12 @@ BQ_INLINE bq_u32 bq_float16_e8m0_code(const bq_recipe *recipe, bq_format format,
   return u32_select(u32_above(u32_splat(threshold), f32_bits(a)), u32_splat(127), rounded_up);
 }
 
-// 2^(code - 127), for a code up to 254.
+// Returns 2^(code - 127), for a code up to 254.
 BQ_INLINE bq_f32 bq_e8m0_value(bq_u32 code) {
   return f32_from_bits(u32_max(code << 23, u32_splat(0x400000)));
 }
 
-// The E4M3 scale before rounding, in [0, 448].
+// Returns the E4M3 scale before rounding, clamped to [0, 448].
 BQ_INLINE bq_f32 bq_unrounded_scale(const bq_recipe *recipe, bq_format format, int32_t dtype,
                                     bq_tensor_scale tensor, bq_f32 a) {
   BQ_ASSERT_CASES(E4M3, BQ_RULE_BIT(BQ_SCALE_A_TIMES_GR) | BQ_RULE_BIT(BQ_SCALE_AR_TIMES_G) |
@@ -139,13 +140,13 @@ BQ_INLINE bq_f32 bq_two_level_factor(const bq_recipe *recipe, bq_tensor_scale te
       factor = bq_round_number_to_bf16(f32_min(factor, f32_splat(bq_largest_finite(BQ_BFLOAT16))));
     }
   }
-  // A finite, nonzero factor cannot turn a number into NaN.
+  // Clamp the factor to be finite and nonzero, so that it cannot turn a number into NaN.
   return f32_max(f32_min(factor, f32_splat(BQ_MAX_FLOAT)), f32_splat(BQ_MIN_SUBNORMAL));
 }
 
 // A backend with a conversion instruction defines these two before including this header.
 #ifndef BQ_ROUND_SCALE
-// The code of a wanted scale, and the value of such a code.
+// These round a scale to its code, and give the value of a code.
 #define BQ_ROUND_SCALE(wanted) bq_nearest_magnitude(bq_format_of(BQ_E4M3), wanted)
 #define BQ_SCALE_VALUE(code) bq_decode(bq_format_of(BQ_E4M3), code)
 // A scale that was just chosen is never negative or NaN.
@@ -161,8 +162,9 @@ BQ_INLINE bq_mask bq_is_nan_block(const bq_recipe *recipe, bq_f32 amax) {
   return u32_above(f32_bits(amax), u32_splat(last_good));
 }
 
-// `amax` has a clear sign. It skips NaN if the recipe saturates, and otherwise is NaN or Inf for a
-// block that holds either. `dtype` is the input's.
+// Chooses a block's stored scale and its factor. `amax` has a clear sign. It skips NaN if the
+// recipe saturates, and otherwise is NaN or Inf for a block that holds either. `dtype` is the
+// input's.
 BQ_INLINE bq_block_scale bq_choose_scale(const bq_recipe *recipe, bq_format format, int32_t dtype,
                                          bq_tensor_scale tensor, bq_f32 amax) {
   bq_block_scale scale;
@@ -202,7 +204,7 @@ BQ_INLINE bq_block_scale bq_choose_scale(const bq_recipe *recipe, bq_format form
   return scale;
 }
 
-// What multiplies the values of a block's codes.
+// Returns the number that multiplies the values of a block's codes when they are dequantized.
 BQ_INLINE bq_f32 bq_decoded_scale(const bq_recipe *recipe, bq_format format, float tensor_scale,
                                   bq_u32 stored) {
   if (bq_scale_format_of(recipe) == BQ_SCALES_FLOAT32) return f32_from_bits(stored);

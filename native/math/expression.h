@@ -1,5 +1,5 @@
-// The operations of an expression, as spec/blockquant_spec/elementary.py and evaluation.py define
-// them. Include a lane vocabulary first.
+// The operations of an expression, as the spec's fusion package defines them. Include a lane
+// vocabulary first.
 //
 // A NaN may have any sign and payload here, since no operation reads them. Whoever stores a value
 // makes it canonical.
@@ -23,8 +23,8 @@ BQ_INLINE bq_f32 bq_clamp(bq_f32 value, float low, float high) {
   return bq_minimum(bq_maximum(value, low), high);
 }
 
-// One Newton step makes the hardware's estimate the correctly rounded reciprocal, except near the
-// ends of the range, which is all that the rest of a division is for.
+// Returns 1 / value for a value in [2^-100, 2^100]. One Newton step makes the hardware's estimate
+// correctly rounded there, and a full division only adds cases for the ends of the range.
 BQ_INLINE bq_f32 bq_moderate_reciprocal(bq_f32 value) {
   bq_f32 estimate;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(value));
@@ -33,15 +33,17 @@ BQ_INLINE bq_f32 bq_moderate_reciprocal(bq_f32 value) {
 
 #else
 
-// NaN if either is, and -0 is below +0. With the operands in both orders, f32_min gives one result
-// twice, or else each operand once: two zeros, or a NaN, whose bits survive the union.
+// Returns NaN if either operand is, and orders -0 below +0. With the operands in both orders,
+// f32_min gives one result twice, or else each operand once. They are then two zeros or include a
+// NaN, and the OR of their bits is -0 or NaN.
 BQ_INLINE bq_f32 bq_minimum(bq_f32 a, bq_f32 b) {
   return f32_from_bits(f32_bits(f32_min(a, b)) | f32_bits(f32_min(b, a)));
 }
 
 BQ_INLINE bq_f32 bq_maximum(bq_f32 a, bq_f32 b) { return -bq_minimum(-a, -b); }
 
-// The bounds are not zero. NaN stays, because on a CPU the second operand wins if either is NaN.
+// Clamps to bounds that are not zero. NaN stays NaN, because on a CPU the second operand wins if
+// either is NaN.
 BQ_INLINE bq_f32 bq_clamp(bq_f32 value, float low, float high) {
   return f32_min(f32_splat(high), f32_max(f32_splat(low), value));
 }
@@ -61,7 +63,7 @@ BQ_INLINE bq_f32 bq_horner(bq_f32 sum, bq_f32 x, float coefficient) {
   return f32_fma(sum, x, f32_splat(coefficient));
 }
 
-// 2^n * e^r, where x = n ln 2 + r.
+// Computes e^x as 2^n * e^r, where x = n ln 2 + r.
 BQ_INLINE bq_f32 bq_exp(bq_f32 x) {
   x = bq_clamp(x, -104.0f, 89.0f);
   const bq_f32 rounded = bq_horner(x, f32_splat(BQ_LOG2_E), BQ_EXPONENT_ROUNDER);
@@ -77,7 +79,8 @@ BQ_INLINE bq_f32 bq_exp(bq_f32 x) {
   return sum * f32_from_bits(half << 23) * f32_from_bits((exponents - half) << 23);
 }
 
-// 2^n / (2^n + e^r), where x = n ln 2 - r. At the lower bound n is -127, whose power is taken as 0.
+// Computes the sigmoid as 2^n / (2^n + e^r), where x = n ln 2 - r. At the lower bound n is -127,
+// whose power is taken as 0.
 BQ_INLINE bq_f32 bq_sigmoid(bq_f32 x) {
   x = bq_clamp(x, -88.0f, 20.0f);
   const bq_f32 rounded = bq_horner(x, f32_splat(BQ_LOG2_E), BQ_EXPONENT_ROUNDER);
@@ -108,7 +111,7 @@ BQ_INLINE bq_f32 bq_truth(bq_mask mask) {
   return f32_select(mask, f32_splat(1.0f), f32_splat(0.0f));
 }
 
-// For an opcode from BQ_OP_ADD on. It should be a constant, so that the switch folds.
+// Applies an opcode that has operands. The opcode should be a constant, so that the switch folds.
 BQ_INLINE bq_f32 bq_operate(uint32_t opcode, bq_f32 a, bq_f32 b, bq_f32 c) {
   switch (opcode) {
     case BQ_OP_ADD: return a + b;

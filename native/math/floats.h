@@ -22,8 +22,8 @@ BQ_INLINE bq_f32 bq_nan(void) { return f32_from_bits(u32_splat(BQ_NAN_BITS)); }
 
 BQ_INLINE bq_mask bq_is_nan(bq_f32 value) { return value != value; }
 
-// Of a value with a clear sign. It compares bits because gcc 13, once it has seen that a product or
-// a quotient is Inf, takes an operand to be Inf or zero, and forgets overflow.
+// Whether a value with a clear sign is finite. It compares bits because gcc 13, once it has seen
+// that a product or a quotient is Inf, takes an operand to be Inf or zero, and forgets overflow.
 BQ_INLINE bq_mask bq_is_finite(bq_f32 magnitude) {
   return u32_above(u32_splat(BQ_EXPONENT_FIELD), f32_bits(magnitude));
 }
@@ -32,10 +32,11 @@ BQ_INLINE bq_f32 bq_with_canonical_nan(bq_f32 value) {
   return f32_select(bq_is_nan(value), bq_nan(), value);
 }
 
-// The high half is the nearest bfloat16, ties to even, unless `bits` are a NaN's.
+// Adds the rounding bias, after which the high half is the nearest bfloat16, ties to even. `bits`
+// must not be a NaN's.
 BQ_INLINE bq_u32 bq_carry_into_bf16(bq_u32 bits) { return bits + (0x7FFFu + (bits >> 16 & 1u)); }
 
-// For a value that is not NaN.
+// Rounds a value that is not NaN to bfloat16.
 BQ_INLINE bq_f32 bq_round_number_to_bf16(bq_f32 value) {
   return f32_from_bits(bq_carry_into_bf16(f32_bits(value)) & 0xFFFF0000u);
 }
@@ -47,7 +48,8 @@ BQ_INLINE bq_f32 bq_round_to(int32_t dtype, bq_f32 value) {
   return f32_select(bq_is_nan(value), bq_nan(), bq_round_number_to_bf16(value));
 }
 
-// Some libraries keep intermediate results in the input's dtype.
+// Rounds to the input's dtype if the recipe says so, as some libraries do with intermediate
+// results.
 BQ_INLINE bq_f32 bq_round_to_work_dtype(const bq_recipe *recipe, int32_t dtype, bq_f32 value) {
   return recipe->work_dtype == BQ_WORK_INPUT ? bq_round_to(dtype, value) : value;
 }

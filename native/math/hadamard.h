@@ -10,7 +10,8 @@ BQ_INLINE void bq_flip_signs(bq_f32 run[BQ_RUN], uint32_t signs) {
   }
 }
 
-// Strides 1, 2, 4 and 8, in that order. Signs come before it, or after it in the inverse.
+// Applies the butterflies of strides 1, 2, 4 and 8, in that order, and divides by 4. The signs are
+// flipped before it, or after it in the inverse.
 BQ_INLINE void bq_butterfly(bq_f32 run[BQ_RUN]) {
   BQ_UNROLL
   for (int level = 0; level < 4; level++) {

@@ -3,7 +3,8 @@
 
 #include "core/cast_job.h"
 
-// What is the same for a whole direction of one member. docs/numerics.md lays the counter out.
+// The part of Philox's key and counter that is the same for one direction of one member.
+// docs/numerics.md lays the counter out.
 typedef struct bq_random {
   uint32_t key[2];
   uint32_t counter[2];  // words 2 and 3

@@ -26,7 +26,7 @@ BQ_INLINE float bq_factor_of_amax(const bq_recipe *recipe, bq_format format, int
   return f32_min(range / amax, BQ_MAX_FLOAT);
 }
 
-// The number that a member's tensor scale starts from: measured already, or given.
+// Returns the number that a member's tensor scale starts from, which was measured or given.
 BQ_INLINE float bq_tensor_input(const bq_cast_job *job, int output, int64_t member) {
   const bq_quantized *q = &job->quantized[output];
   return q->scale_source == BQ_SOURCE_MEASURE ? *bq_measured_amax(job, member, output)

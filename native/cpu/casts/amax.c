@@ -5,7 +5,7 @@
 #include "cpu/casts/regions.h"
 #include "cpu/casts/table_rows.h"
 
-// Floats without a sign order as their bits do.
+// Raises a shared amax. Floats with a clear sign order as their bits do, so it compares integers.
 static void atomic_max(float *amax, uint32_t bits) {
   _Atomic uint32_t *shared = (_Atomic uint32_t *)amax;
   for (uint32_t seen = *shared; seen < bits;) {

@@ -1,4 +1,4 @@
-// Scales from one layout to another, through a small array.
+// Converts scales from one layout to another, through a small array.
 #include "cpu/casts/stores.h"
 #include "cpu/casts/table_rows.h"
 #include "cpu/threads.h"

@@ -18,7 +18,7 @@ static void read_factors(const bq_walk *walk, const bq_store *store, float tenso
   split->tiles->decode_scales(&split->job->recipe, tensor_scale, work->scales, count,
                               work->factors);
   if (!store->geometry.scale_line_shift) return;
-  // A square's one scale was read for its first line.
+  // A square block has one stored scale, which was read for its first line. Copy it to the others.
   const int32_t mask = split->job->recipe.block - 1;
   for (int32_t i = 0; i < count; i++) {
     work->factors[i] =
@@ -26,7 +26,7 @@ static void read_factors(const bq_walk *walk, const bq_store *store, float tenso
   }
 }
 
-// A byte for each code of the tile.
+// Returns the tile's codes at one byte each, unpacking them into the scratch if need be.
 static bq_view read_codes(const bq_walk *walk, const bq_store *store, bq_scratch *scratch) {
   const bq_tile_functions *tiles = walk->region->split->tiles;
   const bq_rectangle *area = &walk->area, *panel = &walk->panel;
@@ -74,7 +74,8 @@ static void dequantize_region(const bq_region *region) {
                                  ? 1.0f
                                  : bq_read_float(store.q->tensor_scale, region->member);
   thread_state work;
-  // Lanes past x's edge decode what was there before, and the results are dropped.
+  // Lanes past x's edge decode stale scales, and their results are dropped. This keeps them from
+  // reading uninitialized memory.
   memset(work.scales, 0, sizeof work.scales);
   for (bq_walk walk = bq_start_walk(region); walk.area.rows; bq_advance(&walk)) {
     read_factors(&walk, &store, tensor_scale, &work);

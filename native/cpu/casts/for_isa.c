@@ -1,6 +1,6 @@
-// The tile functions of tiles.h, compiled for each instruction set.
+// The functions of tile_functions.h, compiled for each instruction set.
 #include BQ_ISA_FILE
-// The lanes come first.
+// The headers below are written in the lanes that it defines.
 #include "cpu/casts/tiles/decode.h"
 #include "cpu/casts/tiles/encode.h"
 #include "cpu/casts/tiles/hadamard.h"

@@ -1,7 +1,7 @@
 #include "cpu/casts/non_finite.h"
 
 #include "cpu/isas/portable.h"
-// The vocabulary comes first.
+// The headers below are written in the lanes that it defines.
 #include "math/block_scale.h"
 
 // The elements of a block that lie within its tile.

@@ -1,6 +1,6 @@
 // Quantization, tile by tile: maxima, scales, codes.
 #include "math/scalar_lanes.h"
-// The vocabulary comes first.
+// The headers below are written in the lanes that it defines.
 #include "core/status.h"
 #include "cpu/casts/non_finite.h"
 #include "cpu/casts/stores.h"
@@ -9,8 +9,9 @@
 #include "math/philox.h"
 #include "math/tensor_scale.h"
 
-// Transposed codes are written in short pieces, and fetching the lines that those replace costs
-// more than encoding them. From this many bytes, the output would not stay in the caches anyway.
+// From this many bytes, transposed codes use non-temporal stores. They are written in short pieces,
+// and fetching the cache lines that those replace costs more than encoding them. An output this
+// large would not stay in the caches anyway.
 enum { MIN_NONTEMPORAL_BYTES = 4 << 20 };
 
 // What is fixed for one direction of one member.
@@ -41,8 +42,8 @@ static bq_tensor_scale tensor_scale_of(const bq_cast_job *job, int output, int64
                             bq_tensor_input(job, output, member));
 }
 
-// Leaves the tile's scales in `stored` and its factors in the thread_state. Returns the maxima that
-// bq_fix_nonfinite_codes needs, or null if all is finite.
+// Writes the tile's scales to `stored` and its factors to `work`. Returns the maxima that
+// bq_fix_nonfinite_codes needs, or null if every value is finite.
 static const uint32_t *scale_tile(const bq_work_split *split, const target *to, const bq_tile *tile,
                                   thread_state *work, uint8_t *stored) {
   const bq_recipe *recipe = &split->job->recipe;
@@ -109,8 +110,8 @@ static void quantize_tile(const bq_walk *walk, const target *to, thread_state *w
   }
 }
 
-// A pair reads its tile four times, and at the usual pitches x's rows evict each other from the
-// nearest cache. Those of a copy do not.
+// Replaces the walk's tile by a dense copy. A pair of directions reads its tile four times, and at
+// the usual pitches x's own rows evict each other from the L1 cache.
 static void copy_tile_to_scratch(bq_walk *walk, bq_scratch *scratch) {
   const bq_tile copy = bq_scratch_tile(walk, scratch, walk->tile.dtype);
   for (int64_t row = 0; row < copy.rows; row++) {
@@ -136,7 +137,8 @@ static void quantize_region(const bq_region *region) {
     to->random = bq_random_of(options, bq_seed(options), bq_offset(options),
                               job->quantized[output].direction, region->member);
   }
-  // A float32 copy would fill the cache, and a transform of the first output would overwrite it.
+  // There is no copy of float32, which would fill the cache, nor if the first output's transform
+  // would overwrite it.
   const bool copies = job->quantized_count == 2 && job->x.dtype != BQ_FLOAT32 &&
                       !region->split->source && !targets[0].store.q->hadamard;
   thread_state work;

@@ -8,7 +8,7 @@
 enum {
   STRIP_COLS = 2048,  // the widest tile
 
-  // Less is not worth handing to a thread.
+  // A smaller region is not worth handing to a thread.
   MIN_REGION_ELEMENTS = 1 << 16,
   // Threads that share a cache line of scales slow each other, and a line covers this many rows or
   // columns of an MX format.
@@ -31,7 +31,8 @@ static void shape_tiles(bq_work_split *split) {
   split->height = tall ? (int32_t)bq_max(job->recipe.block, 32) : 1;
 }
 
-// Regions are whole panels, as large as leaves every thread several.
+// Sizes the regions. They are whole panels, and as large as they can be while every thread still
+// gets several.
 static void shape_regions(bq_work_split *split, int64_t widest) {
   const int64_t share =
       split->elements / (split->threads == 1 ? 1 : split->threads * REGIONS_PER_THREAD);
@@ -122,7 +123,8 @@ typedef struct traversal {
 static void visit_region(void *shared, int64_t index) {
   const traversal *all = shared;
   const bq_work_split *split = all->split;
-  // The last member that starts at or before the index; empty ones before it start there too.
+  // Find the last member that starts at or before the index. Empty members before it start there
+  // too.
   int64_t low = 0;
   for (int64_t high = split->members; high - low > 1;) {
     const int64_t middle = (low + high) / 2;
@@ -187,8 +189,9 @@ void bq_advance(bq_walk *walk) {
                 (int32_t)bq_round_up(walk->area.cols, walk->region->split->width_multiple)};
   bq_rectangle panel = walk->panel;
   walk->next = walk->area;
-  step(walk, &panel, &walk->next);  // Where rows start within a cache line, the tile to the left
-                                    // has brought that line already.
+  step(walk, &panel, &walk->next);
+  // If a row starts inside a cache line, the tile to its left has loaded that line. Start at the
+  // next.
   walk->ahead = (bq_prefetch){address_of(x, &walk->next) + BQ_CACHE_LINE - 1, x->pitch};
   const bq_tile_source *source = walk->region->split->source;
   if (source && walk->area.rows) source->fill(walk);
@@ -199,7 +202,8 @@ bq_walk bq_start_walk(const bq_region *region) {
   const bq_rectangle start = {region->area.top, region->area.left, 0, 0};
   bq_walk walk = {.region = region, .panel = start, .area = start};
   if (split->height == 1) {
-    // Strips of equal width, so that what one prefetches is what the next reads.
+    // Cut the region into strips of equal width, so that what one prefetches is what the next
+    // reads.
     const int64_t strips = bq_ceil_div(region->area.cols, STRIP_COLS);
     walk.panel_cols =
         bq_round_up(bq_ceil_div(region->area.cols, strips), 2 * BQ_TILE_WIDTH_MULTIPLE);

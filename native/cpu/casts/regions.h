@@ -1,5 +1,6 @@
-// The outer loops that the casts share. A job is members, a member is regions, a region is panels
-// and a panel is tiles. A thread takes a region at a time; transposed codes move a panel at a time.
+// The outer loops that the casts share. Each member is cut into regions, each region into panels,
+// and each panel into tiles. A thread takes a region at a time. A panel is a column of tiles, whose
+// transposed codes are moved together.
 #pragma once
 
 #include "core/groups.h"
@@ -20,9 +21,9 @@ typedef void (*bq_visit)(const bq_region *region);
 
 // Computes the tiles of a job that has no x to read.
 typedef struct bq_tile_source {
-  // Calls visit(region), with any `source_state`.
+  // Sets region->source_state to the thread's own state, then calls visit(region).
   void (*enter)(bq_region *region, bq_visit visit);
-  // Fills the walk's tile, which it may move elsewhere.
+  // Computes the walk's tile, and may point walk->tile at other memory to hold it.
   void (*fill)(bq_walk *walk);
   bool needs_panels;  // of BQ_CAST_PANEL_ROWS rows, and at most BQ_TALL_TILE_WIDTH columns
 } bq_tile_source;
@@ -33,7 +34,7 @@ typedef struct bq_work_split {
   const bq_tile_source *source;  // or null
   int32_t threads;
   int32_t width_multiple;  // of a tile's width
-  // Tiles must hold columns of this many rows. If it is 1 they are as wide as they can be.
+  // A tile holds whole columns of this many rows. If it is 1, tiles are as wide as they can be.
   int32_t height;
   bool transposes;
   bool has_tall_panels;
@@ -45,7 +46,8 @@ typedef struct bq_work_split {
   bq_member whole[2];      // the table of an ungrouped job
 } bq_work_split;
 
-// Checks a group's sizes, then publishes its layout. Nothing is written on failure.
+// Splits a job into regions. For a group it first checks the sizes, then writes the offsets and the
+// status. Nothing is written on failure.
 bq_status bq_split_work(bq_work_split *split, const bq_cast_job *job,
                         const bq_tile_functions *tiles, const bq_tile_source *source,
                         int32_t threads);
@@ -82,28 +84,29 @@ BQ_INLINE bool bq_ends_panel(const bq_walk *walk) {
   return walk->area.top + walk->area.rows == walk->panel.top + walk->panel.rows;
 }
 
-// A byte per code of a panel, a float32 per element of a tile, then each output's scales for a
-// panel. Blocks of 128 need the most: their panel is one tile of 128 x 128.
+// A thread's scratch holds a byte for each code of a panel, a float32 for each element of a tile,
+// then each output's scales for a panel. Blocks of 128 need the most, since their panel is one tile
+// of 128 x 128.
 typedef struct bq_scratch {
   _Alignas(BQ_CACHE_LINE)
       uint8_t bytes[5 * 128 * 128 + BQ_RANDOM_SLACK + 2 * 4 * (128 + BQ_BLOCKS_SLACK)];
 } bq_scratch;
 
-// Where the scratch holds the codes of the walk's tile, which lie within those of its panel.
+// Returns where the scratch holds the codes of the walk's tile, within those of its panel.
 bq_view bq_scratch_codes(const bq_walk *walk, bq_scratch *scratch);
 
-// A tile like the walk's, in the scratch.
+// Returns a tile of the same shape as the walk's, in the scratch.
 bq_tile bq_scratch_tile(const bq_walk *walk, bq_scratch *scratch, int32_t dtype);
 
 uint8_t *bq_scratch_scales(const bq_walk *walk, bq_scratch *scratch, int output);
 
-// The values that a output quantizes: x's own, or a copy that is padded with zeros or transformed.
-// Sets `ahead` to what is still to be prefetched.
+// Returns the values to quantize for one output: x's own, or a copy that is padded with zeros or
+// transformed. Sets `ahead` to what is still to be prefetched.
 bq_tile bq_read_tile(const bq_walk *walk, const bq_quantized *q, bq_scratch *scratch,
                      bq_prefetch *ahead);
 
-// Leaves the amax of each member and output that bq_needs_amax in the thread_state.
+// Runs the amax pass, if an output needs it, and leaves each member's amaxes in the workspace.
 void bq_measure_if_needed(const bq_work_split *split);
 
-// After that, writes every output.
+// Writes every output. The amax pass must have run.
 void bq_quantize_members(const bq_work_split *split);

@@ -27,7 +27,9 @@ bq_code_prefetch bq_codes_ahead(const bq_store *store, const bq_walk *walk) {
     return (bq_code_prefetch){.per_row = 0};  // long rows, which the hardware prefetches
   int64_t row = walk->next.top, col = walk->next.left, count = walk->next.cols, per_row = 1;
   if (store->q->direction == BQ_TRANSPOSE) {
-    // This tile's share of the panel that moves next: its own is written last, and read first.
+    // Prefetch this tile's share of the next panel to be moved. Quantization writes a panel after
+    // its tiles, so that is the current one. Dequantization has read it already, so that is the
+    // next.
     const bq_rectangle *panel = &walk->panel;
     per_row = walk->panel_cols / BQ_CAST_PANEL_ROWS;
     row = panel->left + (split->job->decodes ? panel->cols : 0) +
@@ -65,7 +67,7 @@ BQ_INLINE void move(bool writes, uint8_t *stored, uint8_t *array, int64_t bytes)
   memcpy(writes ? stored : array, writes ? array : stored, (size_t)bytes);
 }
 
-// Between four rows of a patch by column, and a word for each of its lines.
+// Moves scales between four rows of an array by column, and one word of four scales for each line.
 BQ_INLINE void interleave(bool writes, uint8_t *restrict words, uint8_t *restrict rows,
                           int64_t pitch, int64_t lines) {
   for (int64_t line = 0; line < lines; line++) {
@@ -74,7 +76,7 @@ BQ_INLINE void interleave(bool writes, uint8_t *restrict words, uint8_t *restric
   }
 }
 
-// Moves `count` fours of blocks, for a layout in which the scales of such a four are adjacent.
+// Moves `count` sets of four blocks, in a layout that stores the four scales of a set side by side.
 BQ_INLINE void move_fours(bool writes, const bq_geometry *g, uint8_t *scales, patch p,
                           int64_t block, int count) {
   uint8_t words[2][4 * BQ_TALL_TILE_WIDTH];
@@ -98,8 +100,8 @@ BQ_INLINE void move_fours(bool writes, const bq_geometry *g, uint8_t *scales, pa
   }
 }
 
-// In every layout an index is a line's part plus a block's part. `layout` and `bytes` are constants
-// where speed matters.
+// Moves a patch in any layout, using that an index is a line's part plus a block's part. `layout`
+// and `bytes` are constants where speed matters.
 BQ_INLINE void move_patch_as(bool writes, int32_t layout, int64_t bytes, const bq_store *store,
                              patch p) {
   bq_geometry g = store->geometry;
@@ -123,7 +125,7 @@ BQ_INLINE void move_patch(bool writes, const bq_store *store, patch p) {
   const bq_geometry *g = &store->geometry;
   const int64_t bytes = store->scale_bytes;
   const bool linear = g->scale_layout == BQ_LAYOUT_LINEAR || g->scale_layout == BQ_LAYOUT_MN_MAJOR;
-  // Short rows are quicker in fours than through memcpy.
+  // Short rows are quicker through move_fours than through memcpy.
   const bool long_rows = g->block_major || bytes == 4 || p.blocks > 16;
   if (linear && long_rows && (g->block_major ? p.line_stride : p.block_stride) == 1) {
     uint8_t *stored = store->scales + bq_scale_index(g, p.first_line, p.first_block) * bytes;

@@ -15,14 +15,14 @@ typedef struct bq_store {
 
 bq_store bq_store_of(const bq_cast_job *job, int output, const bq_member *member);
 
-// Where the codes of an area of x start.
+// Returns where the codes of an area of x start.
 bq_view bq_codes_of(const bq_store *store, const bq_rectangle *area);
 
-// The codes to prefetch during the walk's tile.
+// Returns the codes to prefetch during the walk's tile.
 bq_code_prefetch bq_codes_ahead(const bq_store *store, const bq_walk *walk);
 
-// The scales of the blocks in an area of x, to or from an array in the order of bq_blocking, whose
-// rows hold `across`. The area starts on a block.
+// These copy the scales of an area of x from or to an array. It is in the order of bq_blocking,
+// with `across` scales in a row. The area starts on a block boundary.
 void bq_write_scales(const bq_store *store, const bq_rectangle *area, int64_t across,
                      const uint8_t *from);
 void bq_read_scales(const bq_store *store, const bq_rectangle *area, int64_t across, uint8_t *to);

@@ -9,7 +9,7 @@
 enum {
   // A tile's width is a multiple of this and of the block, so vectors never straddle its edge.
   BQ_TILE_WIDTH_MULTIPLE = 64,
-  BQ_TILE_ELEMENTS = 8192,   // at most, but for a single square of 128
+  BQ_TILE_ELEMENTS = 8192,   // at most, except for a single square block of 128
   BQ_TALL_TILE_WIDTH = 256,  // at most, where blocks are columns
   BQ_TILE_BLOCKS = BQ_TILE_ELEMENTS / BQ_RUN,
   // Arrays with a value per block, and random bytes, are overrun by less than this many entries.
@@ -48,8 +48,8 @@ BQ_INLINE int32_t bq_blocks_down(const bq_tile *tile, bq_blocking blocking) {
   return blocking.by_column ? ((tile->rows - 1) >> blocking.shift) + 1 : tile->rows;
 }
 
-// Memory that a tile function prefetches as it goes, as if it were a tile like its own. It is
-// never accessed, so any address will do.
+// Memory for a tile function to prefetch as it goes, with the shape of its own tile. It is never
+// accessed, so any address will do.
 typedef struct bq_prefetch {
   uintptr_t address;
   int64_t pitch;
@@ -79,36 +79,37 @@ struct bq_random;
 struct bq_tensor_scale;
 
 typedef struct bq_tile_functions {
-  // The float32 bits of the largest magnitude, skipping NaN.
+  // Returns the float32 bits of the largest magnitude, skipping NaN.
   uint32_t (*amax)(const bq_tile *tile, bq_prefetch ahead);
-  // The same for each block, except that NaN wins. Returns whether all are finite.
+  // Writes the bits of each block's largest magnitude, in which NaN wins. Returns whether all are
+  // finite.
   bool (*block_maxima)(const bq_tile *tile, bq_blocking blocking, uint32_t *maxima);
   // Gives each block the maximum of its square.
   void (*share_maxima)(const bq_tile *tile, bq_blocking blocking, uint32_t *maxima);
-  // `stored` is bytes or floats, as in the caller's buffer.
+  // Turns maxima into scales and factors. `stored` is bytes or floats, as in the caller's buffer.
   void (*choose_scales)(const bq_recipe *recipe, int32_t dtype,
                         const struct bq_tensor_scale *tensor, const uint32_t *maxima, int32_t count,
                         uint8_t *stored, float *factors);
   void (*decode_scales)(const bq_recipe *recipe, float tensor_scale, const uint8_t *stored,
                         int32_t count, float *factors);
-  // For a tile whose corner is at this row and column of its matrix. By column, the rows of
-  // `bytes` are rounded up to 16.
+  // Writes a random byte for each element of a tile whose corner is at this row and column of its
+  // matrix. By column, `bytes` needs its rows rounded up to 16.
   void (*draw_random)(const struct bq_random *random, const bq_tile *tile, bool by_column,
                       int64_t row, int64_t col, uint8_t *bytes);
-  // The code of a NaN is left undefined.
+  // Turns values into codes. The code of a NaN is left undefined.
   void (*encode)(const bq_tile *tile, const bq_coding *coding);
-  // Takes codes of 8 bits.
+  // Turns codes, at one byte each, into values.
   void (*decode)(const bq_tile *tile, const bq_coding *coding);
-  // `to` may start where `from` does, with the same pitch.
+  // Transforms each run. `to` may start where `from` does, if it has the same pitch.
   void (*hadamard)(const bq_tile *from, const bq_tile *to, bool by_column, uint32_t signs,
                    bool inverse, bq_prefetch ahead);
 
-  // Between a byte per code and rows of `count` packed codes, of any length. The unpacked rows
-  // have room up to a multiple of BQ_TILE_WIDTH_MULTIPLE.
+  // These convert between a byte for each code and packed rows of `count` codes, of any length. The
+  // unpacked rows must have room up to a multiple of BQ_TILE_WIDTH_MULTIPLE.
   void (*pack)(bq_view unpacked, bq_view packed, int32_t bits, int32_t rows, int32_t count);
   void (*unpack)(bq_view packed, bq_view unpacked, int32_t bits, int32_t rows, int32_t count);
-  // Likewise, but each column of `unpacked` is a row of `packed`. There are up to 128 codes in it,
-  // and `unpacked` has 128 rows, all of which may be overwritten.
+  // These do the same, but each column of `unpacked` is a row of `packed`. A column has up to 128
+  // codes, and `unpacked` has 128 rows, all of which may be overwritten.
   void (*pack_columns)(bq_view unpacked, bq_view packed, int32_t bits, int32_t columns,
                        int32_t count, bool nontemporal);
   void (*unpack_columns)(bq_view packed, bq_view unpacked, int32_t bits, int32_t columns,

@@ -11,14 +11,14 @@ BQ_INLINE bool is_adjacent(const bq_window *input) {
   return input->across == float_bytes(input->dtype);
 }
 
-// Whether its neighbours in memory lie down the rectangle rather than across it.
+// Whether the input's neighbours in memory lie down the rectangle rather than across it.
 BQ_INLINE bool is_column_major(const bq_window *input) {
   return input->down == float_bytes(input->dtype) && input->across > input->down;
 }
 
 BQ_INLINE void gather_row(int64_t bytes, uint8_t *restrict to, const uint8_t *restrict from,
                           int64_t step, int64_t count) {
-  if (step == 0) {  // apart, so that it becomes vector stores
+  if (step == 0) {  // a separate loop, so that it becomes vector stores
     for (int64_t i = 0; i < count; i++) memcpy(to + i * bytes, from, (size_t)bytes);
   } else {
     for (int64_t i = 0; i < count; i++) memcpy(to + i * bytes, from + i * step, (size_t)bytes);
@@ -48,7 +48,7 @@ BQ_INLINE void stage_input(int bytes, bq_window *input, int64_t rows, int64_t co
     for (int64_t row = 0; lies_apart && row < rows; row++) prefetch(ahead, row, 0, cols * bytes);
     copy_short_rows(to, from.data, from.down, rows, cols * bytes);
   } else if (is_column_major(&from)) {
-    // The pieces below this one follow in these columns.
+    // Prefetch further down these columns, which the next pieces read.
     const bq_prefetch ahead = {(uintptr_t)from.data + 3 * BQ_CACHE_LINE, from.across};
     for (int64_t col = 0; col < cols; col++) prefetch(ahead, col, 0, rows * bytes);
     transpose_tile(bytes, &(bq_window){.data = from.data, .down = from.across, .across = bytes}, to,
@@ -65,8 +65,8 @@ BQ_INLINE void stage_input(int bytes, bq_window *input, int64_t rows, int64_t co
   *input = (bq_window){.data = stage, .down = to.pitch, .across = bytes, .dtype = from.dtype};
 }
 
-// A piece is whole batches wide, or narrower than one. Then its rows are staged back to back,
-// unless there are sums, which need their columns.
+// Evaluates a piece that is whole batches wide, or narrower than one batch. A narrow piece's rows
+// are staged back to back, unless there are sums, which need to keep their columns.
 static void evaluate_piece(bq_evaluation *piece, int64_t share) {
   _Alignas(BQ_CACHE_LINE) uint8_t stage[4 * STAGE_ELEMENTS];
   const int64_t rows = piece->rows, cols = piece->cols, bytes = float_bytes(piece->dtype);
@@ -115,7 +115,7 @@ static void evaluate(const bq_evaluation *whole) {
   bool in_place = true;
   for (int i = 0; i < whole->input_count; i++) {
     in_place &= is_adjacent(&whole->inputs[i]);
-    // Then a piece is tall, to use whole cache lines.
+    // A column-major input gets tall, narrow pieces, which use its cache lines whole.
     if (is_column_major(&whole->inputs[i])) widest = BQ_MAX_BATCH;
   }
   for (int64_t left = 0, cols; left < whole->cols; left += cols) {

@@ -7,8 +7,8 @@
 enum {
   BQ_MAX_BATCH = 64,  // elements that an expression is evaluated on at once
   BQ_SUMS_WIDTH = BQ_TALL_TILE_WIDTH,
-  // At most, in one row of a transposed tile. An odd number of lines spreads rows over a cache's
-  // sets.
+  // This bounds one row of a transposed tile. An odd number of cache lines spreads the rows over
+  // the cache's sets.
   BQ_TRANSPOSED_ROW_BYTES = 9 * BQ_CACHE_LINE,
 };
 
@@ -17,8 +17,8 @@ enum { BQ_FIRST_SLOT = BQ_MAX_INPUTS, BQ_PLACES = BQ_FIRST_SLOT + BQ_MAX_INSTRUC
 
 // Steps have these opcodes besides a program's operations.
 enum {
-  BQ_STEP_LOAD = BQ_OP_SIGMOID + 1,  // b into the registers
-  BQ_STEP_KEEP,                      // the registers into b
+  BQ_STEP_LOAD = BQ_OP_SIGMOID + 1,  // loads b into the registers
+  BQ_STEP_KEEP,                      // stores the registers in b
   BQ_STEP_AT_MOST,                   // a minimum whose b is neither zero nor NaN
   BQ_STEP_AT_LEAST,                  // likewise a maximum
   BQ_STEP_RELU,                      // a maximum whose b is +0
@@ -29,7 +29,7 @@ enum {
 // An operation on the batch in the registers, which is its first operand and takes its result.
 typedef struct bq_step {
   uint8_t opcode;
-  uint8_t b, c;   // places
+  uint8_t b, c;   // indices of bq_arena.places
   uint8_t dtype;  // of b: float32, except in a load, a sum, a difference or a product
 } bq_step;
 
@@ -43,7 +43,7 @@ typedef struct bq_routine {
 
 typedef struct bq_arena {
   _Alignas(BQ_CACHE_LINE) float slots[BQ_MAX_INSTRUCTIONS][BQ_MAX_BATCH];
-  const uint8_t *places[BQ_PLACES];  // an input's is the start of its row
+  const uint8_t *places[BQ_PLACES];  // for an input, the start of its current row
 } bq_arena;
 
 void bq_make_routine(const bq_program *program, const bq_sources *sources, bq_routine *routine);
@@ -61,14 +61,14 @@ typedef struct bq_window {
 
 typedef struct bq_evaluation {
   const bq_routine *routine;
-  bq_arena *arena;  // filled
+  bq_arena *arena;  // set up by bq_fill_arena
   bq_window inputs[BQ_MAX_INPUTS];
   int32_t input_count;
   int32_t dtype;
   int64_t rows;
   int64_t cols;
   bq_view to;
-  bool allows_any_nan;  // or else they are made canonical
+  bool allows_any_nan;  // if false, NaN results are made canonical
   // Null, or rows of BQ_SUMS_WIDTH. Row i is added, unrounded, to the one numbered
   // (first_sum + i) % BQ_DBIAS_PARTIALS.
   float *sums;

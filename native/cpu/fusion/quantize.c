@@ -1,6 +1,6 @@
 // Fused quantization: the casts' own loops, over tiles that an expression fills.
 #include "math/scalar_lanes.h"
-// The vocabulary comes first.
+// The headers below are written in the lanes that it defines.
 #include "core/status.h"
 #include "cpu/casts/regions.h"
 #include "cpu/fusion/table_rows.h"
@@ -13,7 +13,7 @@ _Static_assert((int)BQ_CAST_PANEL_ROWS == BQ_DBIAS_BAND, "a panel's sums are a b
 enum { DBIAS_STRIP = 256 };
 
 typedef struct fusion {
-  bq_tile_source source;  // first, so that a split leads here
+  bq_tile_source source;  // first, so that a pointer to it is one to this struct
   const bq_fused_job *job;
   const bq_fusion_functions *functions;
   bq_routine routine;
@@ -35,8 +35,8 @@ static void enter_region(bq_region *region, bq_visit visit) {
   visit(region);
 }
 
-// Sets the inputs of the walk's tile from this row of it on. Returns how many rows follow at one
-// stride in every input.
+// Points a window of each input at the walk's tile, from this row of the tile on. Returns how many
+// rows follow at a constant stride in every input.
 static int64_t locate_rows(const bq_fused_job *job, const bq_walk *walk, int64_t first_row,
                            bq_window *windows) {
   const bq_sources *sources = &job->sources;
@@ -78,8 +78,8 @@ static float *band_sums_of(const bq_work_split *split, int64_t member) {
          bq_first_band(split->job, member, &split->table[member]) * bq_dbias_width(split->job);
 }
 
-// Memory should be busy while a tile is encoded too, so the encoder prefetches an input that is
-// laid out like the tile.
+// Hands the prefetching of one input that is laid out like the tile to the encoder, so that memory
+// is busy while a tile is encoded too.
 static void share_prefetching(bq_walk *walk, bq_evaluation *part) {
   const int64_t bytes = bq_dtype_bytes(part->dtype);
   for (int i = 0; i < part->input_count && part->rows == walk->tile.rows; i++) {
@@ -94,7 +94,8 @@ static void share_prefetching(bq_walk *walk, bq_evaluation *part) {
   }
 }
 
-// Leaves the smallest tile that has this amax once it is rounded. Rounding keeps values in order.
+// Replaces the tile by the smallest one that holds only the rounded amax. Rounding keeps values in
+// order, so that is the amax of the rounded values.
 static void shrink_to_amax(bq_tile *tile, float *values, float amax) {
   const float rounded = bq_round_to(tile->dtype, amax);
   for (int i = 0; i < BQ_TILE_WIDTH_MULTIPLE; i++) values[i] = rounded;
@@ -114,7 +115,7 @@ static void fill_tile(bq_walk *walk) {
   }
   const bool sums = job->dbias && !all->measuring;
   if (sums && walk->area.top == walk->panel.top) memset(work->sums, 0, sizeof work->sums);
-  // Without a transform, measuring needs no values but the largest.
+  // Without a transform, the amax pass needs only the largest value and no tile.
   const bool only_amax =
       all->measuring && !job->cast.quantized[0].hadamard && !job->cast.quantized[1].hadamard;
   float amax = 0.0f;

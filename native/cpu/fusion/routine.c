@@ -7,8 +7,8 @@
 typedef struct value {
   uint32_t opcode;
   uint32_t operands[3];  // positions, in the order that suits the registers
-  int32_t last_read;     // a position, or 0 if the result does not depend on it
-  bool has_step;         // false for what is read where it lies
+  int32_t last_read;     // a position, or 0 if the program's result does not need it
+  bool has_step;         // false for a value that readers take straight from memory
   bool loads;            // its step's first operand is not in the registers
   bool is_kept;          // a step reads it from memory
   uint8_t place, dtype;
@@ -19,14 +19,14 @@ static bool is_fixed(const value *v) {
   return v->opcode == BQ_OP_SCALAR || v->opcode == BQ_OP_CONSTANT;
 }
 
-// In its first two operands, NaN payloads aside.
+// Whether the first two operands may be swapped, if NaN payloads do not matter.
 static bool commutes(uint32_t opcode) {
   return opcode == BQ_OP_ADD || opcode == BQ_OP_MULTIPLY || opcode == BQ_OP_MINIMUM ||
          opcode == BQ_OP_MAXIMUM || opcode == BQ_OP_EQUAL || opcode == BQ_OP_NOT_EQUAL ||
          opcode == BQ_OP_FMA;
 }
 
-// Whether a step can take this value as that operand. Only some widen a 16-bit input.
+// Whether a step can take this value as that operand. Only some steps can widen a 16-bit input.
 static bool can_be_operand(const value *v, uint32_t opcode, int operand) {
   return v->has_step || v->dtype == BQ_FLOAT32 || operand == 0 || opcode == BQ_OP_ADD ||
          opcode == BQ_OP_SUBTRACT || opcode == BQ_OP_MULTIPLY;
@@ -57,7 +57,8 @@ static void find_readers(value *values, int32_t length) {
   }
 }
 
-// Makes the result of the step before an operation its first operand, where that is allowed.
+// Swaps operands, where that is allowed, so that a step's first operand is the result of the step
+// before, which is still in the registers.
 static void chain_steps(value *values, int32_t length) {
   uint32_t held = UINT32_MAX;
   for (int32_t position = 0; position < length; position++) {

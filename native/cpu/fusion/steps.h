@@ -6,7 +6,7 @@
 #include "cpu/fusion/fusion_functions.h"
 #include "math/expression.h"
 
-// A batch stays in registers from step to step. It takes half of AVX2's.
+// A batch stays in registers from step to step. With AVX2 it takes half of the 16 registers.
 enum { VECTORS = BQ_LANES > 8 ? BQ_MAX_BATCH / BQ_LANES : 8, BATCH = VECTORS * BQ_LANES };
 
 BQ_INLINE bq_f32 f32_load(const float *from) { return f32_from_bits(u32_load(from)); }
@@ -16,7 +16,7 @@ BQ_INLINE void f32_store(float *to, bq_f32 value) { u32_store(to, f32_bits(value
 // processor predicts much better than the one jump of a switch.
 typedef struct linked_step {
   const void *code;
-  int32_t b_moves;  // all ones if b is an input, whose batch is at the column; slots stay
+  int32_t b_moves;  // a mask on the column: all ones for an input, zero for a slot
   uint8_t b, c;
 } linked_step;
 
@@ -46,7 +46,8 @@ BQ_INLINE void operate_on_batch(uint32_t opcode, int32_t dtype, const bq_arena *
   }
 }
 
-// The hardware does not bring short rows that lie apart to the nearest cache in time.
+// Returns where an input's row starts. It prefetches two rows ahead if rows are short and lie
+// apart, since the hardware does not bring those to the L1 cache in time.
 BQ_INLINE const uint8_t *start_row(const bq_window *input, int64_t row, int64_t cols) {
   const uint8_t *start = input->data + row * input->down;
   const int64_t bytes = cols * input->across;
@@ -64,7 +65,8 @@ BQ_INLINE void prefetch_batch(const bq_evaluation *part, const bq_arena *arena, 
   prefetch((bq_prefetch){(uintptr_t)arena->places[index], 0}, 0, distance, bytes);
 }
 
-// A function of its own, since clang cannot unroll a loop that a computed jump enters.
+// Stores the batch in a slot. It is a function of its own, since clang cannot unroll a loop that a
+// computed jump enters.
 BQ_INLINE void keep_batch(bq_arena *arena, const linked_step *step, const bq_f32 *batch) {
   EACH(i, VECTORS) f32_store(arena->slots[step->b - BQ_FIRST_SLOT] + i * BQ_LANES, batch[i]);
 }
@@ -79,7 +81,8 @@ BQ_INLINE void add_batch(const bq_evaluation *part, int64_t row, int64_t col, co
   EACH(i, VECTORS) f32_store(sums + i * BQ_LANES, f32_load(sums + i * BQ_LANES) + batch[i]);
 }
 
-// In two chains, to halve the wait for each comparison.
+// Folds a batch into the running maxima. There are two chains, to halve the wait for each
+// comparison.
 BQ_INLINE void update_amax(float largest[2][BQ_LANES], const bq_f32 *batch) {
   bq_f32 chains[2] = {f32_load(largest[0]), f32_load(largest[1])};
   EACH(i, VECTORS) chains[i % 2] = f32_max(f32_abs(batch[i]), chains[i % 2]);

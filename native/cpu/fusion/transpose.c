@@ -12,11 +12,13 @@ enum {
   LONG_ROW = 2048,
   // From this many bytes the output would not stay in the caches anyway.
   MIN_NONTEMPORAL_BYTES = 4 << 20,
-  // Short rows that are copied whole share their cache lines with the next tile's.
+  // This caps the height of a tile of copied rows, since short rows share their cache lines with
+  // the next tile's.
   MAX_COPIED_ROWS = 128,
 };
 
-// Axes are the job's, after as many of size 1 as make BQ_MAX_AXES. Strides are in bytes.
+// How a transpose is cut into tiles. The axes are the job's, padded in front to BQ_MAX_AXES with
+// axes of size 1. Strides are in bytes.
 typedef struct tiling {
   const bq_transpose_job *job;
   const bq_fusion_functions *functions;
@@ -25,15 +27,15 @@ typedef struct tiling {
   int64_t shape[BQ_MAX_AXES];
   int64_t strides[BQ_MAX_INPUTS][BQ_MAX_AXES];
   int64_t out_strides[BQ_MAX_AXES];
-  // A tile is read in rows along `across`. It is turned unless that is the output's last axis.
+  // A tile is read in rows along `across`. It is transposed unless that is the output's last axis.
   int down, across;
   int order[BQ_MAX_AXES];  // of the loops, outermost first
   int64_t extents[BQ_MAX_AXES];
   int64_t counts[BQ_MAX_AXES];
   // Tiles start this far before an axis does, so that their rows are whole cache lines.
   int64_t leads[BQ_MAX_AXES];
-  // Where the output's rows start at different points of a line, tiles overlap by this much
-  // instead.
+  // If the output's rows start at different offsets in a cache line, no lead suits them all, and
+  // tiles overlap by this many elements instead.
   int64_t overlap;
   int64_t tiles, tiles_per_task;
   bool nontemporal;
@@ -62,7 +64,7 @@ static void read_axes(tiling *t) {
   }
 }
 
-// The axis up to `last` along which most of the inputs' bytes have their nearest neighbours.
+// Returns the axis, up to `last`, that has the smallest stride for most of the inputs' bytes.
 static int nearest_axis(const tiling *t, int last) {
   int64_t votes[BQ_MAX_AXES] = {0};
   for (int i = 0; i < t->job->sources.input_count; i++) {
@@ -85,7 +87,7 @@ static int64_t elements_into_line(const void *address, int64_t bytes) {
   return (int64_t)((uintptr_t)address % BQ_CACHE_LINE) / bytes;
 }
 
-// Moves the edges between turned tiles onto those between cache lines.
+// Moves the edges between transposed tiles onto the boundaries of cache lines.
 static void align_tiles(tiling *t) {
   if (t->shape[LAST] > t->extents[LAST]) {
     if (t->out_strides[t->across] % BQ_CACHE_LINE) {
@@ -94,7 +96,7 @@ static void align_tiles(tiling *t) {
       t->leads[LAST] = elements_into_line(t->job->out, t->element_bytes);
     }
   }
-  // That costs a tile, which only a long row makes up for.
+  // Aligning the input's side too costs an extra tile, which only a long row makes up for.
   if (t->shape[t->across] * t->element_bytes >= LONG_ROW &&
       t->strides[0][LAST] % BQ_CACHE_LINE == 0) {
     t->leads[t->across] =
@@ -134,7 +136,7 @@ static void shape_tiles(tiling *t) {
                               : 2 * elements / t->extents[LAST] & -(BQ_CACHE_LINE / bytes);
 }
 
-// Consecutive tiles read neighbouring memory.
+// Orders the loops over tiles so that consecutive tiles read neighbouring memory.
 static void order_loops(tiling *t) {
   const bool has_long_rows = t->across == LAST && t->shape[LAST] > t->extents[LAST];
   const int innermost = has_long_rows      ? LAST
@@ -191,7 +193,8 @@ static void copy_tile(const tiling *t, const bq_evaluation *tile) {
         __builtin_prefetch((const void *)(ahead + (uintptr_t)at), 0, 2);
       }
       memcpy(to, start, (size_t)length);
-    } else {  // A row of elements that lie apart is a turned column of one-element rows.
+      // A strided row is gathered by transposing it into a column of one-element rows.
+    } else {
       t->functions->transpose(&(bq_transpose_args){.from = {.data = start, .across = from->across},
                                                    .to = {to, bytes},
                                                    .element_bytes = bytes,
@@ -212,7 +215,7 @@ static void move_transposed_tile(const tiling *t, int64_t band, bq_evaluation *t
                             .nontemporal = t->nontemporal,
                             .overlaps_before = t->overlap && band > 0,
                             .overlaps_after = t->overlap && band + 1 < t->counts[LAST]};
-  // Memory should be busy while a tile is turned, so that is when one input is prefetched.
+  // Prefetch one input while the tile is transposed, so that memory is busy then too.
   const int64_t length = tile->cols * t->element_bytes;
   if (first->across == t->element_bytes && length < bq_min(first->down, LONG_ROW)) {
     args.ahead = (bq_prefetch){(uintptr_t)first->data + (uintptr_t)first->ahead + BQ_CACHE_LINE - 1,

@@ -24,7 +24,8 @@ BQ_INLINE void copy_short(uint8_t *to, const uint8_t *from, int64_t bytes) {
   }
 }
 
-// The last block along each axis moves back to end at the edge.
+// Transposes a rectangle in register blocks, or by element if it is too small or strided. The last
+// block along each axis moves back to end at the edge, so there are no tails.
 BQ_INLINE void transpose_tile(int bytes, const bq_window *window, bq_view to, int64_t rows,
                               int64_t cols) {
   const bq_window from = *window;
@@ -66,7 +67,8 @@ BQ_INLINE void fetch(prefetcher *next, int64_t bytes) {
   }
 }
 
-// Turns up to a cache line of each row, and fetches half as much.
+// Transposes up to a cache line of each row. Meanwhile it prefetches half as many bytes, and
+// write_row prefetches the other half.
 BQ_INLINE void transpose_strip(int bytes, bq_window from, bq_view to, int64_t rows, int64_t cols,
                                prefetcher *next) {
   const int64_t height = BQ_PART_BYTES / bytes;
@@ -88,7 +90,7 @@ BQ_INLINE int64_t bytes_to_line(const uint8_t *at) {
   return (int64_t)(-(uintptr_t)at % BQ_CACHE_LINE);
 }
 
-// Also fetches half as much.
+// Copies one output row, and prefetches half as many bytes.
 BQ_INLINE void write_row(bool nontemporal, uint8_t *to, const uint8_t *from, int64_t bytes,
                          prefetcher *next) {
   if (!nontemporal) {
@@ -107,8 +109,8 @@ BQ_INLINE void write_row(bool nontemporal, uint8_t *to, const uint8_t *from, int
   if (at < bytes) memcpy(to + at, from + at, (size_t)(bytes - at));
 }
 
-// A cache line of each source row at a time, through a buffer: rows at a pitch that is a power of
-// two would evict each other if they were written in pieces.
+// Transposes a cache line of each source row at a time, through a buffer. Output rows at a pitch
+// that is a power of two would evict each other if they were written in pieces.
 BQ_INLINE void transpose_lines(int bytes, bq_transpose_args t, uint8_t *buffer) {
   const bq_view lines = {buffer, BQ_TRANSPOSED_ROW_BYTES};
   const int64_t width = BQ_CACHE_LINE / bytes, length = t.rows * bytes;
@@ -122,7 +124,8 @@ BQ_INLINE void transpose_lines(int bytes, bq_transpose_args t, uint8_t *buffer) 
       transpose_strip(bytes, strip, to, t.rows, count, &next);
       continue;
     }
-    if (to.pitch == length) {  // The strip's rows are one.
+    // The output's rows are adjacent, so write them as one.
+    if (to.pitch == length) {
       transpose_strip(bytes, strip, (bq_view){buffer, length}, t.rows, count, &next);
       write_row(t.nontemporal, to.data, buffer, count * length, &next);
       continue;
@@ -139,7 +142,8 @@ BQ_INLINE void transpose_lines(int bytes, bq_transpose_args t, uint8_t *buffer) 
 }
 
 static void transpose(const bq_transpose_args *args) {
-  // No larger than it has to be, because an expression's wider elements leave less of the stack.
+  // The buffer shrinks with wider elements, because an expression, whose elements are wide, leaves
+  // less of the stack.
   _Alignas(BQ_CACHE_LINE)
       uint8_t buffer[BQ_CACHE_LINE / args->element_bytes * BQ_TRANSPOSED_ROW_BYTES];
   FOR_SIZE(args->element_bytes, transpose_lines, *args, buffer);

@@ -103,7 +103,7 @@ BQ_INLINE bq_u32 u32_load_triples(const uint8_t *from) {
 }
 
 BQ_INLINE void u32_store_interleaved(void *to, const bq_u32 values[4]) {
-  // With the lanes in this order first, each transposed vector is four neighbouring lanes.
+  // Reorder the lanes first, so that each transposed vector holds four neighbouring lanes.
   bq_u32 reordered[4];
   BQ_UNROLL
   for (int i = 0; i < 4; i++) reordered[i] = bytes_in_order(values[i]);

@@ -30,5 +30,6 @@ BQ_INLINE sum add_octets(sum s, lanes even, lanes odd, const uint8_t *step) {
   return add_quads(add_quads(s, even, step, 0), odd, step, 1);
 }
 
-// Not for the sums of add_pairs, which gains nothing here and is left to the plain NEON kernels.
+// This is wrong for the sums of add_pairs, which gains nothing from the dot product and so is left
+// to the NEON kernels.
 BQ_INLINE lanes total(sum s) { return s.low + (s.high << 8); }

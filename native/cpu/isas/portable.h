@@ -24,14 +24,16 @@ BQ_INLINE bq_u32 u32_swap_lanes(bq_u32 value, int distance) {
   return value;
 }
 
-// The greater of each signed half, or of each whole lane, which must not be negative.
+// Returns the greater of each signed 16-bit half, or of each whole lane, which must not be
+// negative.
 BQ_INLINE bq_u32 signed_max(bool halves, bq_u32 a, bq_u32 b) {
   if (!halves) return u32_max(a, b);
   return (((int32_t)a > (int32_t)b ? a : b) & 0xFFFF0000u) |
          (((int16_t)a > (int16_t)b ? a : b) & 0xFFFFu);
 }
 
-// Lay the operands' lanes end to end: lane i becomes the signed_max of the i-th two, or eight.
+// With the operands' lanes laid end to end, lane i of the result is the signed_max of the i-th
+// pair, or of the i-th eight.
 BQ_INLINE bq_u32 max_of_twos(bool halves, bq_u32 a, bq_u32 b) { return signed_max(halves, a, b); }
 
 BQ_INLINE bq_u32 max_of_eights(bool halves, const bq_u32 values[8]) {
@@ -58,15 +60,15 @@ BQ_INLINE void f32_store_halves(int32_t dtype, void *to, bq_f32 value) {
   memcpy(to, &bits, sizeof bits);
 }
 
-// BQ_LANES bytes, one to a lane.
+// Loads BQ_LANES bytes, one into each lane.
 BQ_INLINE bq_u32 u32_load_bytes(const uint8_t *from) { return *from; }
 
-// A store that need not pass through the caches, to an address aligned to the vector. Only the
-// fence orders it with other stores.
+// Stores past the caches where it can, to an address aligned to the vector. Only store_fence orders
+// it with other stores.
 BQ_INLINE void u32_store_nontemporal(void *to, bq_u32 value) { memcpy(to, &value, sizeof value); }
 BQ_INLINE void store_fence(void) {}
 
-// Lane 0 of each of the four, then lane 1 of each, and so on.
+// Stores lane 0 of each of the four, then lane 1 of each, and so on.
 BQ_INLINE void u32_store_interleaved(void *to, const bq_u32 values[4]) { memcpy(to, values, 16); }
 
 // These two make a byte of each lane, in an order that bytes_in_order puts right. The first takes
@@ -108,10 +110,10 @@ BQ_INLINE void bytes_store_nibbles(uint8_t *to, bq_u32 bytes) {
   to[1] = (uint8_t)(bytes >> 16);
 }
 
-// 2 * BQ_LANES bytes, one to a half.
+// Loads 2 * BQ_LANES bytes, one into each 16-bit half.
 BQ_INLINE bq_u32 halves_load_bytes(const uint8_t *from) { return from[0] | (bq_u32)from[1] << 16; }
 
-// The low three bytes of each lane. Loading leaves the fourth undefined.
+// These store and load the low three bytes of each lane. Loading leaves the fourth undefined.
 BQ_INLINE void u32_store_triples(uint8_t *to, bq_u32 value) { memcpy(to, &value, 3); }
 
 BQ_INLINE bq_u32 u32_load_triples(const uint8_t *from) {
@@ -137,7 +139,7 @@ BQ_INLINE void bytes_store_parts(uint8_t *to, int64_t stride, bq_u32 bytes) {
 
 #else
 
-// Only as much as matmul_int4 needs.
+// This defines only the part of the vocabulary that matmul_int4 needs.
 #include <math.h>
 
 #define LANES 4
@@ -154,8 +156,8 @@ BQ_INLINE void arrange_step(uint8_t *to, const void *from) {
   for (int i = 0; i < 16; i++) to[i] = ((const uint8_t *)from)[order[i]];
 }
 
-// Split as 256 * high + low, each product of a pair fits the 16-bit multiply that every vector
-// unit has.
+// Splits each int16 into 256 * high + low, so that each product fits the 16-bit multiply that every
+// vector unit has.
 BQ_INLINE sum add_nibbles(sum s, lanes operand, const uint8_t *step, int word) {
   const half_lanes codes = (half_lanes)operand, pair = (half_lanes)splat_word(step, word);
   const lanes low = (lanes)(codes * (pair & 255)), high = (lanes)(codes * (pair >> 8 ^ 128));

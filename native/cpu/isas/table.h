@@ -5,7 +5,7 @@
 //   base      the set that it extends, whose flags and test apply too
 //   lanes     1 if its file has the lanes of portable.h, for casts, transposes and fused calls
 //   products  1 if its file has the vocabulary of matmul/vectors.h, for matmul_int4 and mmt4d
-//   tiles     its mmt4d tiles, as matmul/tiles.h takes them: (tallest M0, N0, pairs, quads)
+//   tiles     its mmt4d tiles, as tile_list.h takes them: (tallest M0, N0, pairs, quads)
 //   features  what a CPU that fails the test lacks. features.c evaluates the test
 #pragma once
 
@@ -37,7 +37,7 @@
 
 #define BQ_ISAS(ROW) BQ_SIMD_ISAS(ROW) BQ_PORTABLE_ISA(ROW)
 
-// Keeps the rest if a column is 1.
+// Expands to its other arguments if `column` is 1, and to nothing if it is 0.
 #define BQ_IF(column, ...) BQ_IF_##column(__VA_ARGS__)
 #define BQ_IF_0(...)
 #define BQ_IF_1(...) __VA_ARGS__

@@ -7,7 +7,7 @@
 
 #define QUAD_BIAS 128
 
-// In assembly because gcc copies the sum to another register and back around the intrinsic.
+// This is assembly because gcc copies the sum to another register and back around the intrinsic.
 #define DOT_PRODUCT(instruction, sum, a, b) \
   __asm__ volatile(instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 

@@ -1,7 +1,7 @@
 // The functions of int4.h and mmt4d.h, compiled for each instruction set.
 #define BQ_FOR_PRODUCTS
 #include BQ_ISA_FILE
-// The vocabulary comes first.
+// The headers below are written in the vocabulary that it defines.
 #include "cpu/matmul/int4/products.h"
 #include "cpu/matmul/mmt4d/tile_kernels.h"
 

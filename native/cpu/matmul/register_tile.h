@@ -23,7 +23,8 @@ enum { STREAM_PREFETCH_BYTES = 4096 };
 
 BQ_INLINE int lhs_step_bytes(scheme how) { return how <= STAGED ? 16 : how == OCTETS ? 8 : 4; }
 
-// Constant wherever it is used, so that the loops over it unroll and the sums stay in registers.
+// The shape of a register tile. It is a constant wherever it is used, so that the loops over it
+// unroll and the sums stay in registers.
 typedef struct tile_form {
   scheme how;
   int rows;
@@ -39,7 +40,8 @@ typedef struct register_tile {
   sum sums[MAX_ROWS][MAX_VECTORS];
 } register_tile;
 
-// Given a count, clang unrolls by it before inlining shows that the whole loop is shorter.
+// With a count in the pragma, clang would unroll by that count before inlining shows that the whole
+// loop is shorter.
 #if defined(__clang__) && !defined(BQ_SMALL_CODE)
 #define UNROLL_FULLY _Pragma("clang loop unroll(full)")
 #else
@@ -74,13 +76,14 @@ BQ_INLINE sum add_word(scheme how, sum s, lanes operand, const uint8_t *step, in
   return word % 2 ? (sum){s.low, added} : (sum){added, s.high};
 }
 
-// SCALED_NIBBLES saves a shift and halves each chain of additions. It is exact only while `high`
-// cannot wrap, which a group's steps are too few for.
+// Returns a sum's value. SCALED_NIBBLES saves a shift and halves each chain of additions. It is
+// exact as long as `high` does not wrap, and a group has too few steps for that.
 BQ_INLINE lanes value_of(scheme how, sum s) {
   return how == SCALED_NIBBLES ? s.low + (lanes)((signed_lanes)s.high >> 4) : total(s);
 }
 
-// The loop orders keep the fewest values in registers at once.
+// Adds one step of a 4-bit scheme. Each order of the loops keeps the fewest values in registers for
+// its number of rows.
 BQ_INLINE void add_nibble_step(tile_form form, register_tile *t, const uint8_t *lhs, int64_t at) {
   if (form.rows == 1) {
     EACH_VECTOR(form, v) UNROLL_FULLY for (int word = 0; word < 4; word++) {

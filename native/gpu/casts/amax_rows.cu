@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(BQ_ROW_THREADS)
 bq_status amax_rows(const bq_context &context, const bq_cast_job &job, float *first,
                     float *second) {
   bq_matrix x = job.x;
-  // Adjacent rows are one long row, which has one tail.
+  // Treat adjacent rows as one long row, so that only its last run is partial.
   if (x.pitch == x.cols * bq_dtype_bytes(x.dtype)) {
     x.cols *= x.rows;
     x.rows = 1;

@@ -74,7 +74,7 @@ inline AmaxArguments amax_arguments(const bq_matrix &x, const bq_options &option
           {first, second}};
 }
 
-// Few blocks mean few atomic operations on the one result.
+// Caps the grid, because each CTA ends with an atomic operation on the one result.
 inline dim3 amax_grid(const bq_context &context, const AmaxArguments &arguments,
                       int runs_per_thread) {
   return strided_grid(bq_min(bq_ceil_div(arguments.runs, runs_per_thread * BQ_ROW_THREADS),

@@ -36,15 +36,16 @@ BQ_DEVICE void amax_each_tile(const TileArguments &arguments, const Source &from
     return ring.load_all([](const TileCoord &, Tile &) {}, [](const Tile &) {});
   if (threadIdx.x >= BQ_ENCODER_THREADS) return;
 
-  // Lane s of each warp keeps output s's amax, until the member changes.
+  // Lane i of each warp holds the running amax of output i, and flushes it when the member changes.
   const int lane = threadIdx.x % 32;
   float *const target = lane < 2 ? arguments.amax_targets[lane] : nullptr;
   const FragmentReader<kDtype> reader;
   int member = 0;
-  uint32_t kept = 0;
+  uint32_t running_amax = 0;
   const auto flush = [&] {
-    if (target && kept) atomicMax(reinterpret_cast<uint32_t *>(target + 2 * member), kept);
-    kept = 0;
+    if (target && running_amax)
+      atomicMax(reinterpret_cast<uint32_t *>(target + 2 * member), running_amax);
+    running_amax = 0;
   };
   const bool amaxes_agree =
       arguments.amax_targets[0] && !job.quantized[0].hadamard && !job.quantized[1].hadamard;
@@ -57,7 +58,7 @@ BQ_DEVICE void amax_each_tile(const TileArguments &arguments, const Source &from
       if (!arguments.amax_targets[output]) continue;
       if (output == 0 || !amaxes_agree)
         amax = amax_of_warp(reader, job.quantized[output], tile, stage);
-      if (lane == output) kept = max(kept, amax);
+      if (lane == output) running_amax = max(running_amax, amax);
     }
     ring.release();
   });

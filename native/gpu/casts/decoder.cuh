@@ -11,7 +11,7 @@ BQ_DEVICE uint32_t load_scale(const bq_recipe &recipe, const void *scales, int64
   return __ldg(static_cast<const uint8_t *>(scales) + index);
 }
 
-// `bytes` of them, a constant, in the largest pieces that divide that number.
+// Loads up to 8 bytes in the largest pieces that divide their number, which must be a constant.
 BQ_DEVICE uint64_t load_bytes(const uint8_t *source, int bytes) {
   if (bytes == 8) return __ldg(reinterpret_cast<const unsigned long long *>(source));
   if (bytes == 4) return __ldg(reinterpret_cast<const uint32_t *>(source));
@@ -37,8 +37,8 @@ BQ_DEVICE void store_values(char *target, const float *values) {
   *reinterpret_cast<uint4 *>(target) = {word(0), word(1), word(2), word(3)};
 }
 
-// One matrix with no transform, whose codes are read 8 at a time and whose rows are written in
-// aligned chunks.
+// Whether the job is one matrix with no transform, whose codes can be read 8 at a time and whose
+// rows can be written in aligned chunks.
 inline bool is_vectorizable(const bq_cast_job &job) {
   const bq_quantized &q = job.quantized[0];
   return !job.grouped && !q.hadamard && job.x.cols % 8 == 0 && is_aligned(q.data, 0, 8) &&

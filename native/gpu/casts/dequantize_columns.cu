@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kThreads)
   const bq_geometry &geometry = arguments.geometry;
   const bq_format format = bq_format_of(kElement);
 
-  // Transposed, a warp is 8 threads across and 4 down, so that it touches few cache lines each way.
+  // For transposed codes a warp is 8 threads across and 4 down, so that it touches few cache lines
+  // both when it reads and when it writes.
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int across = kTransposed ? warp % 2 * 8 + lane % 8 : threadIdx.x % kSide;
   const int down = kTransposed ? warp / 2 * 4 + lane / 8 : threadIdx.x / kSide;

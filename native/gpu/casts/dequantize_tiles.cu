@@ -1,4 +1,5 @@
-// Dequantization of anything: any direction, alignment and transform, of one matrix or a group.
+// The general dequantize kernel, for any direction, alignment and transform, of one matrix or a
+// group.
 #include "gpu/casts/decoder.cuh"
 #include "gpu/casts/tile/scheduler.cuh"
 
@@ -7,7 +8,7 @@ namespace {
 
 constexpr int kThreads = BQ_ROW_THREADS;
 
-// One code of a row of packed codes.
+// Loads one code from a row of packed codes.
 BQ_DEVICE uint32_t load_code(const uint8_t *row, int index, int bits) {
   const int bit = index * bits;
   uint32_t window = __ldg(row + bit / 8);
@@ -15,7 +16,7 @@ BQ_DEVICE uint32_t load_code(const uint8_t *row, int index, int bits) {
   return window >> bit % 8 & ((1u << bits) - 1);
 }
 
-// One run of a tile. Elements past `count` are left as they are.
+// Decodes one run of a tile. The values from `count` on are those of code zero.
 template <int kElement>
 BQ_DEVICE void decode_run(const uint8_t *corner, int64_t pitch, bool down_column, int line,
                           int position, int count, float scale, float (&values)[BQ_RUN]) {
@@ -43,7 +44,7 @@ BQ_DEVICE void decode_run(const uint8_t *corner, int64_t pitch, bool down_column
   for (int i = 0; i < BQ_RUN; i++) values[i] = bq_decode(format, codes[i]) * scale;
 }
 
-// `step` is the bytes from one element to the next.
+// Stores the first `count` values of a run, `step` bytes apart.
 template <int kDtype>
 BQ_DEVICE void store_run(char *target, int64_t step, int count, const float (&values)[BQ_RUN]) {
   using Output = Fragment<kDtype>;
@@ -122,9 +123,9 @@ bq_status run_dequantize_tiles(const bq_call *call) {
   const bq_cast_job &job = cast_job_of(call->job);
   BQ_TRY(check_pitch(job));
   if (job.grouped) BQ_TRY(set_up_group(context, job));
-  const dim3 blocks = strided_grid(estimate_tiles(job));
+  const dim3 ctas = strided_grid(estimate_tiles(job));
   return with_dtype(job.x.dtype, [&](auto dtype) {
-    return launch(dequantize_tiles_kernel<decltype(dtype)::value>, context, blocks, kThreads, job);
+    return launch(dequantize_tiles_kernel<decltype(dtype)::value>, context, ctas, kThreads, job);
   });
 }
 

@@ -1,4 +1,4 @@
-// The block encoder that every quantize kernel shares. A kernel adds only a traversal.
+// The block encoder that every quantize kernel shares. A kernel adds only its way through memory.
 #pragma once
 
 #include "core/recipes.h"
@@ -17,7 +17,8 @@ namespace bq {
   ROW(kFp8Blocks, BQ_RECIPE_FP8_1X128)
 // clang-format on
 
-// The presets after those are variations, which a kernel may add for rounding to nearest.
+// The other presets are variations of those. A kernel may be compiled for some of them too, but
+// only for rounding to nearest.
 #define BQ_PRESET_NAME(name, fields) name,
 enum Preset {
   BQ_PRESETS(BQ_PRESET_NAME) kMxfp8Squares,
@@ -87,7 +88,7 @@ auto with_preset(const bq_recipe &recipe, Visit visit) {
 }
 #endif
 
-// A fused kernel is compiled for its recipe, whatever that is.
+// NVRTC compiles a fused kernel for exactly its recipe, which the generated source defines.
 #ifdef BQ_JIT_RECIPE
 constexpr bool kIsJit = true;
 #else
@@ -97,7 +98,7 @@ constexpr bool kIsJit = false;
   }
 #endif
 
-// It also leaves out the paths that its call does not take.
+// A fused kernel also leaves out the paths that its call does not take.
 #ifndef BQ_JIT_USES
 #define BQ_JIT_USES (~0)
 #endif
@@ -130,13 +131,15 @@ class Encoder {
                               bq_tensor_input(&job, output, member));
   }
 
-  // As bits, whose integer maximum over a block's runs is the block's.
+  // Returns a run's amax as float32 bits, so that an integer maximum over a block's runs gives the
+  // block's amax.
   BQ_DEVICE uint32_t amax(const Fragment<kDtype> &run) const {
     return recipe.non_finite == BQ_NON_FINITE_SATURATE ? run.template amax<false>()
                                                        : run.template amax<true>();
   }
 
-  // The maximum over the neighbouring lanes that share a block, if each has `elements` of it.
+  // Reduces the amax over the neighbouring lanes that share a block, each of which has `elements`
+  // of it.
   BQ_DEVICE uint32_t block_amax(uint32_t amax, int elements) const {
 #pragma unroll
     for (int lanes = 1; lanes * elements < 128; lanes *= 2) {
@@ -150,7 +153,8 @@ class Encoder {
     return bq_choose_scale(&recipe, format, kDtype, tensor, __uint_as_float(block_amax));
   }
 
-  // `random` holds a byte for each element, or is null for rounding to nearest.
+  // Returns the codes of a run. `random` holds a byte for each element, or is null for rounding to
+  // nearest.
   BQ_DEVICE Codes encode(const Fragment<kDtype> &run, uint32_t block_amax, float factor,
                          const uint32_t (*random)[4]) const {
     Codes codes = {};
@@ -187,16 +191,18 @@ class Encoder {
   }
 
   template <class Step>
-  static BQ_DEVICE void each(float (&values)[BQ_RUN], Step step) {
+  static BQ_DEVICE void map_values(float (&values)[BQ_RUN], Step step) {
 #pragma unroll
     for (float &value : values) value = step(value);
   }
 
-  // Shrinking a factor of this size is exact, and so shrinks its products exactly where it matters.
+  // Whether factor * kE2m1Shrink is a normal number, and so exact. The shrink can then be folded
+  // into the factor without changing any code.
   static BQ_DEVICE bool can_shrink(float factor) { return factor >= BQ_MIN_NORMAL / kE2m1Shrink; }
 
-  // NVFP4 brings a block's amax to about 6 unless its scale is subnormal, so it needs no clamp
-  // here.
+  // Encodes a run by quick_nearest_e2m1, and returns false if that does not apply. MXFP4 needs a
+  // clamp. NVFP4 brings a block's amax to about 6 unless its scale is subnormal, so it only checks
+  // the range.
   BQ_DEVICE bool try_quick_e2m1([[maybe_unused]] const Fragment<kDtype> &run,
                                 [[maybe_unused]] uint32_t block_amax, [[maybe_unused]] float factor,
                                 [[maybe_unused]] Codes &codes) const {
@@ -206,8 +212,9 @@ class Encoder {
       float values[BQ_RUN];
       run.widen(values);
       const float shrunk_factor = factor * kE2m1Shrink;
-      each(values, [&](float x) { return x * shrunk_factor; });
-      if (kPreset == kMxfp4) each(values, [](float v) { return fminf(fabsf(v), 6 * kE2m1Shrink); });
+      map_values(values, [&](float x) { return x * shrunk_factor; });
+      if (kPreset == kMxfp4)
+        map_values(values, [](float v) { return fminf(fabsf(v), 6 * kE2m1Shrink); });
       const bool in_range = kPreset == kMxfp4 || __uint_as_float(block_amax) * factor < 7.0f;
       return quick_nearest_e2m1(values, run.words, codes) & in_range & can_shrink(factor);
     }
@@ -220,11 +227,11 @@ class Encoder {
     const bool shrinks = is_stochastic && recipe.element == BQ_E2M1;
     const bool folds = shrinks && kPreset != kAnyRecipe && can_shrink(factor);
     apply_recipe(values, block_amax, folds ? factor * kE2m1Shrink : factor, is_stochastic);
-    if (shrinks && !folds) each(values, [](float v) { return v * kE2m1Shrink; });
+    if (shrinks && !folds) map_values(values, [](float v) { return v * kE2m1Shrink; });
   }
 
-  // Lifting both quantized of a division keeps its remainder clear of the subnormals. Within these
-  // bounds nothing overflows, and no 16-bit input's quotient underflows to zero.
+  // Dividend and divisor are both scaled by 2^60, so that the FMA residual is never subnormal.
+  // Within the bounds below nothing overflows, and no 16-bit input's quotient underflows to zero.
   static constexpr float kLift = 0x1p60f;
   static BQ_DEVICE bool can_divide_quickly(float divisor, uint32_t block_amax) {
     return kDtype != BQ_FLOAT32 && divisor >= 0x1p-60f && divisor <= 0x1p15f &&
@@ -235,17 +242,17 @@ class Encoder {
                               bool is_stochastic) const {
     const float zero = bq_input_zero(&recipe);
     if (bq_divides(&recipe) && can_divide_quickly(factor, block_amax)) {
-      // The steps of a correctly rounded division, with one reciprocal for the whole run.
+      // These are the steps of a correctly rounded division, with one reciprocal for the whole run.
       const float divisor = factor * kLift, reciprocal = ptx::rcp_rn(divisor);
-      each(values, [&](float x) {
+      map_values(values, [&](float x) {
         const float dividend = __fmaf_rn(x, kLift, zero), guess = dividend * reciprocal;
         return __fmaf_rn(-__fmaf_rn(guess, divisor, -dividend), reciprocal, guess);
       });
     } else if (bq_divides(&recipe)) {
-      each(values, [&](float x) { return bq_apply_factor(true, x, zero, factor); });
+      map_values(values, [&](float x) { return bq_apply_factor(true, x, zero, factor); });
     } else {
       // The factor is positive, so this is (x + zero) * factor.
-      each(values, [&](float x) { return __fmaf_rn(x, factor, zero); });
+      map_values(values, [&](float x) { return __fmaf_rn(x, factor, zero); });
     }
     if (bq_is_simple_recipe(&recipe)) return;
     if (kDtype != BQ_FLOAT32 && bq_rounds_product(&recipe)) {
@@ -255,12 +262,12 @@ class Encoder {
       rounded.widen(values);
     }
     if (recipe.zero_sign == BQ_ZERO_SIGN_NEGATIVE) {
-      each(values, [](float v) { return bq_apply_zero_sign(BQ_ZERO_SIGN_NEGATIVE, v); });
+      map_values(values, [](float v) { return bq_apply_zero_sign(BQ_ZERO_SIGN_NEGATIVE, v); });
     } else if (recipe.zero_sign == BQ_ZERO_SIGN_NOT_POSITIVE) {
-      each(values, [](float v) { return bq_apply_zero_sign(BQ_ZERO_SIGN_NOT_POSITIVE, v); });
+      map_values(values, [](float v) { return bq_apply_zero_sign(BQ_ZERO_SIGN_NOT_POSITIVE, v); });
     }
     if (recipe.ties != BQ_TIES_EVEN && !is_stochastic) {
-      each(values, [&](float v) { return bq_break_ties(recipe.ties, v); });
+      map_values(values, [&](float v) { return bq_break_ties(recipe.ties, v); });
     }
   }
 };

@@ -1,5 +1,4 @@
-// The set-up launch of a grouped call: one thread block changes_last_axis sizes into the member
-// table.
+// The set-up launch of a grouped call, in which one CTA turns the sizes into the member table.
 #include "gpu/casts/launchers.h"
 #include "gpu/casts/tile/scheduler.cuh"
 #include "gpu/common/math.cuh"
@@ -43,8 +42,9 @@ __global__ void __launch_bounds__(kThreads)
     set_up_group_kernel(const __grid_constant__ bq_cast_job job) {
   ptx::pdl_launch_dependents();
   if (bq_is_noop(&job.options)) return;
-  const int members = job.groups.members, each = bq_ceil_div(members, kThreads);
-  const int first = min(int(threadIdx.x) * each, members), end = min(first + each, members);
+  const int members = job.groups.members, per_thread = bq_ceil_div(members, kThreads);
+  const int first = min(int(threadIdx.x) * per_thread, members),
+            end = min(first + per_thread, members);
   bq_member *table = bq_member_table(&job);
 
   __shared__ int first_refusal;  // the member's index, then its status in the low byte

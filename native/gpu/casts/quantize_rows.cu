@@ -4,7 +4,7 @@
 namespace bq {
 namespace {
 
-// Registers allow more runs only for 16-bit input under a constant recipe.
+// Only a kernel for 16-bit input and a constant recipe has the registers for more runs.
 template <int kDtype, int kPreset, bool kStochastic>
 constexpr int kRunsPerThread =
     kStochastic && kDtype != BQ_FLOAT32 && kPreset != kAnyRecipe ? BQ_STOCHASTIC_RUNS_PER_THREAD

@@ -32,7 +32,7 @@ class TilePass {
         stage_(stage),
         control_(control) {}
 
-  // Leaves the codes and the scales in `buffer`. `random` is used only if kStochastic.
+  // Encodes the tile's codes and scales into `buffer`. `random` is used only if kStochastic.
   template <bool kStochastic>
   BQ_DEVICE void encode(const CodeWriter &writer, bq_tensor_scale tensor, const bq_random &random,
                         uint32_t buffer) const {
@@ -98,10 +98,12 @@ class TilePass {
         encoder_.block_amax(is_stale ? 0 : max(amaxes[0], amaxes[1]), kLaneElements);
   }
 
-  // A square block ranges several warps' lines, so a first reading leaves their amaxes in a table.
+  // Reads the tile a first time, and leaves each subtile's amaxes in a table. That is needed
+  // because a square block spans the lines of several warps.
   BQ_DEVICE void reduce_squares() const {
     const int lane = threadIdx.x % 32;
-    ptx::bar_sync<BQ_ENCODER_THREADS>();  // the last pass has read the table
+    // Wait until the previous pass has read the table.
+    ptx::bar_sync<BQ_ENCODER_THREADS>();
 #pragma unroll 1
     for (int subtile = 0; subtile < BQ_SUBTILES_PER_WARP; subtile++) {
       uint32_t amaxes[2] = {};
@@ -141,7 +143,8 @@ class TilePass {
   TileControl &control_;
 };
 
-// Empty members have no tiles, so tensor scales are written apart from them.
+// Writes each member's tensor scale. This is done apart from the tiles, since an empty member has
+// none.
 template <class Encoder>
 BQ_DEVICE void write_tensor_scales(const Encoder &encoder, const bq_cast_job &job) {
   if (!encoder.has_tensor_scale() || sizes_were_refused(job)) return;
@@ -155,7 +158,8 @@ BQ_DEVICE void write_tensor_scales(const Encoder &encoder, const bq_cast_job &jo
   }
 }
 
-// For the storing warp. Returns once it has read all of `buffer`.
+// The storing warp copies one output of a tile to global memory. It returns once it has read all of
+// `buffer`.
 template <class Encoder>
 BQ_DEVICE void store_output(const Encoder &encoder, const TileArguments &arguments, int output,
                             const Tile &tile, uint32_t buffer) {
@@ -211,7 +215,7 @@ BQ_DEVICE void quantize_each_tile(const TileArguments &arguments, const Source &
     return;
   }
 
-  // Each direction of each tile passes through the next buffer_cursor buffer.
+  // Each direction of each tile passes through the next output buffer.
   RingCursor buffer_cursor;
   const auto buffer = [&] {
     return dynamic_shared_start() + config.stages * ring.kStageBytes +

@@ -1,4 +1,4 @@
-// Sixteen scaled values to their codes: the only code that differs between GPU generations.
+// Converts a run of scaled values to codes, with the instructions that each GPU generation has.
 //
 // The values come from float arithmetic, whose only NaN on these cards is the positive one. So a
 // value's top bit is always its code's sign.
@@ -13,20 +13,20 @@ struct Codes {
   uint32_t words[4];
 };
 
-// Byte kByte of each of four words.
+// Gathers byte kByte of each of four words into one word.
 template <int kByte>
 BQ_DEVICE uint32_t gather_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
   constexpr uint32_t pair = kByte | (kByte + 4) << 4;
   return __byte_perm(__byte_perm(a, b, pair), __byte_perm(c, d, pair), 0x5410);
 }
 
-// Four FP6 codes in a word's bytes, as its low 24 bits.
+// Packs the four FP6 codes in a word's bytes into its low 24 bits.
 BQ_DEVICE uint32_t squeeze_fp6(uint32_t bytes) {
   const uint32_t pairs = (bytes & 0x003F003F) | (bytes >> 2 & 0x0FC00FC0);
   return (pairs & 0xFFF) | (pairs >> 4 & 0xFFF000);
 }
 
-// From a code in each byte.
+// Turns one code in each byte into Codes, which for FP4 means two in each byte.
 template <int kElement>
 BQ_DEVICE Codes codes_of_bytes(Codes bytes) {
   if (bq_format_of(kElement).bits != 4) return bytes;
@@ -34,7 +34,7 @@ BQ_DEVICE Codes codes_of_bytes(Codes bytes) {
   return {{__byte_perm(pairs(0), pairs(1), 0x6420), __byte_perm(pairs(2), pairs(3), 0x6420)}};
 }
 
-// The run as it is stored: 2, 3 or 4 words.
+// Packs a run as it is stored, in 2, 3 or 4 words.
 BQ_DEVICE Codes packed(Codes codes, int bits) {
   if (bits != 6) return codes;
   uint32_t triples[4];
@@ -46,16 +46,19 @@ BQ_DEVICE Codes packed(Codes codes, int bits) {
 
 // ---- E2M1 ----
 
-// The two fast E2M1 converters take values times this. E2M1's subnormals then lie on those of
-// float16 and E5M2, in whose top byte bits 1 to 3 are the magnitude code.
+// The two fast E2M1 converters take their values multiplied by this. E2M1's subnormals then
+// coincide with those of float16 and E5M2, so bits 1 to 3 of such a number's top byte are the
+// magnitude code.
 constexpr float kE2m1Shrink = 0x1p-14f;
 
-// From two words whose bytes each hold a code in bits 1 to 4 and nothing else.
+// Packs eight codes into a word. Each byte of the two inputs holds a code in bits 1 to 4, and
+// nothing else.
 BQ_DEVICE uint32_t eight_nibbles(uint32_t first, uint32_t second) {
   return __byte_perm(first * 0x88, second * 0x88, 0x7531);
 }
 
-// Truncated to float16, a value is its code with nine fraction bits: all that the rounding needs.
+// Rounds stochastically. Truncated to float16, a shrunk value is its code followed by nine fraction
+// bits, which is all that the rounding needs.
 BQ_DEVICE Codes stochastic_e2m1(const float (&shrunk)[BQ_RUN], const uint32_t (&random)[4]) {
   constexpr uint32_t kSixes = 0x0E000E00;
   uint32_t pairs[4];
@@ -68,7 +71,7 @@ BQ_DEVICE Codes stochastic_e2m1(const float (&shrunk)[BQ_RUN], const uint32_t (&
       const uint32_t fractions = __byte_perm(random[i], 0x80, j ? 0x3424 : 0x1404) >> 7;  // 2r + 1
       sums[j] = ptx::min_xorsign_abs_f16x2(ptx::cvt_rz_f16x2(pair[0], pair[1]), kSixes) + fractions;
     }
-    // As in eight_nibbles, but the signs are in bit 7.
+    // Pack as eight_nibbles does, except that the signs are in bit 7.
     const uint32_t tops = __byte_perm(sums[0], sums[1], 0x7531);
     pairs[i] = (tops & 0x0E0E0E0E) * 0x88 + (tops & 0x80808080) * 0x11;
   }
@@ -170,8 +173,9 @@ BQ_DEVICE Codes nearest_codes(const float (&values)[BQ_RUN]) {
   return codes;
 }
 
-// The magnitude code in the top byte. With the format's subnormals moved onto float32's, a float's
-// bits are its code in fixed point, and adding the random fraction carries into the code.
+// Returns the stochastic magnitude code in the top byte. Once the format's subnormals are scaled
+// onto float32's, a float's bits are its code in fixed point, and adding the random fraction
+// carries into the code.
 template <int kElement>
 BQ_DEVICE uint32_t stochastic_magnitude(float value, uint32_t random_word, int random_byte) {
   const bq_format format = bq_format_of(kElement);
@@ -201,7 +205,7 @@ BQ_DEVICE uint32_t four_stochastic(const float *values, uint32_t random) {
          (top_bytes >> (8 - format.bits) & 0x01010101 * bq_sign_code(format));
 }
 
-// E2M1 values come times kE2m1Shrink.
+// Rounds a run stochastically. For E2M1 the values must have been multiplied by kE2m1Shrink.
 template <int kElement>
 BQ_DEVICE Codes stochastic_codes(const float (&values)[BQ_RUN], const uint32_t (&random)[4]) {
   if constexpr (kElement == BQ_E2M1) {
@@ -215,7 +219,8 @@ BQ_DEVICE Codes stochastic_codes(const float (&values)[BQ_RUN], const uint32_t (
   }
 }
 
-// Adding all ones to a magnitude carries into the sign's place unless the magnitude is zero.
+// Clears the sign of each zero. Adding all ones to a magnitude carries into the sign's place unless
+// the magnitude is zero, which gives the mask.
 BQ_DEVICE void clear_negative_zeros(Codes &codes, bq_format format) {
   const uint32_t magnitudes =
       (format.bits == 4 ? 0x11111111 : 0x01010101) * (bq_sign_code(format) - 1);

@@ -1,11 +1,11 @@
-// Sixteen neighbouring input elements, in a thread's registers as they lie in memory.
+// A fragment is one run of 16 input elements in a thread's registers, packed as in memory.
 #pragma once
 
 #include "gpu/common/math.cuh"
 
 namespace bq {
 
-// Where a plain kernel's elements come from. A fused one has a Prologue in its place.
+// Stands in for the Prologue in a kernel that is not fused, and so loads x itself.
 struct NoPrologue {
   static constexpr bool kIsFused = false;
   static constexpr int kTmaInputs = 1;  // matrices that the tile kernel loads ahead
@@ -27,7 +27,8 @@ struct Fragment {
     words[4 * index + 3] = chunk.w;
   }
 
-  // Elements from `count` on are zero. `aligned` promises an address that is a multiple of 16.
+  // Loads `count` elements, and zeroes the rest. `aligned` promises an address that is a multiple
+  // of 16.
   BQ_DEVICE void load(const char *source, int count, bool aligned) {
     if (aligned && count == BQ_RUN) {
 #pragma unroll
@@ -39,7 +40,7 @@ struct Fragment {
     }
   }
 
-  // Word `index` of `count` elements that are aligned only to their own size.
+  // Loads word `index` of a row of `count` elements that are aligned only to their own size.
   static BQ_DEVICE uint32_t load_word(const char *source, int index, int count) {
     if constexpr (kElementBytes == 4) {
       return index < count ? __ldg(reinterpret_cast<const uint32_t *>(source) + index) : 0;
@@ -57,7 +58,7 @@ struct Fragment {
     return __uint_as_float(half ? word & 0xFFFF0000 : word << 16);
   }
 
-  // Word `index` of `values`, rounded to this dtype.
+  // Rounds `values` to this dtype, and returns word `index` of the result.
   static BQ_DEVICE uint32_t word_of(const float *values, int index) {
     if constexpr (kDtype == BQ_FLOAT32) return __float_as_uint(values[index]);
     if constexpr (kDtype == BQ_FLOAT16)
@@ -73,7 +74,8 @@ struct Fragment {
   BQ_DEVICE void transform(uint32_t signs) {
     float values[BQ_RUN];
     if constexpr (kElementBytes == 2) {
-      // With a copy 15 bits up, one shift brings a word's two signs to its two sign bits.
+      // Flip the signs on the packed words. The odd signs are copied 15 bits up, so that one shift
+      // brings a word's two signs to bits 15 and 31.
       const uint32_t doubled = (signs & 0x5555) | (signs & 0xAAAA) << 15;
 #pragma unroll
       for (int i = 0; i < kWords; i++) words[i] ^= doubled << (15 - 2 * i) & 0x80008000;
@@ -85,7 +87,7 @@ struct Fragment {
     for (int i = 0; i < kWords; i++) words[i] = word_of(values, i);
   }
 
-  // The float32 bits of the largest magnitude. They order as integers do, with NaN on top.
+  // Returns the float32 bits of the largest magnitude. They order as integers do, with NaN on top.
   template <bool kKeepNan>
   BQ_DEVICE uint32_t amax() const {
     uint32_t even = words[0], odd = words[1];

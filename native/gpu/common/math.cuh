@@ -23,7 +23,7 @@ namespace bq {
 
 constexpr uint32_t kFullMask = 0xFFFFFFFF;
 
-// A run-time choice, as a constant.
+// Carries a value in a type, so that a generic lambda can use a run-time choice as a constant.
 template <int kValue>
 struct Constant {
   static constexpr int value = kValue;

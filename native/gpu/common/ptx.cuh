@@ -1,4 +1,5 @@
-// All inline PTX. A wrapper exists only for targets that have its instruction.
+// Wrappers of inline PTX, each named for its instruction. A wrapper exists only for targets that
+// have the instruction.
 #pragma once
 
 #include <stdint.h>
@@ -105,8 +106,8 @@ BQ_DEVICE float cvt_f32_f16(uint32_t bits) {
   return value;
 }
 
-// 1 / value, correctly rounded, for a value below 2^126; NaN for zero. It is the compiler's own
-// sequence without the branch for other values, so that two can overlap.
+// Returns 1 / value, correctly rounded, for a value below 2^126, and NaN for zero. It is the
+// compiler's own sequence for rcp.rn without the branch for other values, so that two can overlap.
 BQ_DEVICE float rcp_rn(float value) {
   const float lift = value < 0x1p-126f ? 0x1p32f : 1.0f, lifted = value * lift;
   float guess;
@@ -152,7 +153,8 @@ BQ_DEVICE float min_nan(float a, float b) {
   return a;
 }
 
-// The larger magnitude, of floats or of both halves of packed pairs. Its sign is arbitrary.
+// The max_abs wrappers return the larger magnitude of two floats, or of each half of two packed
+// pairs. The result's sign is arbitrary.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
 #define BQ_MAX_ABS(nan, type, magnitudes) \
   asm("max" nan ".xorsign.abs." type " %0, %0, %1;" : "+r"(a) : "r"(b))
@@ -187,8 +189,9 @@ BQ_DEVICE Value &shared(uint32_t address) {
   return *static_cast<Value *>(__cvta_shared_to_generic(address));
 }
 
-// Four 8 x 8 matrices of 16-bit elements, whose rows lanes 8i to 8i + 7 address. From each, a lane
-// gets rows 2 * (lane % 4) and the next, of column lane / 4.
+// Loads four 8 x 8 matrices of 16-bit elements, transposed. Lanes 8i to 8i + 7 give the addresses
+// of matrix i's rows. From each matrix a lane gets rows 2 * (lane % 4) and the next, of column lane
+// / 4.
 BQ_DEVICE void ldmatrix_trans(uint32_t address, uint32_t *words) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -196,7 +199,8 @@ BQ_DEVICE void ldmatrix_trans(uint32_t address, uint32_t *words) {
                : "memory");
 }
 
-// Sixteen bytes, of which the first `bytes` come from `source` and the rest are zero.
+// Starts a copy of 16 bytes to shared memory. The first `bytes` come from `source`, and the rest
+// are zero.
 BQ_DEVICE void cp_async(uint32_t address, const void *source, uint32_t bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
                "r"(bytes)
@@ -207,14 +211,16 @@ BQ_DEVICE void prefetch_l2_evict_last(const void *address) {
   asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(address));
 }
 
-// ---- Overlapping launches. Older cards run them one after the other. ----
+// ---- Programmatic dependent launch (PDL). Older cards run launches one after the other. ----
 
+// Lets the next kernel start, if it was launched with PDL.
 BQ_DEVICE void pdl_launch_dependents() {
 #ifdef BQ_HAS_TMA
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
+// Waits until the previous kernel has ended and its writes are visible.
 BQ_DEVICE void pdl_wait() {
 #ifdef BQ_HAS_TMA
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -223,6 +229,7 @@ BQ_DEVICE void pdl_wait() {
 
 // ---- Barriers ----
 
+// Synchronizes the CTA's first kThreads threads, on named barrier 1.
 template <int kThreads>
 BQ_DEVICE void bar_sync() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
@@ -239,7 +246,7 @@ BQ_DEVICE void mbarrier_arrive(uint64_t *barrier) {
       : "memory");
 }
 
-// Arrives once this thread's cp_async calls are done.
+// Arrives on the barrier once this thread's cp_async copies are done.
 BQ_DEVICE void cp_async_mbarrier_arrive(uint64_t *barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(cvta_to_shared(barrier))
                : "memory");
@@ -250,7 +257,7 @@ BQ_DEVICE void cp_async_mbarrier_arrive(uint64_t *barrier) {
 #else
 #define BQ_POLL "test_wait"
 #endif
-// Returns once the phase of this parity has ended. On a new barrier, parity 1 has.
+// Waits until the phase of this parity has completed. On a new barrier, parity 1 passes at once.
 BQ_DEVICE void mbarrier_wait(uint64_t *barrier, uint32_t parity) {
   uint32_t done;
   do {
@@ -264,18 +271,20 @@ BQ_DEVICE void mbarrier_wait(uint64_t *barrier, uint32_t parity) {
 }
 #undef BQ_POLL
 
-// ---- The tensor memory accelerator ----
+// ---- The tensor memory accelerator (TMA) ----
 
 #ifdef BQ_HAS_TMA
 // Orders this thread's ordinary shared-memory accesses before later TMA operations.
 BQ_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Holds the barrier's phase open until TMA has loaded this many more bytes.
+// Adds `bytes` to the barrier's pending transaction count. The phase cannot complete until TMA has
+// delivered them, so call this before issuing the load.
 BQ_DEVICE void mbarrier_expect_tx(uint64_t *barrier, uint32_t bytes) {
   asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(cvta_to_shared(barrier)), "r"(bytes)
                : "memory");
 }
 
+// Loads the box at column x and row y into shared memory, and counts its bytes on the barrier.
 BQ_DEVICE void cp_async_bulk_tensor_load(uint32_t address, const void *map, int32_t x, int32_t y,
                                          uint64_t *barrier) {
   asm volatile(
@@ -292,7 +301,7 @@ BQ_DEVICE void cp_async_bulk_tensor_store(const void *map, int32_t x, int32_t y,
       : "memory");
 }
 
-// The same for a map of five axes.
+// These two take a tensor map of five axes, and the three outer coordinates.
 BQ_DEVICE void cp_async_bulk_tensor_load(uint32_t address, const void *map, int32_t x, int32_t y,
                                          const int32_t *outer, uint64_t *barrier) {
   asm volatile(
@@ -312,7 +321,7 @@ BQ_DEVICE void cp_async_bulk_tensor_store(const void *map, int32_t x, int32_t y,
       : "memory");
 }
 
-// Returns once this thread's stores have read their shared memory.
+// Commits this thread's TMA stores, and waits until they have read their shared memory.
 BQ_DEVICE void cp_async_bulk_commit_and_wait_read() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }

@@ -15,18 +15,19 @@ namespace bq {
 class RowGrid {
  public:
 #ifndef __CUDACC_RTC__
-  // Each `group` of items, a power of two, stays in neighbouring lanes.
-  RowGrid(int64_t lines, int64_t items, int lines_each, int group = 1) {
-    // The widest block that leaves few threads idle at the end of a line.
+  // Keeps each aligned set of `lanes_together` items, a power of two, in neighbouring lanes.
+  RowGrid(int64_t lines, int64_t items, int lines_each, int lanes_together = 1) {
+    // Choose the widest CTA that leaves few threads idle at the end of a line.
     const auto idle = [&] { return bq_round_up(items, 1 << shift_) - items; };
     shift_ = __builtin_ctz(BQ_ROW_THREADS);
-    while (1 << shift_ > group && idle() > items / 16 && (shift_ > 3 || idle() >= items)) shift_--;
+    while (1 << shift_ > lanes_together && idle() > items / 16 && (shift_ > 3 || idle() >= items))
+      shift_--;
     across_ = bq_max(bq_ceil_div(items, 1 << shift_), 1);
     down_ = items ? bq_max(bq_ceil_div(lines, lines_each * (BQ_ROW_THREADS >> shift_)), 1) : 1;
   }
 #endif
 
-  // Both may lie past the matrix.
+  // These give the thread's item and its first line. Either may lie past the matrix.
   BQ_DEVICE int64_t item() const {
     return (int64_t{blockIdx.x} << shift_) + (threadIdx.x & ((1 << shift_) - 1));
   }
@@ -52,7 +53,8 @@ class RowGrid {
   int64_t across_, down_;
 };
 
-// From one line's scale to the next line's, for the lines of one thread: a divisor of 8.
+// Returns the distance from one line's scale to the next line's. It holds within the lines of one
+// thread, whose number divides 8.
 inline int64_t scale_step(const bq_geometry &g) {
   return g.scale_line_shift ? 0 : bq_scale_index(&g, 1, 0);
 }

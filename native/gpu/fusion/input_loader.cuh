@@ -1,7 +1,8 @@
-// Neighbouring elements of every input of an expression, on their way from memory to its result.
+// Loads neighbouring elements of every input of an expression, and evaluates it on them.
 //
-// An Expression says how many inputs it has, and each one's size and access. A copy has one input
-// of any size. Any other also gives dtypes, and `evaluate`.
+// An Expression type gives its number of inputs, and each one's size and access. Copy is the
+// Expression of a plain transpose, with one input of any size. Any other also gives dtypes and
+// `evaluate`.
 #pragma once
 
 #include "core/fusion_jobs.h"
@@ -18,7 +19,7 @@ struct Copy {
   static constexpr __host__ __device__ int access(int) { return kAccess; }
 };
 
-// An input's memory, and the bytes between the elements of a loader.
+// An input's memory, and the bytes between the elements that one thread loads.
 struct InputRange {
   const char *begin, *end;
   int64_t step;
@@ -33,7 +34,7 @@ inline InputRange range_of(const bq_sources &sources, int input, int bytes, int 
   return {begin, begin + elements * bytes, given.strides[load_axis] * bytes};
 }
 
-// Moves kWords words and the four after them down by 0 to 15 bytes.
+// Shifts kWords words down by 0 to 15 bytes, filling them from the four words that follow.
 template <int kWords>
 BQ_DEVICE void shift_down(uint32_t *words, uint32_t bytes) {
 #pragma unroll
@@ -58,7 +59,7 @@ BQ_DEVICE void each_input(Visit visit) {
   if constexpr (kInput + 1 < Expression::kInputs) each_input<Expression, kInput + 1>(visit);
 }
 
-// An input's place among those that TMA loads.
+// Counts the inputs before this one that TMA loads, which is the index of its tile in a stage.
 template <class Expression>
 constexpr __host__ __device__ int tma_inputs_before(int input) {
   int count = 0;
@@ -66,14 +67,15 @@ constexpr __host__ __device__ int tma_inputs_before(int input) {
   return count;
 }
 
-// Loading and evaluating are apart, so that several loaders' loads can be in flight.
+// Holds kCount elements of each input in registers. Loading is separate from evaluating, so that a
+// thread can have the loads of several in flight.
 template <class Expression, int kCount>
 class InputLoader {
  public:
   static constexpr int kResultWords = kCount * Expression::kElementBytes / 4;
 
-  // Takes `count` elements of one input, which for BQ_ACCESS_ALIGNED is none or all. The rest are
-  // left as anything, and with none the loader keeps what it had.
+  // Loads `count` elements of one input, which for BQ_ACCESS_ALIGNED must be none or all. The other
+  // elements become undefined, except that a count of zero keeps what was loaded before.
   template <int kInput>
   BQ_DEVICE void load(Constant<kInput> input, const InputRange &range, const char *source,
                       int count) {
@@ -115,7 +117,7 @@ class InputLoader {
     unpack_chunk(ptx::shared<uint4>(address), words_[kInput] + 4 * chunk);
   }
 
-  // The results before they are rounded to their dtype.
+  // Computes the results, without rounding them to their dtype.
   BQ_DEVICE void evaluate(const float *scalars, float (&values)[kCount]) const {
     float inputs[kCount][Expression::kInputs];
     each_input<Expression>([&](auto input) {
@@ -134,7 +136,7 @@ class InputLoader {
     for (int i = 0; i < kCount; i++) values[i] = Expression::evaluate(inputs[i], scalars);
   }
 
-  // The results as they lie in memory.
+  // Computes the results, rounded and packed as in memory.
   BQ_DEVICE void results([[maybe_unused]] const float *scalars, uint32_t *words) const {
     if constexpr (Expression::kIsCopy) {
       uint32_t copy[kResultWords + 4];
@@ -148,7 +150,8 @@ class InputLoader {
     }
   }
 
-  // The conversions to 16 bits make a NaN canonical themselves.
+  // Rounds and packs results. Only float32 needs its NaN made canonical, since the conversions to
+  // 16 bits do that themselves.
   static BQ_DEVICE void round(const float (&values)[kCount], uint32_t *words) {
 #pragma unroll
     for (int i = 0; i < kResultWords; i++) {

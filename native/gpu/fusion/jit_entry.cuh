@@ -1,10 +1,11 @@
-// Makes a kernel of the macros that generate.c defines. Only NVRTC compiles this file.
+// The root of every fused kernel, which turns the macros of jit/codegen.c into a kernel. Only NVRTC
+// compiles this file, and the library embeds what it includes.
 #pragma once
 
 #include "gpu/common/math.cuh"
 #include "gpu/plan/config.h"
 
-// After the lane vocabulary.
+// This header is written in the lanes that math.cuh defines.
 #include "math/expression.h"
 
 namespace bq {

@@ -1,5 +1,5 @@
-// What the quantize kernels take their elements from when they are fused: an expression, evaluated
-// where the plain kernels load x.
+// The prologue of a fused quantize kernel, which evaluates an expression where the plain kernel
+// would load x.
 #pragma once
 
 #include "gpu/casts/tile/smem_layout.cuh"
@@ -12,7 +12,7 @@ struct PrologueArguments {
   InputRange ranges[BQ_MAX_INPUTS];
   int64_t strides[BQ_MAX_INPUTS][BQ_MAX_AXES - 1];  // in bytes, of the axes that make up the rows
   FastDivmod by_size[BQ_MAX_AXES - 1];
-  FastDivmod by_pitch;  // x's
+  FastDivmod by_pitch;  // divides by x's pitch
   float scalars[BQ_MAX_SCALARS];
   float *band_sums;
 };
@@ -25,7 +25,7 @@ struct Fused {
 
 constexpr int kPartialSumBytes = BQ_DBIAS_PARTIALS * kTile * sizeof(float);
 
-// Thread blocks of the tile kernel on a multiprocessor. Float32 runs need twice the registers.
+// Returns how many CTAs of the tile kernel an SM should hold. Float32 needs twice the registers.
 constexpr int tile_ctas_per_sm(int dtype) { return dtype == BQ_FLOAT32 ? 1 : BQ_TILE_CTAS_PER_SM; }
 
 // x.data is where the unquantized result goes, and x's rows are adjacent.
@@ -41,7 +41,8 @@ class Prologue {
   BQ_DEVICE Prologue(const PrologueArguments &arguments, const bq_matrix &x)
       : arguments_(arguments), x_(x) {}
 
-  // The same run of consecutive rows, of which `rows` exist and have `count` elements of it.
+  // Evaluates the same run of kRuns consecutive rows. Only `rows` of them exist, and the run has
+  // `count` elements.
   template <int kRuns>
   BQ_DEVICE void evaluate_runs(Fragment<Expression::kDtype> (&runs)[kRuns], int64_t row,
                                int64_t run, int rows, int count) const {
@@ -59,8 +60,9 @@ class Prologue {
       finish(loaders[i], i < rows ? count : 0, runs[i], result + i * x_.pitch);
   }
 
-  // For the encoder warps. A thread takes 8 columns of every 16th row, so it holds one of dbias's
-  // partial sums for each. It loads some rows ahead of the one that it evaluates.
+  // The encoder warps evaluate a tile into its stage. A thread takes 8 columns of every 16th row,
+  // so it holds one of dbias's partial sums for each column. It loads some rows ahead of the one
+  // that it evaluates.
   BQ_DEVICE void evaluate_tile(const bq_cast_job &job, const Tile &tile, uint32_t stage) const {
     using Layout = InputLayout<Expression::kDtype>;
     constexpr int kCount = 8, kAhead = Expression::kChunks, kStep = BQ_DBIAS_PARTIALS;
@@ -121,7 +123,8 @@ class Prologue {
     }
     if constexpr (Expression::kWritesDbias) {
       __shared__ __align__(16) float partial_sums[kStep][kTile];
-      // With one stage, all warps were done with the last tile's sums before this tile began.
+      // Wait until every warp has read the previous tile's sums. Without TMA there is only one
+      // stage, and then the ring has seen to that.
       if (kTmaInputs) ptx::bar_sync<BQ_ENCODER_THREADS>();
       float4 *mine = reinterpret_cast<float4 *>(partial_sums[top] + across * kCount);
       mine[0] = {sums[0], sums[1], sums[2], sums[3]};
@@ -140,7 +143,8 @@ class Prologue {
     }
   }
 
-  // Inputs that are broadcast down the rows have a count of their own, so that they can be kept.
+  // Loads `count` elements of each input at this row and column. An input that is broadcast down
+  // the rows takes `same_count` instead, which is zero to keep what was loaded for an earlier row.
   template <int kCount>
   BQ_DEVICE void load(InputLoader<Expression, kCount> &loader, int64_t row, int64_t col, int count,
                       int same_count) const {
@@ -167,7 +171,8 @@ class Prologue {
 
   BQ_DEVICE void finish(const Loaded &loader, int count, Fragment<Expression::kDtype> &run,
                         char *result) const {
-    // Without a branch around it, runs share the work on inputs that they have in common.
+    // Evaluate even if the run is empty. Without a branch here, the compiler shares the work on
+    // inputs that several runs have in common.
     float values[BQ_RUN];
     evaluate(loader, count, values);
     loader.round(values, run.words);
@@ -176,7 +181,7 @@ class Prologue {
   }
 
  private:
-  // If `count` is positive, elements from there on are zero.
+  // Evaluates the expression. If `count` is positive, the values from there on become zero.
   template <int kCount>
   BQ_DEVICE void evaluate(const InputLoader<Expression, kCount> &loader, int count,
                           float (&values)[kCount]) const {

@@ -111,13 +111,14 @@ class FusedLauncher {
   bq_status through_tiles(void *kernel, float *const *targets) const {
     Fused<TileArguments> arguments = {TileArguments(cast_), prologue_};
     if (targets) memcpy(arguments.base.amax_targets, targets, sizeof arguments.base.amax_targets);
-    // If nothing is loaded ahead, one stage is enough, and dbias relies on that.
+    // Without TMA loads one stage is enough, and the barriers of dbias rely on there being only
+    // one.
     const TileBudget budget = {tma_inputs_.count ? BQ_TILE_STAGES : 1,
                                tile_ctas_per_sm(cast_.x.dtype), has_dbias_ ? kPartialSumBytes : 0};
     BQ_TRY(configure_tiles(card(context_.device), resolved_, !targets, tma_inputs_, arguments.base,
                            budget));
     const TileConfig &config = arguments.base.config;
-    return launch(as_kernel_of(arguments, kernel), context_, strided_grid(config.blocks),
+    return launch(as_kernel_of(arguments, kernel), context_, strided_grid(config.ctas),
                   BQ_TILE_THREADS, arguments, config.shared_bytes, config.use_pdl);
   }
 
@@ -135,7 +136,8 @@ bq_status run_quantize_fused(const bq_call *call) {
   const bq_context &context = call->context;
   const bq_fused_job &job = *static_cast<const bq_fused_job *>(call->job);
   const bq_resolved_plan &resolved = plan_of(call);
-  // Both are loaded first, so that nothing has been written if either fails.
+  // Load both kernels before any launch, so that nothing has been written if either fails to
+  // compile.
   void *kernels[2] = {};
   for (int is_amax_pass = 0; is_amax_pass < 2; is_amax_pass++) {
     bq_variant variant;

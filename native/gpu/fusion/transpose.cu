@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(BQ_MAX_TRANSPOSE_THREADS(kBytes))
   gather<Copy<kBytes, kAccess>>(arguments);
 }
 
-// A step of zero broadcasts, so the strided kernels serve for that too.
+// Picks a plain transpose's kernel. The strided ones serve a broadcast too, with a step of zero.
 template <int kBytes>
 Kernel plain_kernel(bool tiled, int access) {
   switch (access) {
@@ -55,7 +55,7 @@ bq_status find_kernel(int device, const bq_transpose_job &job, const bq_resolved
                     "reserving shared memory");
 }
 
-// Puts the axes in the kernel's order. `sizes` gets theirs.
+// Fills in the strides with the axes in the kernel's order, and writes the axes' sizes to `sizes`.
 void describe_axes(const bq_transpose_job &job, const bq_resolved_plan &resolved, int64_t *sizes,
                    TransposeArguments &arguments) {
   const bq_sources &sources = job.sources;
@@ -82,7 +82,7 @@ void describe_axes(const bq_transpose_job &job, const bq_resolved_plan &resolved
   arguments.rows = sizes[1];
 }
 
-// The output's map has its first two axes the other way round.
+// Makes a tensor map of five axes. `swaps` exchanges the first two, as the output needs.
 bq_status make_map(CUtensorMap *map, const void *data, const int64_t *sizes, const int64_t *strides,
                    bool swaps, int box_rows) {
   int64_t map_sizes[5], pitches[5];

@@ -1,7 +1,8 @@
-// The two kernels that permute axes, of a copy or of an expression's result.
+// The two kernels that permute the axes of a copy or of an expression's result.
 //
-// The tile kernel works on squares: 128 bytes across, as many elements down, and swizzled as TMA
-// does it. 64 threads transpose a square in place, each a block that is one 16-byte chunk across.
+// The tile kernel works on squares, which are 128 bytes across, as many elements down, and in TMA's
+// swizzle. 64 threads transpose a square in place. Each transposes in its registers a block that is
+// one 16-byte chunk across.
 #pragma once
 
 #include <cuda.h>
@@ -12,7 +13,7 @@
 
 namespace bq {
 
-// Strips run along axis 0. For the tile kernel, axis 1 is the output's last.
+// A thread loads neighbours along axis 0. For the tile kernel, axis 1 is the output's last.
 struct TransposeArguments {
   int axes;
   int64_t cols, rows;               // the sizes of axes 0 and 1
@@ -27,7 +28,7 @@ struct TransposeArguments {
   FastDivmod by_tiles, by_tiles_in_band, by_band, by_last_band;
   int64_t whole_bands;
   int band;
-  int down_shift, across_shift;  // a tile's squares
+  int down_shift, across_shift;  // log2 of a tile's squares, down and across
   bool tma_store, aligned_store;
   CUtensorMap output_map, input_maps[BQ_MAX_INPUTS];
 };
@@ -49,7 +50,8 @@ struct Origins {
   }
 };
 
-// For a last axis that stays last, or axes too short for tiles.
+// Copies chunks straight from global memory. It serves a last axis that stays last, and axes that
+// are too short for tiles.
 template <class Expression>
 BQ_DEVICE void gather(const TransposeArguments &arguments) {
   constexpr int kCount = 16 / Expression::kElementBytes, kChunks = BQ_CHUNKS_IN_FLIGHT;
@@ -85,7 +87,7 @@ BQ_DEVICE void gather(const TransposeArguments &arguments) {
   }
 }
 
-// Transposes the block that 16 / kBytes chunks make.
+// Transposes, in registers, the square block that 16 / kBytes chunks make.
 template <int kBytes>
 BQ_DEVICE void transpose_block(uint32_t (&chunks)[16 / kBytes][4]) {
   constexpr int kCount = 16 / kBytes;
@@ -141,8 +143,8 @@ class TransposedTile {
   }
 
 #ifdef BQ_HAS_TMA
-  // For one thread. Each tma_inputs input has a tile of its own, and the first becomes the
-  // result's.
+  // One thread issues the loads. Each input that TMA loads has a tile of its own, and the result
+  // replaces the first.
   BQ_DEVICE void load_with_tma(uint64_t *full) const {
     const int boxes = (cols_ + kSide - 1) / kSide;
     ptx::mbarrier_expect_tx(full, kTmaInputs * boxes * kSquareBytes << down_);
@@ -159,7 +161,7 @@ class TransposedTile {
     ptx::mbarrier_arrive(full);
   }
 
-  // For one thread.
+  // One thread issues the stores, and waits until they have read the tile.
   BQ_DEVICE void store_with_tma() const {
 #pragma unroll 1
     for (int across = 0; across * kSide < cols_; across++) {
@@ -211,7 +213,8 @@ class TransposedTile {
     }
   }
 
-  // Eight neighbouring lanes take a diagonal of blocks, so that they share no bank either way.
+  // Transposes each square in place. Eight neighbouring lanes take a diagonal of blocks, so that
+  // neither their reads nor their writes have bank conflicts.
   BQ_DEVICE void transpose_squares() const {
     const int across = threadIdx.x % 8, down = across ^ threadIdx.x / 8 % 8;
 #pragma unroll 1
@@ -231,7 +234,8 @@ class TransposedTile {
     }
   }
 
-  // An output row is a head up to the first aligned address, whole aligned chunks, and a tail.
+  // Stores the tile without TMA. An output row is a head up to the first aligned address, then
+  // whole aligned chunks, then a tail.
   template <bool kAligned>
   BQ_DEVICE void store_with_vectors() const {
     const int bytes = rows_ * kBytes, byte = (threadIdx.x & ((8 << down_) - 1)) * 16;
@@ -257,10 +261,11 @@ class TransposedTile {
              {words[0], words[1], words[2], words[3]});
     }
     if constexpr (!kAligned) {
-      // Lines that are kCount apart are aligned alike, so a thread's edge is the same in each.
-      const int groups = max(blockDim.x / (kCount * kCount), 1u);
+      // Copy the heads and tails by element. Lines that are kCount apart have the same alignment,
+      // so a thread copies the same position in each of them.
+      const int line_sets = max(blockDim.x / (kCount * kCount), 1u);
 #pragma unroll 1
-      for (int first = threadIdx.x / kCount; first < min(groups * kCount, cols_);
+      for (int first = threadIdx.x / kCount; first < min(line_sets * kCount, cols_);
            first += blockDim.x / kCount) {
         const int head = head_of(at_.output + first * pitch), chunked = (bytes - head) & -16;
 #pragma unroll 1
@@ -269,7 +274,7 @@ class TransposedTile {
           char *target = at_.output + first * pitch + at;
 #pragma unroll 4
           for (int line = first; line < cols_;
-               line += groups * kCount, target += groups * kCount * pitch) {
+               line += line_sets * kCount, target += line_sets * kCount * pitch) {
             *reinterpret_cast<Element *>(target) = ptx::shared<Element>(address(line, at));
           }
         }
@@ -299,7 +304,7 @@ class TransposedTile {
   int32_t corner_[BQ_MAX_AXES];  // for TMA, whose coordinates fit
 };
 
-// A thread block takes one tile. Those that share a multiprocessor hide each other's waits.
+// Each CTA takes one tile, with no pipeline. The CTAs that share an SM hide each other's latency.
 template <class Expression>
 BQ_DEVICE void transpose_tile(const TransposeArguments &arguments) {
   using Tile = TransposedTile<Expression>;

@@ -69,7 +69,8 @@ bool bq_quantize_variant(const bq_fused_job *job, const bq_resolved_plan *resolv
   return true;
 }
 
-// An instruction's line is under 80 characters, and the rest under 2,000.
+// A generated source. It always fits, since an instruction's line is under 80 characters and the
+// rest is under 2,000.
 typedef struct text {
   char characters[4096 + 80 * BQ_MAX_INSTRUCTIONS];
   size_t length;
@@ -84,7 +85,7 @@ __attribute__((format(printf, 2, 3))) static void append(text *source, const cha
   va_end(values);
 }
 
-// A macro for a braced list of the 32-bit integers in `fields`.
+// Defines a macro as a braced list of the 32-bit integers in `fields`.
 static void define_list(text *source, const char *name, const void *fields, size_t bytes) {
   append(source, "#define %s {", name);
   for (size_t at = 0; at < bytes; at += sizeof(int32_t)) {

@@ -1,11 +1,12 @@
-// The source of a fused kernel, which is made from validated numbers alone.
+// Generates the source of a fused kernel. It is made from validated numbers alone, never from a
+// caller's text.
 #pragma once
 
 #include "gpu/jit/nvrtc.h"
 #include "gpu/plan/plan.h"
 
-// All that a compiled kernel depends on but the card, and so the key of the caches. It has no
-// padding, and what does not apply is zero.
+// Everything that a compiled kernel depends on except the card, which makes it the key of the
+// caches. It has no padding, and a field that does not apply is zero.
 typedef struct bq_variant {
   int32_t traversal;
   bq_plan plan;
@@ -13,7 +14,7 @@ typedef struct bq_variant {
   int32_t input_count;
   int32_t dtypes[BQ_MAX_INPUTS];
   int32_t access[BQ_MAX_INPUTS];
-  // For quantization
+  // The rest is for quantization, except for the program.
   bq_recipe recipe;
   int32_t stochastic;
   int32_t uses;  // bq_use bits
@@ -32,11 +33,12 @@ BQ_INLINE size_t bq_variant_bytes(const bq_variant *variant) {
 BQ_EXTERN void bq_transpose_variant(const bq_transpose_job *job, const bq_resolved_plan *resolved,
                                     bq_variant *variant);
 
-// The kernel that quantizes, or that of the amax pass. False if the job has no such pass.
+// Describes the kernel that quantizes, or that of the amax pass. Returns false if the job has no
+// such pass.
 BQ_EXTERN bool bq_quantize_variant(const bq_fused_job *job, const bq_resolved_plan *resolved,
                                    bool is_amax_pass, bq_variant *variant);
 
-// Machine code with one kernel, named "fused".
+// Gets the machine code of a variant, which holds one kernel named "fused".
 BQ_EXTERN bq_status bq_compile_variant(const bq_variant *variant, int32_t capability,
                                        bq_bytes *code);
 

@@ -1,6 +1,6 @@
-// An entry is a header, the generated source and the machine code. It is written under a name of
-// its own and renamed, so processes need no lock. One that is missing, damaged or of another
-// version is compiled again, and a cache that cannot be written is done without.
+// An entry is a header, the generated source and the machine code. It is written under a temporary
+// name and renamed, so processes need no lock. An entry that is missing, damaged or of another
+// version is compiled again, and a cache that cannot be written is ignored.
 #define _POSIX_C_SOURCE 200809L
 #include "gpu/jit/disk_cache.h"
 
@@ -26,7 +26,7 @@ typedef struct entry_header {
 
 #define EMPTY_HASH UINT64_C(0xCBF29CE484222325)
 
-// FNV-1a
+// Continues an FNV-1a hash over more bytes.
 static uint64_t hashed(uint64_t hash, const void *data, size_t size) {
   for (size_t i = 0; i < size; i++) hash = (hash ^ ((const uint8_t *)data)[i]) * 0x100000001B3;
   return hash;
@@ -39,7 +39,7 @@ static entry_header header_for(const char *source, int32_t capability) {
   return (entry_header){"bqcubin", FORMAT_VERSION, capability, build, strlen(source), 0};
 }
 
-// False if there is to be no cache.
+// Makes the path of an entry. Returns false if the environment asks for no cache or names no place.
 static bool locate(const entry_header *header, const char *source, char path[PATH_MAX]) {
   const char *root = getenv("BLOCKQUANT_CACHE"), *below = "";
   if (!root) {
@@ -56,7 +56,8 @@ static bool locate(const entry_header *header, const char *source, char path[PAT
                   FORMAT_VERSION, header->capability, key) < PATH_MAX;
 }
 
-// Entries are run, so those that another user wrote, or could have, are passed over.
+// Reads a file, unless another user wrote it or could have. An entry is code that this process will
+// run.
 static bq_bytes read_own_file(const char *path) {
   bq_bytes bytes = {0};
   struct stat about;

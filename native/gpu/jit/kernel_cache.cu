@@ -35,7 +35,7 @@ bq_status load(int, const bq_variant &, void **) {
 }
 #endif
 
-// Each has a lock of its own, so that compiling one kernel does not hold up calls of others.
+// Each entry has a lock of its own, so that compiling one kernel does not hold up calls of others.
 struct Entry {
   std::mutex lock;
   void *kernel = nullptr;

@@ -6,7 +6,8 @@
 
 namespace bq {
 
-// The kernel of a variant for the current device, which may use all of its shared memory.
+// Compiles and loads a variant on first use. The device must be current. The kernel is allowed all
+// of a CTA's shared memory.
 bq_status load_kernel(int device, const bq_variant &variant, void **kernel);
 
 template <class Arguments>

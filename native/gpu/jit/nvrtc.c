@@ -10,7 +10,8 @@
 
 #define LIBRARY_NAME "libnvrtc.so.13"
 
-// These are declared here so that the library builds without a CUDA toolkit. Zero is success.
+// NVRTC's functions, which return zero on success. They are declared here so that the library
+// builds without a CUDA toolkit.
 typedef struct nvrtc {
   int (*create)(void **program, const char *source, const char *name, int headers,
                 const char *const *texts, const char *const *names);
@@ -35,8 +36,8 @@ bq_status bq_set_nvrtc_directory(const char *directory) {
   return BQ_OK;
 }
 
-// NVRTC opens its built-ins by name alone, which finds them off the loader's path only if they
-// are open already.
+// Opens NVRTC, and then its library of built-ins from the same folder. NVRTC opens that by name
+// alone, which fails off the loader's path unless it is open already.
 static void *open_with_builtins(const char *path) {
   void *library = dlopen(path, RTLD_NOW);
   int (*version)(int *, int *) = NULL, major, minor;

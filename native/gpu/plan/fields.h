@@ -1,4 +1,4 @@
-// What the schedulers share: settling a plan's fields, and how an input can be read.
+// What the planners share: resolving a plan's open fields, and deciding how an input can be read.
 #pragma once
 
 #include "gpu/plan/plan.h"
@@ -14,7 +14,7 @@ static inline bool asks_for_tiles(const bq_plan *plan) {
          plan->tma_store == BQ_SWITCH_ON;
 }
 
-// A field that is still open takes `chosen`. A given one must be a power of two in the range.
+// Sets an open field to `chosen`. A field that the caller gave must be a power of two in the range.
 static inline bq_status resolve_field(const char *name, int32_t *field, int32_t chosen,
                                       int32_t least, int32_t most) {
   if (!*field) {
@@ -40,7 +40,8 @@ static inline bq_status require_tile(bq_plan *plan, int32_t size) {
   return require_field("tile_cols", &plan->tile_cols, size);
 }
 
-// `reason` says why TMA cannot be used, or is null.
+// Resolves a TMA switch, which is on by default if TMA `helps` and can be used. `reason` says why
+// it cannot, or is null.
 static inline bq_status resolve_tma(const char *name, int32_t *field, bool helps,
                                     const bq_card *card, const char *reason) {
   if (!card->has_tma) reason = "the card, or the library's code for it, has no TMA";

@@ -1,4 +1,4 @@
-// A bq_plan on its way in from the caller, and back out.
+// Reads a bq_plan from the caller, and writes one back.
 #include "gpu/plan/fields.h"
 
 bq_status bq_read_plan(const bq_call *call) {

@@ -1,4 +1,4 @@
-// The plan of a quantization, fused or not.
+// The planners of quantization, fused or not, and of amax.
 #include "gpu/plan/fields.h"
 
 static const char NO_ONE_PITCH[] = "packed members have no one pitch";
@@ -10,7 +10,7 @@ static const char *tma_load_unsupported_reason(const bq_cast_job *job) {
   return is_aligned(job->x.data, job->x.pitch) ? NULL : "x's rows are not at multiples of 16 bytes";
 }
 
-// Of a pair, TMA stores whichever directions it can.
+// For a pair it is enough that one direction qualifies, since TMA stores whichever it can.
 static const char *tma_store_unsupported_reason(const bq_cast_job *job) {
   const int32_t bits = bq_format_of(job->recipe.element).bits;
   if (job->grouped) return "the members of a group have no one pitch";
@@ -81,7 +81,8 @@ bq_status bq_plan_amax(const bq_card *card, const bq_call *call) {
   return BQ_OK;
 }
 
-// TMA puts such an input where the tile's result will be, so that a thread replaces what it reads.
+// Whether TMA can load an input. Its tile lies where the result's will, so that a thread overwrites
+// only what it has read. The two must therefore have the same element size.
 static bool can_load_with_tma(const bq_fused_job *job, int input, bq_access access) {
   const bq_sources *sources = &job->sources;
   const bq_input *given = &sources->inputs[input];
@@ -123,7 +124,8 @@ bq_status bq_plan_quantize_fused(const bq_card *card, const bq_call *call) {
   if (cast->grouped && cast->groups.arrangement == BQ_PACKED) load_reason = NO_ONE_PITCH;
   BQ_TRY(plan_cast(card, cast, job->dbias, load_reason, resolved));
   resolved->amax_tma_load = plan->tma_load == BQ_SWITCH_ON;
-  // Only then does the kernel need all of BQ_BYTES_BESIDE_STAGE.
+  // dbias with float32 scales and blocks under 64 needs all of BQ_BYTES_BESIDE_STAGE beside the
+  // input tile. Any other call fits with less.
   if (!room && job->dbias && bq_scale_bytes(&cast->recipe) == 4 && cast->recipe.block < 64) {
     return bq_fail(BQ_UNSUPPORTED,
                    "the card's shared memory does not hold a tile of this dtype with dbias and "
@@ -131,9 +133,10 @@ bq_status bq_plan_quantize_fused(const bq_card *card, const bq_call *call) {
                    cast->recipe.block);
   }
 
-  // Loads that are in flight fill registers: this many for each 8 elements.
+  // Count the registers that loads in flight fill, for each 8 elements of every input.
   int registers = 0;
-  bool streams = plan->tma_load == BQ_SWITCH_OFF;  // some matrix comes straight from global memory
+  bool has_global_loads =
+      plan->tma_load == BQ_SWITCH_OFF;  // some matrix comes straight from global memory
   for (int input = 0; input < sources->input_count; input++) {
     const int32_t bytes = bq_dtype_bytes(sources->inputs[input].dtype);
     const bq_access access = resolved->access[input];
@@ -142,11 +145,11 @@ bq_status bq_plan_quantize_fused(const bq_card *card, const bq_call *call) {
     if (plan->tma_load == BQ_SWITCH_ON && can_load_with_tma(job, input, access) && room-- > 0) {
       resolved->access[input] = BQ_ACCESS_TMA;
     } else if (access != BQ_ACCESS_BROADCAST && sources->inputs[input].strides[0]) {
-      streams = true;
+      has_global_loads = true;
     }
   }
   const int32_t least = plan->kernel == BQ_PLAN_ROWS ? 2 : 1;
-  int32_t chunks = streams ? BQ_FUSED_CHUNKS : 1;
+  int32_t chunks = has_global_loads ? BQ_FUSED_CHUNKS : 1;
   while (chunks > least && chunks * registers > BQ_FUSED_LOAD_REGISTERS) chunks /= 2;
   return resolve_field("chunks_per_thread", &plan->chunks_per_thread, chunks, least, 8);
 }

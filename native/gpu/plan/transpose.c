@@ -1,11 +1,11 @@
-// The plan of a transpose, fused or not.
+// The planner of a transpose, fused or not.
 #include "gpu/plan/fields.h"
 
 enum { BOX_BYTES = 128, TMA_AXES = 5 };
 // A kernel's own barrier takes a whole swizzle period, since the tiles are aligned to one.
 enum { BARRIER_BYTES = 1024 };
 
-// The input bytes that are adjacent along an axis.
+// Counts the bytes of the inputs that are contiguous along an axis.
 static int64_t weight_of_axis(const bq_transpose_job *job, int along) {
   const bq_sources *sources = &job->sources;
   int64_t weight = 0;
@@ -39,7 +39,8 @@ static bool can_load_with_tma(const bq_transpose_job *job, int input, int along)
          has_aligned_lines(sources, input, bytes, along);
 }
 
-// Halves a tile's sides, down to one square, until it is no larger than is useful.
+// Picks a tile. It halves the sides, down to one square, while the tile is larger than the array,
+// than shared memory allows, or than gives every SM several.
 static void choose_tile(const bq_card *card, const bq_transpose_job *job, int along, int tma_inputs,
                         bool aligned, int32_t *rows, int32_t *cols) {
   const bq_sources *sources = &job->sources;
@@ -78,7 +79,7 @@ static bq_status plan_tiles(const bq_card *card, const bq_transpose_job *job, in
   const char *store_reason =
       can_store ? NULL : "the output's rows are not at multiples of 16 bytes";
   BQ_TRY(resolve_tma("tma_load", &plan->tma_load, true, card, reason ? reason : load_reason));
-  // Vector stores are a little faster.
+  // TMA stores are off by default, because vector stores are a little faster.
   BQ_TRY(resolve_tma("tma_store", &plan->tma_store, false, card, reason ? reason : store_reason));
   if (plan->tma_load == BQ_SWITCH_OFF) tma_inputs = 0;
 
@@ -94,7 +95,7 @@ static bq_status plan_tiles(const bq_card *card, const bq_transpose_job *job, in
              plan->tile_rows, plan->tile_cols, resolved->shared_bytes + BARRIER_BYTES,
              card->shared_per_block);
 
-  // 64 threads transpose a square, and a thread block ranges at least a row of the tile.
+  // 64 threads transpose a square, and a CTA spans at least one row of the tile.
   const int32_t least = bq_max(64, bq_max(plan->tile_rows, plan->tile_cols) * bytes / CHUNK);
   const int32_t most = bq_min(BQ_MAX_TRANSPOSE_THREADS(bytes), chunks * bytes / CHUNK);
   if (!plan->threads) {

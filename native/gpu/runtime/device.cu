@@ -9,7 +9,8 @@
 namespace bq {
 namespace {
 
-// Its attributes tell whether the library holds code for a card, and for which architecture.
+// An empty kernel, whose attributes tell whether the library holds code for a card, and for which
+// architecture.
 __global__ void probe() {}
 
 // The driver's state, which is looked up once. `failure` is empty if the driver works.
@@ -70,7 +71,8 @@ struct CardQuery {
   char reason[200];
 };
 
-// Returns whether the answer is final. Running out of memory, say, may pass.
+// Fills in a card's description. Returns whether the answer is final, since a failure such as
+// running out of memory may pass.
 bool query_card(int device, CardQuery &query) {
   const int capability = attribute(cudaDevAttrComputeCapabilityMajor, device) * 10 +
                          attribute(cudaDevAttrComputeCapabilityMinor, device);

@@ -49,7 +49,7 @@ BQ_INLINE const float *factors_of_row(const bq_tile *tile, const bq_coding *codi
          (blocking.by_column ? row >> blocking.shift : row) * bq_blocks_across(tile, blocking);
 }
 
-// For the chunk that starts at `col`.
+// Loads the factors of the chunk that starts at `col`.
 BQ_INLINE void load_factors(bool by_column, int32_t shift, const float *row, int64_t col,
                             bq_f32 factors[4]) {
   if (by_column) {
@@ -82,8 +82,9 @@ BQ_INLINE bq_u32 load_codes(int32_t bits, const uint8_t *row, int64_t col) {
   return (pairs & 0x003F003Fu) | (pairs << 2 & 0x3F003F00u);
 }
 
-// Transposes a vector from each of as many rows as a part has elements. A perfect shuffle rotates
-// the bits of an element's index, so the rounds swap its row and column.
+// Transposes a block that is one vector wide and has as many rows as a part (BQ_PART_BYTES) has
+// elements. Each round of zips rotates the bits of an element's index by one, so together they swap
+// its row and its column.
 BQ_INLINE void transpose_block(int bytes, const uint8_t *from, int64_t pitch, bq_view to) {
   const int square_side = BQ_PART_BYTES / bytes;
   bq_u32 rows[BQ_PART_BYTES], zipped[BQ_PART_BYTES];

@@ -13,8 +13,8 @@ BQ_INLINE bool is_part_of_float16(bq_format format) {
   return exponent_bits < 5 && !format.twos_complement;
 }
 
-// bq_decode for a chunk. Where they can, vectors decode two codes to a lane and leave the
-// subnormals to the conversion instruction.
+// Decodes a chunk as bq_decode does. Where the format allows, it shifts two codes in each lane into
+// float16, and leaves the subnormals to the conversion instruction.
 BQ_INLINE void decode_chunk(bq_format format, const uint8_t *codes, bq_f32 values[4]) {
   if (BQ_LANES == 1 || !is_part_of_float16(format)) {
     EACH(i, 4) values[i] = bq_decode(format, u32_load_bytes(codes + i * BQ_LANES));

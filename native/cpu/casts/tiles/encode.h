@@ -28,7 +28,8 @@ BQ_INLINE bq_u32 load_magnitudes_and_signs(int32_t dtype, const uint8_t *row, in
   return bytes_pack_signs(values);
 }
 
-// Bytes whose top bits mark the magnitudes whose own bits are below `bound`.
+// Returns a byte for each magnitude, whose top bit is set if the magnitude's bits are below
+// `bound`.
 BQ_INLINE bq_u32 mark_below(const bq_f32 magnitudes[4], uint32_t bound) {
   bq_u32 differences[4];
   EACH(i, 4) differences[i] = f32_bits(magnitudes[i]) - bound;
@@ -47,14 +48,16 @@ BQ_INLINE bq_u32 scale_by_recipe(const bq_recipe *recipe, int32_t dtype, const b
   }
   const bool rounds = bq_rounds_product(recipe);
   if (rounds && dtype == BQ_FLOAT16) EACH(i, 4) a[i] = bq_round_to(dtype, a[i]);
-  // A bfloat16 times a power of two needs rounding only as a subnormal, whose code is a zero.
+  // A bfloat16 times a power of two is exact unless it is subnormal, and then its code is zero
+  // anyway. So rounding only decides whether the product counts as zero.
   const uint32_t least_nonzero = rounds && dtype == BQ_BFLOAT16 ? 0x8001 : 1;
   if (recipe->zero_sign == BQ_ZERO_SIGN_NEGATIVE) return signs & ~mark_below(a, least_nonzero);
   return recipe->zero_sign == BQ_ZERO_SIGN_NOT_POSITIVE ? signs | mark_below(a, least_nonzero)
                                                         : signs;
 }
 
-// In two's complement this is the code of -2; signed_codes holds positive values below it.
+// Returns the largest magnitude code. In two's complement that is the code of -2, and signed_codes
+// keeps positive values one below it.
 BQ_INLINE uint32_t largest_magnitude(bq_format format) {
   return format.max_code + format.twos_complement;
 }
@@ -64,15 +67,16 @@ BQ_INLINE bq_u32 clamped_bits(bq_format format, bq_f32 a) {
                  f32_bits(f32_splat(format.twos_complement ? 2.0f : format.max_value)));
 }
 
-// bq_break_ties for a magnitude. The floor keeps a zero from becoming a slow subnormal.
+// Does what bq_break_ties does, for a magnitude. The lower bound keeps a zero from becoming a
+// subnormal, which would be slow.
 BQ_INLINE bq_f32 break_ties(int32_t ties, bq_format format, bq_f32 a) {
   const bq_u32 bits = u32_max(clamped_bits(format, a), u32_splat(bq_power_of_two_bits(-64)));
   return f32_from_bits((bits - (uint32_t)(ties == BQ_TIES_TOWARD_ZERO)) | 1u);
 }
 
-// bq_nearest_magnitude, as bytes. Adding a bias whose last bit is the format's step rounds a
-// magnitude, and leaves its steps in the fraction and its binade in the exponent field. The bias
-// brings a fraction of its own, which cancels the field of the lowest binade.
+// Does what bq_nearest_magnitude does, and returns bytes. Adding a bias whose last bit is the
+// format's step rounds a magnitude, and leaves its steps in the fraction and its binade in the
+// exponent field. The bias's own fraction cancels the exponent field of the lowest binade.
 BQ_INLINE bq_u32 round_to_nearest(bq_format format, const bq_f32 a[4]) {
   const int32_t dropped = 23 - format.mantissa_bits;
   const uint32_t lowest = (uint32_t)(127 + format.min_exponent + dropped) << format.mantissa_bits;
@@ -102,7 +106,7 @@ BQ_INLINE bq_u32 signed_codes(bq_format format, bq_u32 magnitudes, bq_u32 signs)
          ((magnitudes - (magnitudes >> 7 & EACH_BYTE)) & ~negative);
 }
 
-// The codes of a chunk, a byte each.
+// Returns the codes of a chunk, at one byte each.
 BQ_INLINE bq_u32 encode_chunk(int32_t dtype, method how, const bq_recipe *recipe, bq_format format,
                               bq_f32 a[4], bq_u32 signs, const bq_f32 factors[4],
                               const uint8_t *random) {

@@ -6,10 +6,10 @@
 
 enum { RUN_VECTORS = BQ_RUN / BQ_LANES };
 
-// The sign bit in each lane whose bit of `signs` is set.
+// Sets the sign bit in each lane whose bit of `signs` is set.
 BQ_INLINE bq_u32 lane_signs(uint32_t signs) { return u32_splat(signs) >> u32_lane_numbers() << 31; }
 
-// bq_butterfly for one run that lies across lanes.
+// Does what bq_butterfly does, for one run that lies across the lanes.
 BQ_INLINE void butterfly_across_lanes(bq_f32 run[RUN_VECTORS]) {
   EACH(level, 4) {
     const int stride = 1 << level;
@@ -30,7 +30,8 @@ BQ_INLINE void butterfly_across_lanes(bq_f32 run[RUN_VECTORS]) {
   EACH(i, RUN_VECTORS) run[i] = run[i] * 0.25f;
 }
 
-// `count` vectors hold whole runs: across their lanes, or one in each lane, down 16 rows.
+// Transforms a tile. Along rows a run lies across the lanes of a few vectors. By column each lane
+// has a run of its own, down 16 vectors.
 BQ_INLINE void transform_runs(int32_t dtype, bool inverse, bool by_column, bq_tile from, bq_tile to,
                               uint32_t signs, bq_prefetch ahead) {
   const int count = by_column ? BQ_RUN : RUN_VECTORS;

@@ -8,7 +8,7 @@ BQ_INLINE bq_u32 load_magnitudes(bool halves, const uint8_t *from) {
   return u32_load(from) & (halves ? 0x7FFF7FFFu : 0x7FFFFFFFu);
 }
 
-// The float32 bits of the greater half of each lane.
+// Returns the float32 bits of the greater 16-bit half of each lane.
 BQ_INLINE bq_u32 widen_greater_half(int32_t dtype, bq_u32 halves) {
   const bq_u32 greater = signed_max(true, halves, halves << 16) & 0xFFFF0000u;
   return dtype == BQ_BFLOAT16 ? greater : f32_bits(f32_from_f16(greater >> 16));
@@ -23,7 +23,8 @@ BQ_INLINE uint32_t largest_lane(bq_u32 values) {
 
 BQ_INLINE uint32_t tile_amax_of(int32_t dtype, const bq_tile *tile, bq_prefetch ahead) {
   const bool halves = dtype != BQ_FLOAT32;
-  // Adding this takes a 16-bit Inf to the largest integer, and NaN past it to the negative ones.
+  // Adding this takes a 16-bit Inf to the largest signed integer, and wraps NaN to the negative
+  // ones, so a signed maximum skips NaN.
   const uint32_t lift = !halves ? 0 : dtype == BQ_BFLOAT16 ? 0x007F007Fu : 0x03FF03FFu;
   bq_u32 largest[2] = {u32_splat(lift), u32_splat(lift)};
   for (int64_t row = 0; row < tile->rows; row++) {
@@ -45,8 +46,9 @@ static uint32_t tile_amax(const bq_tile *tile, bq_prefetch ahead) {
   return FOR_DTYPE(tile->dtype, tile_amax_of, tile, ahead);
 }
 
-// The maxima of BQ_LANES spans of `runs` runs. Pieces that start past `last` repeat the last one.
-// Two runs are taken together only where a vector holds no more than one.
+// Returns one maximum in each lane, each over `runs` neighbouring runs. A quarter of the input that
+// would start past column `last` repeats the last one. `runs` is 2 only where a vector holds at
+// most one run.
 BQ_INLINE bq_u32 span_maxima(int32_t dtype, int runs, const uint8_t *row, int64_t col,
                              int64_t last) {
   const bool halves = dtype != BQ_FLOAT32;
@@ -70,7 +72,7 @@ BQ_INLINE bq_u32 row_maxima_by(int32_t dtype, int runs, bq_tile tile, int32_t sh
                                uint32_t *maxima) {
   const int32_t span_shift = 3 + runs;
   bq_u32 largest = u32_splat(0);
-  // One square of 128 has more runs than `maxima` has room for.
+  // The maxima of runs need their own array, since a square of 128 has more than `maxima` holds.
   uint32_t spans[2 * BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK];
   uint32_t *to = shift == span_shift ? maxima : spans;
   for (int64_t row = 0; row < tile.rows; row++, to += tile.width >> span_shift) {
@@ -105,8 +107,8 @@ BQ_INLINE bq_u32 row_maxima(int32_t dtype, bq_tile tile, int32_t shift, uint32_t
                  : row_maxima_by(dtype, 1, tile, shift, maxima);
 }
 
-// Goes across a few rows at a time: with the usual pitches, a whole column of cache lines would
-// compete for one set of the cache.
+// Finds the maxima of blocks down columns. It goes across a few rows at a time, because at the
+// usual pitches a whole column of cache lines would compete for one set of the cache.
 BQ_INLINE bq_u32 column_maxima(int32_t dtype, bq_tile tile, int32_t shift, uint32_t *maxima) {
   enum { ROWS = 8 };
   const bool halves = dtype != BQ_FLOAT32;
@@ -138,7 +140,8 @@ static bool block_maxima(const bq_tile *tile, bq_blocking blocking, uint32_t *ma
   const bq_u32 largest = blocking.by_column
                              ? FOR_DTYPE(tile->dtype, column_maxima, *tile, blocking.shift, maxima)
                              : FOR_DTYPE(tile->dtype, row_maxima, *tile, blocking.shift, maxima);
-  // Scales are chosen a chunk at a time, and stale bits there could be slow subnormals.
+  // Fill a chunk past the end. Scales are chosen a chunk at a time, and stale bits there could be
+  // subnormals, which are slow.
   uint32_t *end = maxima + bq_blocks_down(tile, blocking) * bq_blocks_across(tile, blocking);
   EACH(i, 4) u32_store(end + i * BQ_LANES, largest);
   return largest_lane(largest) < BQ_EXPONENT_FIELD;
@@ -156,8 +159,8 @@ static void share_maxima(const bq_tile *tile, bq_blocking blocking, uint32_t *ma
     }
     return;
   }
-  // A vector may run over into the next row. Storing from the top down overwrites what it spills,
-  // and the next band of squares is put back.
+  // A vector's store may run over into the next row. Rows are stored from the top down, so each
+  // repairs the one before, and the start of the next band of squares is saved and restored.
   for (int32_t top = 0; top < count; top += block * across) {
     const int32_t end = (int32_t)bq_min(top + block * across, count);
     const bq_u32 next_band = u32_load(maxima + end);

@@ -28,7 +28,7 @@ BQ_INLINE void choose_scales_of(const bq_recipe *recipe, int32_t dtype, bq_tenso
 static void choose_scales(const bq_recipe *recipe, int32_t dtype, const bq_tensor_scale *tensor,
                           const uint32_t *maxima, int32_t count, uint8_t *stored, float *factors) {
   static const bq_recipe nvfp4 = BQ_RECIPE_NVFP4, mxfp8 = BQ_RECIPE_MXFP8, mxfp4 = BQ_RECIPE_MXFP4;
-  const bq_recipe copy = *recipe;  // which no store can change
+  const bq_recipe copy = *recipe;  // a copy, which no store can change
   if (memcmp(recipe, &nvfp4, sizeof *recipe) == 0) {
     choose_scales_of(&nvfp4, dtype, *tensor, maxima, count, stored, factors);
   } else if (memcmp(recipe, &mxfp8, sizeof *recipe) == 0) {

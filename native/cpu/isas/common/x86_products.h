@@ -19,7 +19,8 @@ typedef __m512i integers;
 #define NIBBLE_OPERANDS 4
 #define HIGH_IS_SPARE
 
-// Left to itself a compiler regroups a loop's additions, and spills the sums to make room.
+// Hides a sum from the optimizer. Otherwise it regroups a loop's additions, and spills the sums to
+// make room.
 BQ_INLINE sum opaque_sum(lanes value) {
   __asm__ volatile("" : "+v"(value));
   return (sum){.low = value};

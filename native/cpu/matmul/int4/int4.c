@@ -1,4 +1,5 @@
-// The outer loops of matmul_int4. An output is one thread's work, so threads cannot change it.
+// The outer loops of matmul_int4. One thread computes all of an output element, so the number of
+// threads cannot change it.
 #include "cpu/matmul/int4/int4.h"
 
 #include <string.h>
@@ -6,7 +7,7 @@
 #include "cpu/features.h"
 #include "cpu/matmul/work.h"
 
-// A whole number of register tiles on every instruction set.
+// A block's rows are a multiple of this, which is whole register tiles on every instruction set.
 enum { BLOCK_MULTIPLE = 24 };
 
 // Tasks of several panels keep a stream of weights, and its prefetching, on one core.

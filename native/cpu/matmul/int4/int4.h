@@ -27,8 +27,8 @@ typedef struct bq_int4_kernel {
 #define BQ_DECLARE_INT4(isa, ...) extern const bq_int4_kernel bq_matmul_int4_##isa;
 BQ_ISAS(BQ_DECLARE_INT4)
 
-// Most cores draw more from memory through two streams than through one. AMD's from Zen 5 on
-// draw less, and have table rows of their own.
+// Most cores get more bandwidth from reading two panels at once than from one. AMD's from Zen 5 on
+// get less, so they have table rows of their own.
 bool bq_has_few_rows(const void *job);
 bool bq_prefers_one_stream(const bq_call *call);
 bq_status bq_run_one_stream(const bq_call *call);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "math/scalar_lanes.h"
-//
+// The headers below are written in the lanes that it defines.
 #include "math/floats.h"
 
 // Fills `size` values, with zeros past the end of the row, and returns their largest magnitude.
@@ -38,7 +38,7 @@ BQ_INLINE float load_group(const bq_matrix *x, int64_t row, int64_t group, int s
   return bq_nan();
 }
 
-// Ties to even, for a magnitude below 2^22.
+// Rounds to the nearest integer, ties to even. The magnitude must be below 2^22.
 BQ_INLINE float nearest_integer(float value) { return (value + 0x1.8p23f) - 0x1.8p23f; }
 
 BQ_INLINE int32_t clamp(int32_t value, int32_t least, int32_t most) {

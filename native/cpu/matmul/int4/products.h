@@ -69,8 +69,8 @@ BQ_INLINE tile_form streaming_form(int rows) {
   return (tile_form){NIBBLES, rows, vectors};
 }
 
-// Few rows: the codes are expanded in registers. Two panels take turns by the group, but are
-// prefetched line by line together, so that memory sees two steady streams.
+// Multiplies a few rows, expanding the codes in registers. Two panels alternate group by group, but
+// are prefetched line by line together, so that memory sees two steady streams.
 BQ_INLINE void multiply_streams(int rows, const bq_int4_job *job, const bq_activations *block,
                                 int64_t first_panel, int streams) {
   const tile_form form = streaming_form(rows);
@@ -110,7 +110,7 @@ BQ_INLINE void multiply_streams(int rows, const bq_int4_job *job, const bq_activ
     write_outputs(job, block, first_panel + stream, outputs[stream]);
 }
 
-// STAGED_VECTORS vectors of columns of one group, expanded.
+// The expanded codes of one group, for STAGED_VECTORS vectors of output columns.
 typedef struct slice {
   _Alignas(BQ_CACHE_LINE) uint8_t operands[MAX_STEPS * STAGED_STEP];
   int64_t group;
@@ -155,7 +155,7 @@ BQ_INLINE void multiply_slice(int rows, const bq_int4_job *job, const slice *s,
   }
 }
 
-// Many rows: each slice of codes is expanded once, into the first-level cache, for all of them.
+// Multiplies many rows. Each slice of codes is expanded once, into the L1 cache, for all of them.
 __attribute__((noinline)) static void multiply_staged(const bq_int4_job *job,
                                                       const bq_activations *block, int64_t panel) {
   floats outputs[BQ_BLOCK_ROWS * PANEL_VECTORS];

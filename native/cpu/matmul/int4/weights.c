@@ -5,7 +5,8 @@
 
 enum { ROW_STEP_BYTES = BQ_STEP_CODES / 2 };
 
-// The offsets of what a row of a panel has for one step, and for one group.
+// These return the byte offset of a row's codes in one step, and of its scale or zero point in one
+// group.
 static int64_t codes_at(const bq_int4_job *job, int64_t panel, int64_t step, int row) {
   return (panel * job->steps + step) * BQ_STEP_BYTES + row * ROW_STEP_BYTES;
 }

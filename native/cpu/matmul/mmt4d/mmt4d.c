@@ -82,7 +82,7 @@ bq_status bq_run_mmt4d_tiles(const bq_call *call) {
   const int32_t threads = bq_mmt4d_threads(&call->context, s);
   const int64_t vectors = s->n1 * s->n0 / p.kernel->lanes;
   p.row_blocks = bq_ceil_div(s->m1 * s->m0, BLOCK_ROWS);
-  // Each block of columns prepares lhs again, so there are no more than the threads need.
+  // Each block of columns prepares lhs again, so make only as many blocks as the threads need.
   const int64_t tasks = threads == 1 ? 1 : threads * TASKS_PER_THREAD;
   const int64_t wanted = bq_ceil_div(tasks, s->batch * p.row_blocks);
   p.block_vectors = bq_round_up(bq_ceil_div(vectors, wanted), p.kernel->vectors);
@@ -98,7 +98,7 @@ bool bq_tile_fits(const bq_tile_kernel *kernel, const bq_mmt4d_job *job) {
          s->n0 % tile.n0 == 0;
 }
 
-// The tallest tile of the best instruction set that is less than twice as tall as lhs.
+// Picks, from the best instruction set, the tallest tile that is less than twice as tall as lhs.
 bq_tile_sizes bq_best_tile(int32_t types, int64_t rows) {
   for (int i = 0; i < bq_cpu_table.count; i++) {
     const bq_kernel *row = &bq_cpu_table.rows[i];

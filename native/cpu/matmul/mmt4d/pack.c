@@ -19,7 +19,7 @@ BQ_INLINE void copy(bool packs, uint8_t *plain, uint8_t *packed, size_t bytes) {
   memcpy(packs ? packed : plain, packs ? plain : packed, bytes);
 }
 
-// Eight neighbouring 4-bit elements, between eight bytes and four.
+// Copies eight neighbouring 4-bit elements between eight plain bytes and four packed ones.
 BQ_INLINE void copy_eight_nibbles(bool packs, uint8_t *plain, uint8_t *packed) {
   uint64_t bits = 0;
   if (packs) {
@@ -38,7 +38,7 @@ BQ_INLINE void copy_eight_nibbles(bool packs, uint8_t *plain, uint8_t *packed) {
   }
 }
 
-// A line of which only `count` elements lie in the matrix.
+// Copies a line of 4-bit elements, of which only `count` lie in the matrix.
 BQ_INLINE void copy_nibble_line(bool packs, const work_split *p, uint8_t *plain, uint8_t *packed,
                                 int64_t count) {
   const int64_t stride = p->element_stride;
@@ -76,7 +76,7 @@ BQ_INLINE void copy_line(bool packs, const work_split *p, uint8_t *plain, uint8_
   }
 }
 
-// A whole tile, as `lines` x `pieces` copies of a size that the compiler knows.
+// Copies a whole tile as `lines` x `pieces` pieces of a size that the compiler knows.
 BQ_INLINE void copy_pieces(bool packs, size_t bytes, int64_t lines, int64_t line_stride,
                            int64_t pieces, int64_t piece_stride, uint8_t *plain, uint8_t *packed) {
   if (pieces == 1) {
@@ -92,7 +92,7 @@ BQ_INLINE void copy_pieces(bool packs, size_t bytes, int64_t lines, int64_t line
   }
 }
 
-// False if the tile has no such shortcut.
+// Copies a tile with no padding by copy_pieces. Returns false if its pieces have no such size.
 BQ_INLINE bool copy_whole_tile(bool packs, const work_split *p, uint8_t *plain, uint8_t *packed) {
   if (p->job.tiling.bits == 4) return false;
   const bool is_contiguous = p->element_stride == p->element_bytes;

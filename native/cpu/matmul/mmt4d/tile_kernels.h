@@ -4,13 +4,14 @@
 #include "cpu/matmul/mmt4d/mmt4d.h"
 #include "cpu/matmul/register_tile.h"
 
-// With few rows memory sets the pace. Where each vector lies in a tile of its own, it is a stream
-// of its own: two are as many as help, and one will do if it needs no widening.
+// With one or two rows, memory sets the pace. Each vector then lies in a tile of its own, and so is
+// a separate stream from memory. More than two streams do not help, and one is enough for a single
+// row that needs no widening.
 #define FEW_ROWS_VECTORS(how, rows) ((how) == PAIRS ? (rows) : 2)
 #define TILE_VECTORS(how, rows) \
   ((rows) <= 2 && (how) >= PAIRS && LANES >= 8 ? FEW_ROWS_VECTORS(how, rows) : VECTORS_FOR(rows))
 
-// How much too large the scheme reads each element of rhs.
+// Returns the bias that the scheme adds to each element of rhs. multiply_tile takes it out again.
 BQ_INLINE uint32_t rhs_bias(scheme how) {
 #ifdef QUAD_BIAS
   if (how == QUADS) return QUAD_BIAS;
@@ -66,7 +67,7 @@ BQ_INLINE void multiply_tile(scheme how, int rows, const bq_tile_call *call) {
   EACH_VECTOR(form, v) t->rhs[v] = call->rhs[v];
   clear_sums(form, t);
   int64_t step = 0;
-  // A step of one word is too short to pay for a stream of the loop.
+  // A step of one word is too short to pay for an iteration of the loop, so take four at once.
   for (; how >= PAIRS && step + 4 <= call->steps; step += 4) {
     BQ_UNROLL for (int i = 0; i < 4; i++) run_step(form, t, step + i);
   }

@@ -22,7 +22,7 @@ int fit_shared_memory(const Card &card, TileBudget budget, int stage_bytes, int 
   config.shared_bytes = bytes();
   const int fitting = card.shared_per_multiprocessor /
                       (bytes() + kControlBytes + budget.other_bytes + kReservedPerCta);
-  return bq_max(bq_min(fitting, budget.blocks), 1);
+  return bq_max(bq_min(fitting, budget.ctas), 1);
 }
 
 // Adds waves of `resident` CTAs to the grid until they cover the tiles.
@@ -33,7 +33,7 @@ void size_grid(int64_t tiles, int resident, int taper, TileConfig &config) {
   config.taper = taper;
   config.min_tiles = taper ? BQ_MIN_TILES_PER_CTA : BQ_TILES_PER_SHORT_CTA;
   for (int64_t left = tiles; left > 0; left -= config.wave * config.tiles_per_cta(left))
-    config.blocks += config.wave;
+    config.ctas += config.wave;
 }
 
 bq_status make_code_map(const bq_cast_job &job, int output, int bits, CUtensorMap *map) {

@@ -1,4 +1,4 @@
-// Planning and launching the kernels that work through the ring of tiles.
+// Configuring and launching the kernels that work through the ring of tiles.
 #pragma once
 
 #include "gpu/casts/launchers.h"
@@ -8,14 +8,15 @@ namespace bq {
 
 constexpr int kControlBytes = align_up_1024(sizeof(TileControl));
 
-// What a kernel allows, and the static shared memory that it has besides its TileControl.
+// The most stages and CTAs per SM that a kernel allows, and the static shared memory that it has
+// besides its TileControl.
 struct TileBudget {
   int stages = BQ_TILE_STAGES;
-  int blocks = BQ_TILE_CTAS_PER_SM;
+  int ctas = BQ_TILE_CTAS_PER_SM;
   int other_bytes = 0;
 };
 
-// The matrices of x's shape and element size that each stage has a tile of.
+// The matrices of which each stage holds a tile. They have x's shape and element size.
 struct TmaInputs {
   int count;
   bq_matrix list[BQ_MAX_TMA_INPUTS];
@@ -30,7 +31,7 @@ template <void (*kKernel)(TileArguments)>
 bq_status launch_tiles(const bq_context &context, const TileArguments &arguments) {
   BQ_TRY(allow_all_shared_memory<kKernel>(context.device, kControlBytes));
   const TileConfig &config = arguments.config;
-  return launch(kKernel, context, strided_grid(config.blocks), BQ_TILE_THREADS, arguments,
+  return launch(kKernel, context, strided_grid(config.ctas), BQ_TILE_THREADS, arguments,
                 config.shared_bytes, config.use_pdl);
 }
 

@@ -19,10 +19,11 @@ class TileRing {
  public:
   static constexpr int kStageBytes = Layout::kBytes * (Source::kTmaInputs ? Source::kTmaInputs : 1);
 
-  // All threads of the block construct it.
+  // Every thread of the CTA must construct it, since it synchronizes them.
   BQ_DEVICE TileRing(const TileArguments &arguments, TileControl &control)
       : arguments_(arguments), control_(control) {
-    control.stages.init(2 * 32, BQ_ENCODER_THREADS);  // a loading lane, and its copies
+    // Each loading lane arrives twice: once itself, and once when its cp.async copies are done.
+    control.stages.init(2 * 32, BQ_ENCODER_THREADS);
     control.outputs.init(BQ_ENCODER_THREADS, 32);
 #ifdef BQ_HAS_TMA
     if (threadIdx.x < 32) ptx::fence_proxy_async();
@@ -33,9 +34,9 @@ class TileRing {
 
   static BQ_DEVICE bool is_loading_warp() { return threadIdx.x >= BQ_TILE_THREADS - 32; }
 
-  // For the loading warp. Finding a tile takes a search and several divisions, so each lane finds
-  // one of the next 32. `describe(place, tile)` fills in the targets, and the whole warp calls
-  // `announce(tile)` once the tile is on its way.
+  // The loading warp's loop. Finding a tile takes a search and several divisions, so each lane
+  // finds one of the next 32. `describe(place, tile)` fills in the targets, and the whole warp
+  // calls `announce(tile)` once the tile's load has been issued.
   template <class Describe, class Announce>
   BQ_DEVICE void load_all(Describe describe, Announce announce) {
     const bq_cast_job &job = arguments_.job;
@@ -57,7 +58,7 @@ class TileRing {
         if (lane == owner && corner.x >= 0)
           load_with_tma(mine, corner, &control_.stages.full[cursor_.index]);
       };
-      // A block's first load should not wait for the rest of the description.
+      // Issue the CTA's first load now, so that it does not wait for the rest of the description.
       start_loading(0);
       if (index < end) describe(place, mine);
       for (int owner = 0; owner < 32; owner++, cursor_.advance(config.stages)) {
@@ -71,7 +72,7 @@ class TileRing {
         ptx::cp_async_mbarrier_arrive(full);
         ptx::mbarrier_arrive(full);
         if (tile.rows == 0) {
-          // Leaving sooner could drop copies that are still in flight.
+          // Wait before the warp exits, or copies that are still in flight could be dropped.
           ptx::mbarrier_wait(full, cursor_.parity);
           return;
         }
@@ -80,8 +81,8 @@ class TileRing {
     }
   }
 
-  // For the encoder warps: calls use(tile, stage) for each tile, which must call release() once it
-  // has read the stage.
+  // The encoder warps' loop, which calls use(tile, stage) for each tile. `use` must call release()
+  // once it has read the stage.
   template <class Use>
   BQ_DEVICE void use_all([[maybe_unused]] const Source &from, Use use) {
     for (uint32_t count = 0;; count++, cursor_.advance(arguments_.config.stages)) {
@@ -106,20 +107,21 @@ class TileRing {
     int64_t begin, end;
   };
 
-  // Each wave of blocks strides over a range of its own. The last takes whatever is left.
+  // Returns this CTA's first tile and the end of its wave's range, over which the wave's CTAs
+  // stride. The last wave takes whatever is left.
   BQ_DEVICE Share share_of_cta(int64_t count) const {
     const TileConfig &config = arguments_.config;
     int64_t start = 0;
-    uint32_t block = blockIdx.x;
+    uint32_t cta = blockIdx.x;
     if (!config.taper) {
-      start = int64_t{block / config.wave} * config.wave * config.min_tiles;
-      block %= config.wave;
+      start = int64_t{cta / config.wave} * config.wave * config.min_tiles;
+      cta %= config.wave;
     }
-    for (; block >= config.wave; block -= config.wave)
+    for (; cta >= config.wave; cta -= config.wave)
       start += config.wave * config.tiles_per_cta(count - start);
-    const bool is_last = blockIdx.x - block + config.wave >= gridDim.x;
+    const bool is_last = blockIdx.x - cta + config.wave >= gridDim.x;
     return {
-        start + block,
+        start + cta,
         is_last ? count : bq_min(count, start + config.wave * config.tiles_per_cta(count - start))};
   }
 
@@ -136,8 +138,9 @@ class TileRing {
     tile.loaded = !kIsFused && (reinterpret_cast<uintptr_t>(tile.source) | x.pitch) % 16 == 0;
   }
 
-  // The tile's column and row in x, or negative if TMA would bring in another member's elements.
-  // Evaluating an expression clears those.
+  // Returns the tile's column and row in x, or negative numbers if TMA is not to load it. TMA
+  // cannot load a tile that would take in another member's elements, except in a fused kernel,
+  // which clears those as it evaluates.
   BQ_DEVICE int2 tma_corner(const TileCoord &place) const {
     const bq_cast_job &job = arguments_.job;
     const bool stacked = job.groups.arrangement == BQ_STACKED;
@@ -156,7 +159,7 @@ class TileRing {
     const int down = (tile.rows + kBoxRows - 1) / kBoxRows,
               across = (tile.cols + Layout::kBoxCols - 1) / Layout::kBoxCols;
     ptx::mbarrier_expect_tx(full, Source::kTmaInputs * down * across * Layout::kBoxBytes);
-    // The stage may last have been full without TMA.
+    // Ordinary stores may have written this stage last, and must be ordered before TMA's.
     if (kIsFused || arguments_.job.grouped) ptx::fence_proxy_async();
 #pragma unroll 1
     for (int y = 0; y < down; y++) {
@@ -208,7 +211,7 @@ class TileRing {
     }
   }
 
-  // The encoder warps load such a tile themselves, element by element.
+  // The encoder warps load a tile that cp.async cannot take themselves, element by element.
   BQ_DEVICE void load_misaligned(const Tile &tile) const {
     constexpr int kWordsPerRow = 4 * Layout::kChunksPerRow;
     constexpr int kRowsAtOnce = BQ_ENCODER_THREADS / kWordsPerRow,
@@ -240,7 +243,7 @@ class TileRing {
   RingCursor cursor_;
 };
 
-// Reads this lane's ranges from a stage: one for each of its warp's groups of 8 lines.
+// Reads this lane's 32 elements of a subtile from a stage, as two fragments.
 template <int kDtype>
 class FragmentReader {
   using Layout = InputLayout<kDtype>;
@@ -250,14 +253,15 @@ class FragmentReader {
   BQ_DEVICE FragmentReader() {
     const uint32_t lane = threadIdx.x % 32, line = first_line(), quarter = lane % 4;
     along_row_ = ptx::opaque(Layout::chunk_offset(line, 2 * kChunks * quarter));
-    // For 16-bit elements, each 8 x 8 matrix is two rows from each of the four ranges.
+    // For 16-bit elements, each of ldmatrix's 8 x 8 matrices is two rows from each quarter of the
+    // tile.
     down_column_ = ptx::opaque(
         Layout::kElementBytes == 2
             ? Layout::chunk_offset(lane % 8 / 2 * kLaneElements + lane / 8 * 2 + lane % 2, line / 8)
             : Layout::chunk_offset(quarter * kLaneElements, line / 4) + line % 4 * 4);
   }
 
-  // The lane's line in its warp's first group. Each later group is 8 further.
+  // Returns the lane's line in its warp's first subtile. In each later subtile it is 8 further.
   static BQ_DEVICE int first_line() {
     return threadIdx.x / 32 * BQ_SUBTILES_PER_WARP * 8 + threadIdx.x % 32 / 4;
   }

@@ -20,7 +20,8 @@ BQ_INLINE int64_t tiles_of(int64_t rows, int64_t cols) {
   return bq_ceil_div(rows, kTile) * bq_ceil_div(cols, kTile);
 }
 
-// For sizing a grid. Only packed members of odd shapes can have more, and grids stride.
+// Estimates the tiles for sizing a grid, since a group's sizes are on the device. Only packed
+// members of odd shapes can have more, and the CTAs' loops cover those too.
 inline int64_t estimate_tiles(const bq_cast_job &job) {
   const bq_groups &groups = job.groups;
   if (!job.grouped) return tiles_of(job.x.rows, job.x.cols);
@@ -32,7 +33,7 @@ inline int64_t estimate_tiles(const bq_cast_job &job) {
   return job.x.cols / (kTile * kTile) + slack;
 }
 
-// The table's last entry holds the totals, and in `rows` the bq_group_status.
+// Reads the status that the set-up launch left in the `rows` of the table's last entry.
 BQ_DEVICE bool sizes_were_refused(const bq_cast_job &job) {
   return job.grouped && bq_member_table(&job)[job.groups.members].rows != BQ_GROUP_OK;
 }
@@ -42,8 +43,8 @@ BQ_DEVICE int64_t tile_count(const bq_cast_job &job) {
                      : tiles_of(job.x.rows, job.x.cols);
 }
 
-// For a whole warp. Each step of a search would wait for the L2 cache, so bring the entries that
-// its first eight steps can visit into L1, all at once.
+// A whole warp brings into L1, all at once, the table entries that the first eight steps of a
+// binary search can visit. Otherwise each step would wait for L2.
 BQ_DEVICE void prefetch_member_table(const bq_cast_job &job) {
   const bq_member *table = bq_member_table(&job);
   const int members = job.groups.members;
@@ -57,7 +58,8 @@ BQ_DEVICE void prefetch_member_table(const bq_cast_job &job) {
   ptx::keep_alive(any);
 }
 
-// Within a member, tiles go down a band of `band` tile rows, then across it, then to the next band.
+// Finds a tile by its number. Within a member, tiles go down a band of `band` tile rows, then
+// across it, then to the next band.
 BQ_DEVICE TileCoord locate_tile(const bq_cast_job &job, int64_t index, int band) {
   TileCoord place = {0, bq_whole_member(&job), 0, 0, 0, 0};
   if (job.grouped) {

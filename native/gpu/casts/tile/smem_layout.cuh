@@ -1,9 +1,10 @@
 // What the tile kernel keeps in shared memory, and where.
 //
-// A warp encodes 8 lines at a time. Lane l has line l / 4, and of it the quarter of 32 elements
-// l % 4, whether lines are rows or columns. Tiles lie in TMA boxes of 32 rows, whose swizzle XORs
-// an address's 16-byte chunk with its 128-byte row. Each box starts a little past the end of the
-// one before, which shifts that pattern, so the four ranges of a column fall in different banks.
+// A warp encodes a subtile of 8 lines at a time, whether lines are rows or columns. Lane l has line
+// l / 4, and of it quarter l % 4, which is 32 elements. A tile lies in TMA boxes of 32 rows, whose
+// swizzle XORs the index of a 16-byte chunk with that of its 128-byte row. Each box starts a little
+// past the end of the one before. That shifts the pattern, so the four quarters of a column fall in
+// different banks.
 #pragma once
 
 #include <cuda.h>
@@ -18,12 +19,12 @@ constexpr int kLaneElements = 32;
 constexpr int kBoxRows = 32;
 constexpr int kBoxesDown = kTile / kBoxRows;
 
-// The swizzled address `bytes` further down a box than another.
+// Returns the swizzled address that lies `bytes` further into a box than another swizzled address.
 BQ_DEVICE uint32_t rows_below(uint32_t address, uint32_t bytes, uint32_t pitch) {
   return swizzle(swizzle(address, pitch) + bytes, pitch);
 }
 
-// A stage of input: boxes are 128 bytes wide.
+// The layout of an input tile in a stage, in boxes that are 128 bytes wide.
 template <int kDtype>
 struct InputLayout {
   static constexpr int kElementBytes = Fragment<kDtype>::kElementBytes;
@@ -32,7 +33,7 @@ struct InputLayout {
   static constexpr int kBoxCols = kTile / kBoxesAcross;
   static constexpr int kBoxBytes = kBoxRows * 128;
 
-  // The pattern shifts by two rows for each box down, and for each box across.
+  // Returns a box's offset. The gaps shift the swizzle by two rows for each box down or across.
   static constexpr __host__ __device__ uint32_t box_start(int down, int across) {
     return (across * kBoxesDown + down) * (kBoxBytes + 256) + across * 256;
   }
@@ -47,8 +48,9 @@ struct InputLayout {
   }
 };
 
-// One direction of a tile on its way out: its packed codes, oriented as they are stored and one box
-// of 64 or 128 bytes across, and then its scales, line by line.
+// The layout of an output buffer, which holds one direction of a tile. First come its packed codes,
+// oriented as they are stored and one box of 64 or 128 bytes across. Its scales follow, line by
+// line.
 struct OutputLayout {
   uint32_t pitch;
   uint32_t scale_pitch;
@@ -64,7 +66,8 @@ struct OutputLayout {
     return swizzle(plain, pitch);
   }
 
-  // Each 32 lines start 32 bytes late, since the 128x4 layout reads lines 32 apart at once.
+  // Returns the offset of a line's scales. A gap of 32 bytes after every 32 lines avoids bank
+  // conflicts when the 128x4 layout reads lines 32 apart at once.
   __host__ __device__ uint32_t scale_offset(uint32_t line) const {
     return box_start(kBoxesDown) + line * scale_pitch + (line & ~31);
   }
@@ -82,7 +85,7 @@ struct TileTarget {
   int64_t data_pitch;
   uint8_t *scales;                    // the tile's first scale, or the first of its layout's atom
   int64_t scale_pitch;                // the padded lines if block_major, else the padded blocks
-  int16_t data_rows, data_bits;       // bits of each row
+  int16_t data_rows, data_bits;       // the tile's rows of codes, and the bits in each
   int16_t scale_lines, scale_blocks;  // to write, padding included
   uint8_t block_in_atom;
   Route route;
@@ -96,13 +99,14 @@ struct Tile {
   int64_t row, col;  // within the member
   int rows, cols;    // no rows means that no tiles are left
   int member;
-  bool loaded;  // false if the tile is too misaligned for asynchronous copies
+  bool loaded;  // false if the encoder warps must load the tile themselves
   const char *source;
   int64_t source_pitch;
   TileTarget targets[2];
 };
 
-// A tile's description is still read just after its stage is released.
+// Descriptions have more slots than there are stages, because one is still read just after its
+// stage is released.
 constexpr int kTileSlots = 4;
 static_assert(kTileSlots > BQ_MAX_TILE_STAGES && 32 % kTileSlots == 0);
 
@@ -111,12 +115,12 @@ struct TileControl {
   RingBarriers<2> outputs;
   Tile tiles[kTileSlots];
   Tile outgoing[2];                                   // the tile in each output buffer
-  uint32_t square_amaxes[kTile / 8][kTile / BQ_RUN];  // by group of 8 lines, and run
+  uint32_t square_amaxes[kTile / 8][kTile / BQ_RUN];  // by subtile and run
 };
 
 struct TileConfig {
-  int64_t blocks;
-  int wave;   // thread blocks that run at once
+  int64_t ctas;
+  int wave;   // the CTAs that run at once
   int taper;  // see tiles_per_cta; 0 for waves that are all alike
   int min_tiles;
   int stages;
@@ -128,8 +132,8 @@ struct TileConfig {
   bool tma_stores[2];
   bool prefetches_scales[2];
 
-  // The tiles that each block of a wave takes, when this many are left. Waves get shorter, so that
-  // faster multiprocessors take more of them and all finish together.
+  // Returns how many tiles each CTA of a wave takes, when this many are left. Waves get shorter, so
+  // that faster SMs take more of them and all finish together.
   __host__ __device__ int64_t tiles_per_cta(int64_t left) const {
     if (!taper) return min_tiles;
     return bq_max(uint32_t(bq_min(bq_max(left, 0), INT32_MAX)) / uint32_t(wave * taper), min_tiles);
@@ -138,7 +142,7 @@ struct TileConfig {
 
 struct TileArguments : EncoderArguments {
   TileConfig config;
-  float *amax_targets[2];  // for measuring
+  float *amax_targets[2];  // for the amax pass
   CUtensorMap input_maps[BQ_MAX_TMA_INPUTS];
   CUtensorMap code_maps[2];
 

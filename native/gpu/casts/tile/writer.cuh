@@ -49,7 +49,7 @@ BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_cast_job &
   return target;
 }
 
-// Puts this lane's ranges into an output buffer: one for each of its warp's groups of 8 lines.
+// Writes this lane's codes and scales of a subtile into an output buffer.
 class CodeWriter {
  public:
   BQ_DEVICE CodeWriter(const bq_recipe &recipe, int bits, int first_line)
@@ -80,7 +80,7 @@ class CodeWriter {
     }
   }
 
-  // For directions whose lines are stored as rows.
+  // Writes codes for BQ_ROW and BQ_TRANSPOSE, whose lines are stored as rows.
   BQ_DEVICE void write_along_row(uint32_t buffer, int subtile, const Codes (&codes)[2]) const {
     const uint32_t address = buffer + along_row_ + 8 * subtile * layout_.pitch;
     const Codes first = packed(codes[0], bits_), second = packed(codes[1], bits_);
@@ -97,7 +97,8 @@ class CodeWriter {
     }
   }
 
-  // For BQ_COL, a byte at a time. Narrow codes share bytes with the next column, four lanes up.
+  // Writes codes for BQ_COL, a byte at a time. Codes of under 8 bits share bytes with the next
+  // column, which is four lanes up.
   BQ_DEVICE void write_down_column(uint32_t buffer, int subtile, const Codes (&codes)[2]) const {
     const uint32_t plain = buffer + down_column_ + subtile * bits_, pitch = layout_.pitch;
     const int column = threadIdx.x / 4;
@@ -148,7 +149,8 @@ BQ_DEVICE void prefetch_scales(const TileTarget &target, int scale_bytes) {
   }
 }
 
-// For one warp. Scales outside `lines` and `length` are padding.
+// One warp copies a tile's scales to global memory. Those outside `lines` and `length` are padding,
+// and are written as zero.
 template <class Encoder>
 BQ_DEVICE void copy_scales_out(const Encoder &encoder, uint32_t buffer, const TileTarget &target,
                                int layout, int lines, int length) {
@@ -173,8 +175,7 @@ BQ_DEVICE void copy_scales_out(const Encoder &encoder, uint32_t buffer, const Ti
     int line = is_128x4 ? lane / 4 + lane % 4 * 32 : lane;
     uint8_t *stored = target.scales + bq_scale_index(&to, line, 0);
 #pragma unroll 1
-    for (int round = 0; round < kTile / 32 && line < scale_lines;
-         round++, line += line_step, stored += step) {
+    for (int i = 0; i < kTile / 32 && line < scale_lines; i++, line += line_step, stored += step) {
       const uint32_t source = buffer + from.scale_offset(line);
       uint2 words =
           recipe.block == 16 ? ptx::shared<uint2>(source) : uint2{ptx::shared<uint32_t>(source), 0};
@@ -221,7 +222,7 @@ class CodeCopy {
         pitch_(target.data_pitch),
         buffer_(buffer) {}
 
-  // For one warp, and whole aligned chunks: all rows.
+  // One warp copies all the rows, which must be whole, aligned chunks.
   BQ_DEVICE void copy_aligned() const {
     const int lane = threadIdx.x % 32, byte = (lane & ((1 << chunk_shift_) - 1)) * 16;
     if (8 * byte >= row_bits_) return;
@@ -238,8 +239,8 @@ class CodeCopy {
     }
   }
 
-  // For one warp, at any alignment: the 16 rows from `top`. A row is a head up to the first aligned
-  // address, whole aligned chunks, and a tail.
+  // One warp copies the 16 rows from `top`, at any alignment. A row is a head up to the first
+  // aligned address, then whole aligned chunks, then a tail.
   BQ_DEVICE void copy_unaligned(int top) const {
     const int lane = threadIdx.x % 32, rows = min(rows_ - top, kWarpRows);
     const int whole_bytes = row_bits_ / 8, bytes = (row_bits_ + 7) / 8;
@@ -302,7 +303,7 @@ class CodeCopy {
   }
 
  private:
-  // `top` is a multiple of 16, and `row` is less than 16.
+  // Reads from row top + row of the buffer. `top` is a multiple of 16, and `row` is less than 16.
   template <class Value>
   BQ_DEVICE Value at(int top, int row, int byte) const {
     const uint32_t slab =
