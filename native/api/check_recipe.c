@@ -21,10 +21,15 @@ bq_status bq_read_recipe(const bq_recipe *given, bq_recipe *recipe) {
              recipe->element);
   BQ_REQUIRE(recipe->block == 1 << bq_block_shift(recipe),
              "recipe->block is %d; expected 16, 32, 64 or 128", recipe->block);
-  const bool two_level = bq_rule_has_format(recipe->scale_rule, BQ_SCALES_E4M3);
-  BQ_REQUIRE(two_level || bq_rule_has_format(recipe->scale_rule, BQ_SCALES_E8M0) ||
-                 bq_rule_has_format(recipe->scale_rule, BQ_SCALES_FLOAT32),
-             "recipe->scale_rule is %d; expected a bq_scale_rule", recipe->scale_rule);
+  bool two_level;
+  switch (recipe->scale_rule) {
+#define RULE_CASE(rule, format) \
+  case rule: two_level = format == BQ_SCALES_E4M3; break;
+    BQ_SCALE_RULES(RULE_CASE)
+    default:
+      return bq_fail(BQ_INVALID_ARGUMENT, "recipe->scale_rule is %d; expected a bq_scale_rule",
+                     recipe->scale_rule);
+  }
 #define REQUIRE_UP_TO(field, last) \
   BQ_TRY(bq_require_range("recipe->" #field, recipe->field, 0, last))
 

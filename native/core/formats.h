@@ -1,6 +1,7 @@
 // Element formats as data, and what a recipe's fields imply.
 #pragma once
 
+#include "core/base.h"
 #include "core/scale_rules.h"
 
 // A run is 16 neighbours along the block axis. It is the unit of the Hadamard transform and of one
@@ -50,8 +51,10 @@ BQ_INLINE bq_format bq_format_of(int32_t element) {
 // is E4M3.
 BQ_INLINE bq_scale_format bq_scale_format_of(const bq_recipe *recipe) {
   if (recipe->tensor_rule != BQ_TENSOR_NONE) return BQ_SCALES_E4M3;
-  return bq_rule_has_format(recipe->scale_rule, BQ_SCALES_FLOAT32) ? BQ_SCALES_FLOAT32
-                                                                   : BQ_SCALES_E8M0;
+#define BQ_OR_FLOAT32_RULE(rule, format) \
+  || (format == BQ_SCALES_FLOAT32 && recipe->scale_rule == rule)
+  return (false BQ_SCALE_RULES(BQ_OR_FLOAT32_RULE)) ? BQ_SCALES_FLOAT32 : BQ_SCALES_E8M0;
+#undef BQ_OR_FLOAT32_RULE
 }
 
 BQ_INLINE int32_t bq_scale_bytes(const bq_recipe *recipe) {

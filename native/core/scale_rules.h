@@ -2,7 +2,6 @@
 #pragma once
 
 #include "blockquant.h"
-#include "core/base.h"
 
 typedef enum bq_scale_format { BQ_SCALES_E8M0, BQ_SCALES_E4M3, BQ_SCALES_FLOAT32 } bq_scale_format;
 
@@ -34,10 +33,3 @@ typedef enum bq_scale_format { BQ_SCALES_E8M0, BQ_SCALES_E4M3, BQ_SCALES_FLOAT32
 #define BQ_BIT_IF_E4M3(rule, format) | (format == BQ_SCALES_E4M3 ? BQ_RULE_BIT(rule) : 0)
 #define BQ_BIT_IF_FLOAT32(rule, format) | (format == BQ_SCALES_FLOAT32 ? BQ_RULE_BIT(rule) : 0)
 #define BQ_RULES_OF(format) (0 BQ_SCALE_RULES(BQ_BIT_IF_##format))
-
-// False for a rule that has no row.
-BQ_INLINE bool bq_rule_has_format(int32_t scale_rule, bq_scale_format scale_format) {
-#define BQ_MATCH_RULE(rule, format) || (scale_format == format && scale_rule == rule)
-  return false BQ_SCALE_RULES(BQ_MATCH_RULE);
-#undef BQ_MATCH_RULE
-}
