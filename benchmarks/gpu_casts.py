@@ -228,19 +228,14 @@ class Bench:
                 self.group("64 widths", recipe, self.x.view(-1), rows, cols, options, alone)
 
     def schedules(self) -> None:
-        """Persistent against one thread block per tile, and against a launch for each member."""
+        """The persistent kernel against a launch for each member."""
         for total, multiple in ((ROWS, 128), (512, 1)):
             for direction in ("row", PAIRS["nvfp4"]):
                 x, rows = self.x[:total], skewed_sizes(256, total, multiple)
                 options = with_amax("nvfp4", direction=direction, scale_layout="128x4")
-                times = {}
-                for name, kernel in (
-                    ("persistent", None),
-                    ("block per tile", "quantize_cuda_block_per_tile"),
-                ):
-                    with self.forced(kernel):
-                        job, _ = checked_group("nvfp4", x, rows, None, options)
-                        times[name] = replayed_milliseconds([job] * 4)
+                with self.forced():
+                    job, _ = checked_group("nvfp4", x, rows, None, options)
+                    times = {"persistent": replayed_milliseconds([job] * 4)}
                 members = [member for member in x.split(rows.tolist()) if len(member)]
                 outs = [bq.quantize(member, "nvfp4", **options) for member in members]
                 loop = [

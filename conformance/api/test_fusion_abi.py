@@ -56,6 +56,31 @@ def test_null_axes_reverse_and_unused_instructions_do_no_harm():
     assert (stored(A, X.shape) == 5).all()
 
 
+def test_a_fused_quantization_takes_its_plan_by_either_route():
+    def new(name, **fields):
+        return ffi.new(f"{name} *", {"size": ffi.sizeof(name), **fields})
+
+    card = new("bq_card", capability=90, has_tma=1, multiprocessors=132, shared_per_block=227 << 10)
+    planned = new("bq_plan")
+    dry_run = new("bq_context", card=card, planned=planned)
+    q = new("bq_quantized", data=B, data_bytes=1 << 17, scales=C, scales_bytes=1 << 17)
+
+    def kernel_of(in_options, last, context=dry_run):
+        operands = (recipe_struct(spec.recipe("mxfp8")), expression(), ffi.NULL)
+        options = new("bq_options", plan=in_options)
+        check(lib.bq_quantize_fused(context, *operands, options, q, ffi.NULL, ffi.NULL, last))
+        return planned.kernel
+
+    tiles = new("bq_plan", kernel=lib.BQ_PLAN_TILES)
+    assert kernel_of(ffi.NULL, ffi.NULL) == lib.BQ_PLAN_ROWS
+    for routes in [(tiles, ffi.NULL), (ffi.NULL, tiles), (tiles, tiles)]:
+        assert kernel_of(*routes) == lib.BQ_PLAN_TILES
+        with pytest.raises(ValueError, match="plans are for GPUs"):
+            kernel_of(*routes, context=ffi.NULL)
+    with pytest.raises(ValueError, match="two plans"):
+        kernel_of(tiles, new("bq_plan"))
+
+
 def test_every_value_may_be_live_at_once():
     constants = [(lib.BQ_OP_CONSTANT, np.float32(k).view("u4")) for k in range(84)]
     sums = [(lib.BQ_OP_FMA, 2 * k, 2 * k + 1, 84 + k) for k in range(42)]
@@ -79,7 +104,9 @@ def test_the_workspace_is_as_large_as_the_query_says(arrangement, offset):
         check(quantize(outputs, (address, size - 1), groups))
     check(quantize(outputs, (address, size), groups))
     workspace.read()
-    want = np.array([spec.fusion.fused.column_sums(-each) for each in np.split(X, 2, axis=1 - stacked)])
+    want = np.array(
+        [spec.fusion.fused.column_sums(-each) for each in np.split(X, 2, axis=1 - stacked)]
+    )
     assert_same_bits(stored(D, want.shape), want, "dbias")
 
 

@@ -16,9 +16,9 @@ static void check_group_report(const cast *call) {
   }
 }
 
-// One side of one matrix, in fresh buffers.
-static bq_quantized side_like(const bq_recipe *recipe, shape shape, const bq_quantized *like,
-                              int32_t layout) {
+// One output of one matrix, in fresh buffers.
+static bq_quantized output_like(const bq_recipe *recipe, shape shape, const bq_quantized *like,
+                                int32_t layout) {
   bq_quantized q = {.size = sizeof q,
                     .direction = like->direction,
                     .scale_layout = layout,
@@ -33,7 +33,7 @@ static bq_quantized side_like(const bq_recipe *recipe, shape shape, const bq_qua
 
 static bq_quantized in_layout(const bq_recipe *recipe, shape shape, bq_quantized q,
                               int32_t layout) {
-  const bq_quantized to = side_like(recipe, shape, &q, layout);
+  const bq_quantized to = output_like(recipe, shape, &q, layout);
   CHECK(bq_convert_scales(NULL, recipe, shape.rows, shape.cols, &q, &to) == BQ_OK);
   q.scale_layout = layout;
   q.scales = to.scales;
@@ -59,7 +59,7 @@ static bq_matrix gather(const cast *call, const bq_matrix *x, const member *m, b
 
 // With adjacent rows, linear scales that are then converted, and its seed and offset by value.
 static bq_quantized quantize_alone(const cast *call, const bq_matrix *x, const member *m,
-                                   bq_quantized side) {
+                                   bq_quantized output) {
   bq_options options = call->options;
   if (options.seed_at) memcpy(&options.seed, (const void *)options.seed_at, 8);
   if (options.offset_at) memcpy(&options.offset, (const void *)options.offset_at, 8);
@@ -69,19 +69,19 @@ static bq_quantized quantize_alone(const cast *call, const bq_matrix *x, const m
   options.workspace = filled_with(POISON, options.workspace_bytes = bq_workspace_size(0));
 
   // Random bits depend on the direction, but nothing else does.
-  const bool transposed = side.direction == BQ_TRANSPOSE && options.rounding == BQ_NEAREST;
-  if (transposed) side.direction = BQ_ROW;
+  const bool transposed = output.direction == BQ_TRANSPOSE && options.rounding == BQ_NEAREST;
+  if (transposed) output.direction = BQ_ROW;
   const bq_matrix alone = gather(call, x, m, transposed);
   const shape shape = {alone.rows, alone.cols};
-  bq_quantized q = side_like(&call->recipe, shape, &side, BQ_LAYOUT_LINEAR);
-  q.scale_source = side.scale_source;
-  q.given_value = side.given_value;
-  if (side.given && side.scale_source != BQ_SOURCE_MEASURE) {
-    q.given = copy_of((const char *)side.given + (side.given_count == 1 ? 0 : 4 * m->index), 4);
+  bq_quantized q = output_like(&call->recipe, shape, &output, BQ_LAYOUT_LINEAR);
+  q.scale_source = output.scale_source;
+  q.given_value = output.given_value;
+  if (output.given && output.scale_source != BQ_SOURCE_MEASURE) {
+    q.given = copy_of((const char *)output.given + (output.given_count == 1 ? 0 : 4 * m->index), 4);
     q.given_count = 1;
   }
   CHECK(bq_quantize(NULL, &call->recipe, &alone, &options, &q, NULL) == BQ_OK);
-  return in_layout(&call->recipe, shape, q, side.scale_layout);
+  return in_layout(&call->recipe, shape, q, output.scale_layout);
 }
 
 // Returns where the next member starts.
@@ -96,7 +96,7 @@ static int64_t check_stored(const cast *call, const uint8_t *got, int64_t start,
 
 void check_quantized(const cast *call, const bq_matrix *x) {
   check_group_report(call);
-  for (const bq_quantized *q = call->sides; q < call->sides + call->side_count; q++) {
+  for (const bq_quantized *q = call->quantized; q < call->quantized + call->output_count; q++) {
     int64_t data = 0, scales = 0;
     check_integer(q->data_offsets, 0, 0);
     check_integer(q->scale_offsets, 0, 0);
@@ -120,16 +120,16 @@ static bq_status quantize(void *operands, const bq_context *context, const bq_pl
   const __auto_type s = &call->sealed;
   if (s->options->size >= sizeof *s->options) s->options->plan = plan;
   return call->grouped
-             ? bq_quantize_grouped(context, s->recipe, s->x, s->groups, s->options, s->sides[0],
-                                   s->sides[1])
-             : bq_quantize(context, s->recipe, s->x, s->options, s->sides[0], s->sides[1]);
+             ? bq_quantize_grouped(context, s->recipe, s->x, s->groups, s->options, s->quantized[0],
+                                   s->quantized[1])
+             : bq_quantize(context, s->recipe, s->x, s->options, s->quantized[0], s->quantized[1]);
 }
 
 void fuzz_quantize(void) {
   cast call;
   const shape shape = start_cast(&call, 1 + one_in(3), one_in(2));
   call.x = draw_matrix(shape, INPUT);
-  draw_sides(&call, OUTPUT);
+  draw_outputs(&call, OUTPUT);
   draw_options(&call, bq_workspace_size(call.groups.members));
   seal_cast(&call);
   if (run_trial((trial){"quantize", quantize, &call, .takes_plan = true,
@@ -143,15 +143,15 @@ void fuzz_quantize(void) {
 static bq_status dequantize(void *operands, const bq_context *context, const bq_plan *plan) {
   const cast *call = operands;
   const __auto_type s = &call->sealed;
-  return call->grouped
-             ? bq_dequantize_grouped(context, s->recipe, s->sides[0], s->groups, s->options, s->x)
-             : bq_dequantize(context, s->recipe, s->sides[0], s->x);
+  return call->grouped ? bq_dequantize_grouped(context, s->recipe, s->quantized[0], s->groups,
+                                               s->options, s->x)
+                       : bq_dequantize(context, s->recipe, s->quantized[0], s->x);
 }
 
 // Each member is what it decodes to alone, from linear scales, and the rest of x is untouched.
 static void check_dequantized(const cast *call) {
   const bq_matrix *x = &call->x;
-  const bq_quantized *whole = &call->sides[0];
+  const bq_quantized *whole = &call->quantized[0];
   const int64_t bytes = float_bytes(x->dtype), pitch = pitch_of(x);
   const int64_t span = x->rows && x->cols ? (x->rows - 1) * pitch + x->cols * bytes : 0;
   uint8_t *want = filled_with(POISON, span);
@@ -159,7 +159,7 @@ static void check_dequantized(const cast *call) {
   for (member m = {.index = -1}; next_member(call, &m);) {
     const int64_t rows = m.shape.rows, cols = m.shape.cols;
     if (!rows || !cols) continue;
-    bq_quantized q = side_like(&call->recipe, m.shape, whole, whole->scale_layout);
+    bq_quantized q = output_like(&call->recipe, m.shape, whole, whole->scale_layout);
     q.data = (uint8_t *)whole->data + data;
     q.scales = (uint8_t *)whole->scales + scales;
     if (call->recipe.tensor_rule)
@@ -183,7 +183,7 @@ void fuzz_dequantize(void) {
   cast call;
   const shape shape = start_cast(&call, 1, one_in(2));
   call.x = draw_matrix(shape, OUTPUT);
-  draw_sides(&call, INPUT);
+  draw_outputs(&call, INPUT);
   draw_options(&call, bq_workspace_size(call.groups.members));
   seal_cast(&call);
   if (run_trial((trial){"dequantize", dequantize, &call, .leaves_bytes = true})) {
@@ -200,7 +200,7 @@ typedef struct measurement {
 
 static bq_status measure(void *operands, const bq_context *context, const bq_plan *plan) {
   const measurement *call = operands;
-  return bq_amax(context, call->cast.sealed.x, call->cast.sealed.sides[0], call->amax);
+  return bq_amax(context, call->cast.sealed.x, call->cast.sealed.quantized[0], call->amax);
 }
 
 void fuzz_amax(void) {
@@ -209,7 +209,7 @@ void fuzz_amax(void) {
   call.cast.x = x;
   call.amax = place(4, OUTPUT);
   seal_cast(&call.cast);
-  if (!run_trial((trial){"amax", measure, &call}) || call.cast.sides[0].hadamard) return;
+  if (!run_trial((trial){"amax", measure, &call}) || call.cast.quantized[0].hadamard) return;
   float want = 0;
   for (int64_t at = 0; at < x.rows * x.cols; at++) {
     const int64_t offset = at / x.cols * pitch_of(&x) + at % x.cols * float_bytes(x.dtype);
@@ -224,7 +224,7 @@ void fuzz_amax(void) {
 static bq_status convert(void *operands, const bq_context *context, const bq_plan *plan) {
   const cast *call = operands;
   return bq_convert_scales(context, call->sealed.recipe, call->x.rows, call->x.cols,
-                           call->sealed.sides[0], call->sealed.sides[1]);
+                           call->sealed.quantized[0], call->sealed.quantized[1]);
 }
 
 void fuzz_convert_scales(void) {
@@ -233,7 +233,7 @@ void fuzz_convert_scales(void) {
   // There are few scales to a row, so rows are sometimes long.
   const shape shape = {field64(drawn.rows), field64(drawn.cols * ONE_OF(1, 1, 17))};
   call.x = (bq_matrix){.rows = shape.rows, .cols = shape.cols};
-  bq_quantized *from = &call.sides[0], *to = &call.sides[call.side_count++];
+  bq_quantized *from = &call.quantized[0], *to = &call.quantized[call.output_count++];
   *to = *from;
   to->direction = field32(from->direction);
   to->scale_layout = draw_layout(&call.recipe);

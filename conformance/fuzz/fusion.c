@@ -238,8 +238,8 @@ static bq_status quantize_fused(void *operands, const bq_context *context, const
   const fusion *call = operands;
   const __auto_type s = &call->cast.sealed;
   return (call->prepares ? bq_prepare_quantize_fused : bq_quantize_fused)(
-      context, s->recipe, call->x, s->groups, s->options, s->sides[0], s->sides[1], call->outputs,
-      plan);
+      context, s->recipe, call->x, s->groups, s->options, s->quantized[0], s->quantized[1],
+      call->outputs, plan);
 }
 
 // Splits some of the rows off into leading axes.
@@ -315,7 +315,7 @@ void fuzz_quantize_fused(void) {
     cast->x.rows = times(cast->x.rows, cast->x.cols);
     cast->x.cols = shape.sizes[axis];
   }
-  draw_sides(cast, OUTPUT);
+  draw_outputs(cast, OUTPUT);
   const bq_fused_outputs outputs = draw_outputs(cast, shape.elements);
   int64_t workspace_bytes = 0;
   if (ACCEPTED(bq_fused_workspace_size(&x, cast->grouped ? &cast->groups : NULL,

@@ -148,18 +148,20 @@ static shape draw_groups(bq_groups *g, shape multiples) {
 
 // ---- Casts ----
 
-shape start_cast(cast *call, int side_count, bool grouped) {
-  *call = (cast){.recipe = draw_recipe(), .grouped = grouped, .side_count = side_count};
+shape start_cast(cast *call, int output_count, bool grouped) {
+  *call = (cast){.recipe = draw_recipe(), .grouped = grouped, .output_count = output_count};
   shape multiples = {1, 1};
   int32_t direction = below(3);
-  for (int side = 0; side < side_count; side++, direction = (direction + 1 + below(2)) % 3) {
+  for (int output = 0; output < output_count;
+       output++, direction = (direction + 1 + below(2)) % 3) {
     const bool hadamard = one_in(5);
     if (hadamard) *(direction == BQ_ROW ? &multiples.cols : &multiples.rows) = 16;
-    call->sides[side] = (bq_quantized){.size = sizeof(bq_quantized),
-                                       .direction = field32(direction),
-                                       .scale_layout = draw_layout(&call->recipe),
-                                       .hadamard = field32(hadamard),
-                                       .hadamard_signs = (uint32_t)field32(any_bits() & 0xFFFF)};
+    call->quantized[output] =
+        (bq_quantized){.size = sizeof(bq_quantized),
+                       .direction = field32(direction),
+                       .scale_layout = draw_layout(&call->recipe),
+                       .hadamard = field32(hadamard),
+                       .hadamard_signs = (uint32_t)field32(any_bits() & 0xFFFF)};
   }
   if (grouped) return draw_groups(&call->groups, multiples);
   const int64_t rows = draw_length() & -multiples.rows;
@@ -197,9 +199,9 @@ static void draw_scale_source(const cast *call, bq_quantized *q) {
   q->given = place_floats(times(q->given_count, 4), BQ_FLOAT32);
 }
 
-void draw_sides(cast *call, role role) {
+void draw_outputs(cast *call, role role) {
   const int64_t members = member_count(call);
-  for (bq_quantized *q = call->sides; q < call->sides + call->side_count; q++) {
+  for (bq_quantized *q = call->quantized; q < call->quantized + call->output_count; q++) {
     draw_sizes(call, q);
     const int64_t tensor_bytes = call->recipe.tensor_rule ? times(members, 4) : 0;
     if (role == INPUT) {
@@ -251,7 +253,7 @@ void seal_cast(cast *call) {
   call->sealed.recipe = or_null(SEALED(call->recipe));
   call->sealed.x = or_null(SEALED(call->x));
   if (call->grouped) call->sealed.groups = SEALED(call->groups);
-  call->sealed.sides[0] = or_null(SEALED(call->sides[0]));
-  if (call->side_count == 2) call->sealed.sides[1] = SEALED(call->sides[1]);
+  call->sealed.quantized[0] = or_null(SEALED(call->quantized[0]));
+  if (call->output_count == 2) call->sealed.quantized[1] = SEALED(call->quantized[1]);
   call->sealed.options = SEALED(call->options);
 }

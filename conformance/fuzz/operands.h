@@ -14,15 +14,15 @@ typedef struct cast {
   bq_matrix x;
   bool grouped;
   bq_groups groups;
-  bq_quantized sides[2];
-  int side_count;
+  bq_quantized quantized[2];
+  int output_count;
   bq_options options;
   bool is_noop;
   struct {
     const bq_recipe *recipe;
     const bq_matrix *x;
     const bq_groups *groups;
-    const bq_quantized *sides[2];
+    const bq_quantized *quantized[2];
     bq_options *options;
   } sealed;
 } cast;
@@ -42,8 +42,8 @@ int32_t draw_layout(const bq_recipe *recipe);
 
 // A cast is drawn in this order. The first step returns the shape that x should have, and the
 // caller sets x before the second.
-shape start_cast(cast *call, int side_count, bool grouped);
-void draw_sides(cast *call, role role);
+shape start_cast(cast *call, int output_count, bool grouped);
+void draw_outputs(cast *call, role role);
 void draw_options(cast *call, int64_t workspace_bytes);
 void seal_cast(cast *call);
 

@@ -22,6 +22,6 @@ void fuzz_quantize_int4(void);
 void fuzz_dequantize_int4(void);
 void fuzz_matmul_int4(void);
 
-// Each member and side of the call's outputs must be what the plainest call makes of that part of
-// `x` alone, and the rest of their buffers untouched.
+// Each member and direction of the call's outputs must be what the plainest call makes of that part
+// of `x` alone, and the rest of their buffers untouched.
 void check_quantized(const cast *call, const bq_matrix *x);

@@ -87,7 +87,7 @@ static const bq_plan *draw_plan(void) {
   return SEALED(plan);
 }
 
-// The scheduler's own plan is complete, fits a thread block, and is taken back as it is.
+// The planner's own plan is complete, fits a thread block, and is taken back as it is.
 static void check_plan(const trial *trial, const bq_card *card, const bq_plan *planned) {
   CHECK(planned->kernel && planned->tma_load && planned->tma_store && planned->vector_bytes);
   CHECK(planned->threads >= 32 && planned->threads <= 1024 && planned->threads % 32 == 0);

@@ -10,11 +10,14 @@ import blockquant_spec as spec
 from blockquant import Plan, ops
 from support.cases import BFLOAT16, FLOAT16, FLOAT32, random_values
 from support.devices import Guarded, assert_same_bits
-from support.harness import assert_same_result, each_kernel
+from support.harness import assert_same_result
 from support.strategies import as_tuple
 
 ROW_COL, ROW_TRANSPOSE = ("row", "col"), ("row", "transpose")
 RAGGED = [0, 130, 1, 0, 256, 45]
+TILES_WITHOUT_TMA = Plan(kernel="tiles", tma_load=False, tma_store=False)
+# These suit every transpose, and together reach each kernel whatever the planner would pick.
+TRANSPOSE_PLANS = [None, Plan(kernel="tiles"), TILES_WITHOUT_TMA, Plan(kernel="gather")]
 TMA_CHOICES = [
     {"tma_load": load, "tma_store": store} for load in (True, False) for store in (True, False)
 ]
@@ -68,8 +71,8 @@ PERMUTATIONS = [
 def test_each_transpose_kernel_stays_within_its_arrays(gpu, size, shape, axes):
     x = integers(shape, size)
     source, want = gpu.put(x), spec.transpose(x, axes)
-    for kernel, y in each_kernel(gpu, "transpose", lambda: bq.transpose(source, axes)):
-        assert_same_bits(gpu.get(y), want, kernel.name)
+    for plan in TRANSPOSE_PLANS:
+        assert_same_bits(gpu.get(bq.transpose(source, axes, plan=plan)), want, str(plan))
     tall = bq.transpose(
         source, axes, plan=Plan(tile_rows=512, tile_cols=128 // size, tma_load=False)
     )
@@ -86,6 +89,8 @@ def test_each_transpose_kernel_stays_within_its_arrays(gpu, size, shape, axes):
         ((304, 272), (FLOAT16, FLOAT32), Plan(tile_rows=64, tile_cols=64)),
         ((304, 272), (FLOAT16, FLOAT16), Plan(tma_load=False)),
         ((259, 131), (BFLOAT16, FLOAT32), None),
+        ((259, 131), (BFLOAT16, FLOAT32), TILES_WITHOUT_TMA),
+        ((4096, 3), (FLOAT32, FLOAT16), TILES_WITHOUT_TMA),
         ((259, 131), (BFLOAT16, BFLOAT16), Plan(kernel="gather")),
     ],
     ids=str,
@@ -153,6 +158,9 @@ FUSED = [
 ]
 
 
+FUSED_WITHOUT_TMA = [(*case, TILES_WITHOUT_TMA) for *case, plan in FUSED if plan is None]
+
+
 def fused_inputs(shape, dtype):
     shapes = (shape, shape[-1:], (shape[0],) + (1,) * (len(shape) - 1))
     return [random_values(each, dtype, seed) for seed, each in enumerate(shapes)]
@@ -173,7 +181,9 @@ def assert_same_results(gpu, results, wanted):
             assert_same_result(gpu, *pair)
 
 
-@pytest.mark.parametrize(("shape", "dtype", "recipe", "options", "plan"), FUSED, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dtype", "recipe", "options", "plan"), FUSED + FUSED_WITHOUT_TMA, ids=str
+)
 def test_fused_quantization(gpu, shape, dtype, recipe, options, plan):
     if plan and plan.tma_load and not bq.Card.of().has_tma:
         pytest.skip("this GPU has no TMA")

@@ -1,4 +1,4 @@
-"""The scheduler, which plans for a described card and needs no GPU."""
+"""The planners, which plan for a described card and need no GPU."""
 
 import dataclasses
 import math
@@ -111,7 +111,7 @@ def test_a_derived_plan_is_consistent_and_is_accepted_back(shape, size, card, ke
         assert plan.threads * plan.chunks_per_thread * 16 == tile_bytes < card.shared_per_block
 
 
-def test_the_scheduler_fills_in_around_an_override():
+def test_the_planner_fills_in_around_an_override():
     plan = plan_of_transpose(tile_rows=256, chunks_per_thread=32, tma_load=False, tma_store=True)
     assert plan == Plan(
         kernel="tiles",
