@@ -19,9 +19,11 @@ A fused expression, in fusion/:
     4. fused.py: the calls that take an expression, and the order of dbias's sums.
 
 A matrix product, in products/:
-    1. tiling.py and mmt4d.py: data tiling, and the integer product of tiles.
-    2. int4.py: 4-bit weights, and their product with 16-bit activations.
-    3. exact_product.py, error_bound.py and scaled_matmul.py: the oracle for a GEMM.
+    1. mma.py: the step of a tensor core.
+    2. matmul_recipes.py, operands.py and matmul.py: the product of quantized operands.
+    3. tiling.py and mmt4d.py: data tiling, and the integer product of tiles.
+    4. int4.py: 4-bit weights, and their product with 16-bit activations.
+    5. exact_product.py, error_bound.py and scaled_matmul.py: the oracle for a GEMM.
 
 The rest defines no arithmetic. records/ holds results, and fusion/tracing.py and program_text.py
 turn functions into programs and text. _support/ checks arguments and reads other frameworks'
@@ -44,6 +46,8 @@ with default_float_mode():
     from .fusion.tracing import Program, trace
     from .oracle import Report, check, explain
     from .products.int4 import dequantize_int4, matmul_int4, pack_int4, quantize_int4, unpack_int4
+    from .products.matmul import matmul
+    from .products.mma import mma
     from .products.mmt4d import mmt4d
     from .products.scaled_matmul import ScaledProduct, scaled_matmul
     from .products.tiling import pack, unpack
@@ -79,7 +83,9 @@ __all__ = [
     "dequantize_int4",
     "evaluate",
     "explain",
+    "matmul",
     "matmul_int4",
+    "mma",
     "mmt4d",
     "ops",
     "pack",

@@ -18,12 +18,12 @@ from .._support.floats import (
     float_type,
     with_canonical_nan,
 )
-from ..casts import scales
-from ..casts.bit_packing import unpack_codes
+from .._support.matmul_arguments import check_lines_meet, line_axes
 from ..casts.formats import E4M3
 from ..records.quantized import Quantized
 from .error_bound import float32_error
 from .exact_product import Doubles, Estimate, Lines, nearest
+from .operands import BlockLines
 
 # The product is made in tiles of at most this many lines of each operand, with at most this many
 # elements in those lines. That bounds the memory, since an element takes eight bytes there.
@@ -108,7 +108,7 @@ def scaled_matmul(qa: Quantized, qb: Quantized, dtype: FloatType = "float32") ->
                 rounded = np.where(np.isfinite(special), rounded, special)
                 bound[rows, cols][~np.isfinite(special)] = 0
             result[rows, cols] = with_canonical_nan(rounded.astype(result_type))
-    product = result.reshape(a.other_axes + b.other_axes).view(ScaledProduct)
+    product = result.reshape(line_axes(qa) + line_axes(qb)).view(ScaledProduct)
     product.bound = bound.reshape(product.shape)
     return product
 
@@ -118,38 +118,22 @@ def _check_operands(qa: Quantized, qb: Quantized) -> None:
         if not isinstance(q, Quantized):
             raise TypeError(f"{argument} is a {type(q).__name__}; expected a Quantized")
     checks.element_count("the product", (qa.geometry.lines, qb.geometry.lines))
-    if qa.geometry.length != qb.geometry.length:
-        raise ValueError(
-            f"qa has {qa.geometry.length} elements along its block axis and qb has "
-            f"{qb.geometry.length}; expected the same number ({qa!r}, {qb!r})"
-        )
-    if qa.hadamard_signs != qb.hadamard_signs:
-        raise ValueError(
-            f"hadamard_signs is {qa.hadamard_signs} for qa and {qb.hadamard_signs} for qb; "
-            "expected the same, so that the transforms cancel"
-        )
+    lengths = qa.geometry.length, qb.geometry.length
+    check_lines_meet(("qa", "qb"), lengths, (qa.hadamard_signs, qb.hadamard_signs))
 
 
-class _Operand:
-    """An operand's codes and scales on the host, whose lines are decoded as they are needed."""
+class _Operand(BlockLines):
+    """An operand whose lines are decoded exactly, as they are needed."""
 
     def __init__(self, argument: str, q: Quantized) -> None:
-        self.geometry = geometry = q.geometry
-        self.other_axes = q.shape[:-1] if q.direction == "row" else q.shape[-1:]
-        bits, width = q.recipe.element.bits, geometry.codes_shape[1]
-        codes = unpack_codes(host_array(argument, q.data), bits, width)
-        self.codes = codes.T if q.direction == "col" else codes
-        stored = host_array(argument, q.scales)
-        self.scales = geometry.layout.load(stored, geometry.scale_lines, geometry.blocks)
-        self.factor = Fraction(1) if q.tensor_scale is None else _exact_factor(argument, q)
+        super().__init__(argument, q)
+        self.exact_factor = Fraction(1) if q.tensor_scale is None else _exact_factor(argument, q)
 
     def decode(self, lines: slice) -> tuple[Doubles, Lines]:
         """Return each code times its block scale, and the same with zeros for NaN and Inf."""
-        geometry, recipe = self.geometry, self.geometry.recipe
-        stored = self.scales[np.arange(lines.start, lines.stop) // geometry.lines_per_scale]
-        scale = scales.scale_values(recipe, stored).repeat(recipe.block, 1)[:, : geometry.length]
-        values = np.multiply(recipe.element.decode(self.codes[lines]), scale, dtype=np.float64)
-        return values, Lines(np.where(np.isfinite(values), values, 0), self.factor)
+        scale = self.per_element(self.stored_scales(lines))
+        values = np.multiply(self.elements(lines), scale, dtype=np.float64)
+        return values, Lines(np.where(np.isfinite(values), values, 0), self.exact_factor)
 
 
 def _exact_factor(argument: str, q: Quantized) -> Fraction:
