@@ -12,7 +12,7 @@ from blockquant_spec._support.floats import float_type
 from blockquant_spec.casts.geometry import DIRECTIONS, RUN, Geometry
 from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
 
-from ._arrays.places import Place, is_on_gpu, locate
+from ._arrays.base import Place, is_on_gpu, locate
 from ._native import call_cache, operands
 from ._native.library import check, ffi, lib
 from ._native.operands import Side

@@ -9,7 +9,7 @@ from typing import Any
 
 from blockquant_spec._support import checks
 
-from ._arrays.places import Place
+from ._arrays.base import Place
 from ._native.library import Struct, UnsupportedError, check, ffi, lib, text
 
 _new_context = Struct("bq_context")

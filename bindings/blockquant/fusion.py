@@ -11,7 +11,7 @@ from blockquant_spec._support.fused_arguments import Shape
 from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
 
 from . import casts, grouped_casts
-from ._arrays.places import NumpyPlace, Place, locate
+from ._arrays.base import NumpyPlace, Place, locate
 from ._native import operands
 from ._native.expressions import Expression, expression, row_major_strides, strided
 from ._native.library import Struct, check, ffi, lib

@@ -13,7 +13,7 @@ from blockquant_spec.casts.geometry import Geometry
 from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
 from blockquant_spec.casts.partition import Partition, partition
 
-from ._arrays.places import Place, View, is_on_gpu, locate
+from ._arrays.base import Place, View, is_on_gpu, locate
 from ._native import operands
 from ._native.library import Struct, check, lib
 from ._native.operands import Side

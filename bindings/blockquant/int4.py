@@ -15,7 +15,7 @@ from blockquant_spec.products.int4 import INT4_RECIPES, int4_parts, int4_product
 from blockquant_spec.records import int4_weights
 from blockquant_spec.records.int4_weights import CODE_TILE, PARAMETER_TILE, checked_weights
 
-from ._arrays.places import HOST, NumpyPlace
+from ._arrays.base import HOST, NumpyPlace
 from ._native import operands
 from ._native.library import Struct, check, ffi, lib
 from .dispatch import context

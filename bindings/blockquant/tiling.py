@@ -11,7 +11,7 @@ from blockquant_spec._support import checks
 from blockquant_spec.products import tiling
 from blockquant_spec.products.mmt4d import MMT4D_TYPES, product_of
 
-from ._arrays.places import HOST, NumpyPlace, Place, View, locate
+from ._arrays.base import HOST, NumpyPlace, Place, View, locate
 from ._native.library import Struct, UnsupportedError, check, ffi, lib
 from .dispatch import context
 

@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 import blockquant as bq
 import blockquant_spec as spec
 from blockquant._arrays.devices import cuda_obstacle
+from blockquant.checkpoints.inspection import is_finite
 from blockquant.cli import measurement
 from support import models
 from support.models import command, refusal
@@ -101,8 +102,8 @@ def test_exact_huge_and_non_finite_matrices(capsys, tmp_path):
 def test_is_finite_on_every_pattern(dtype):
     x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     finite = np.isfinite(x.astype(np.float32))
-    assert measurement.is_finite(x[finite])
-    assert not any(measurement.is_finite(each) for each in x[~finite].reshape(-1, 1))
+    assert is_finite(x[finite])
+    assert not any(is_finite(each) for each in x[~finite].reshape(-1, 1))
 
 
 def test_names_stay_text_in_the_table_and_the_plot(capsys, tmp_path):

@@ -14,7 +14,7 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
-from blockquant._arrays.places import NumpyPlace
+from blockquant._arrays.base import NumpyPlace
 from blockquant._native.library import ffi, lib
 
 NAME_BYTES, ALIGNMENT, ARGUMENTS = 64, 64, 9

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from blockquant_spec import Quantized
 
-from .._arrays.places import Place, View, is_on_gpu
+from .._arrays.base import Place, View, is_on_gpu
 from ..dispatch import forced_kernels
 from .library import check, lib
 

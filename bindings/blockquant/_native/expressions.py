@@ -9,7 +9,7 @@ from blockquant_spec._support.float_mode import in_default_float_mode
 from blockquant_spec._support.fused_arguments import Shape, Window
 from blockquant_spec.fusion.tracing import Program, is_number, to_float32, trace
 
-from .._arrays.places import HOST, Place, View, adopt
+from .._arrays.base import HOST, Place, View, adopt
 from ..plans import offer_packaged_nvrtc
 from .library import Struct, ffi, lib
 from .operands import FLOAT_TYPES, float_type

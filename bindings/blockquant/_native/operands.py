@@ -18,7 +18,7 @@ from blockquant_spec.casts.grouped import member_scales
 from blockquant_spec.casts.layouts import SCALE_LAYOUTS
 from blockquant_spec.records.quantized import Described
 
-from .._arrays.places import Place, View, is_on_gpu
+from .._arrays.base import Place, View, is_on_gpu
 from .library import Struct, ffi, lib
 
 _new_matrix = Struct("bq_matrix")

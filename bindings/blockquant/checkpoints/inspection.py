@@ -4,8 +4,10 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from blockquant_spec import E4M3
 from blockquant_spec._support.float_mode import in_default_float_mode
@@ -125,3 +127,13 @@ def _fused_findings(layers: list[QuantizedLayer]) -> Iterator[Finding]:
 def nan_scale_count(scales: Bytes, scale_format: str) -> int:
     is_nan = scales == E8M0_NAN if scale_format == "e8m0" else (scales & 0x7F) == E4M3_NAN
     return int(np.count_nonzero(is_nan))
+
+
+def is_finite(x: NDArray[Any]) -> bool:
+    """Compares bit patterns, which is many times faster than np.isfinite and allocates nothing."""
+    signed, unsigned = (np.dtype(f"{kind}{x.itemsize}") for kind in "iu")
+    infinities = np.array([np.inf, -np.inf], x.dtype)
+    return bool(
+        x.view(signed).max(initial=0) < infinities.view(signed)[0]
+        and x.view(unsigned).max(initial=0) < infinities.view(unsigned)[1]
+    )

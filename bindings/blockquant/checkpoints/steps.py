@@ -17,8 +17,7 @@ from .. import casts
 from .._arrays.devices import Device
 from .._io.tensor_files import BAND_BYTES, FLOAT_DTYPES, Entry, StoredTensor
 from .dialects import GPT_OSS, Layout, QuantizedLayer, scalar_of
-from .inspection import nan_scale_count
-from .measurement import is_finite
+from .inspection import is_finite, nan_scale_count
 
 Pieces = Iterator[tuple[str, NDArray[Any]]]
 

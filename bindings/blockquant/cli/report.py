@@ -21,11 +21,12 @@ from blockquant_spec import recipe
 from .._arrays.devices import open_device
 from .._io.tensor_files import FLOAT_DTYPES, StoredTensor
 from ..checkpoints import CheckpointError
-from ..checkpoints.measurement import Measurement, Subject, is_finite, total
+from ..checkpoints.inspection import is_finite
 from ..checkpoints.patterns import Patterns
 from ..checkpoints.sources import open_checkpoint
 from ..dispatch import get_threads
 from . import options
+from .measurement import Measurement, Subject, total
 from .plot import ErrorPlot
 from .text import byte_size, counted, natural_order, printable, progress_bar, table
 

@@ -131,15 +131,5 @@ def rows_of(q: Quantized, rows: slice) -> Quantized:
     return Quantized(q.recipe, (len(data), q.shape[-1]), data, scales, q.tensor_scale)
 
 
-def is_finite(x: NDArray[Any]) -> bool:
-    """Compares bit patterns, which is many times faster than np.isfinite and allocates nothing."""
-    signed, unsigned = (np.dtype(f"{kind}{x.itemsize}") for kind in "iu")
-    infinities = np.array([np.inf, -np.inf], x.dtype)
-    return bool(
-        x.view(signed).max(initial=0) < infinities.view(signed)[0]
-        and x.view(unsigned).max(initial=0) < infinities.view(unsigned)[1]
-    )
-
-
 def _sum_of_squares(values: NDArray[np.float32]) -> float:
     return float(np.einsum("ij,ij->", values, values, dtype=np.float64))
