@@ -1,25 +1,52 @@
 """The meaning of a fused call's arguments, shared with every implementation of its interface."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..casts.partition import Partition, partition
 from ..fusion.tracing import Leaf, Program
 from . import checks
-from .floats import float_name
+from .arrays import Array
+from .cast_arguments import CastKeywords, GroupKeywords, Sizes, as_sequence
+from .floats import FloatType, float_name
 
 MAX_AXES = 6
 MAX_INPUTS = 8
 MAX_SCALARS = 16
 
 Shape = tuple[int, ...]
+# A Python function over `ops`, or the program that `trace` made from one.
+Function: TypeAlias = Callable[..., Any] | Program
+# The function's arguments, which are arrays and numbers. A single one needs no tuple.
+Inputs: TypeAlias = Array | Sequence[Array | float]
+Axes: TypeAlias = Sequence[int] | None
+
+
+class _ExpressionKeywords(CastKeywords, total=False):
+    dtype: FloatType
+    unquantized: bool
+    dbias: bool
+
+
+class FusedKeywords(_ExpressionKeywords, total=False):
+    """The keywords with which `quantize_fused` returns a Quantized, other than `direction`."""
+
+    grouped: Literal[False]
+    group_rows: None
+    group_cols: None
+
+
+class FusedGroupKeywords(_ExpressionKeywords, GroupKeywords, total=False):
+    """The keywords with which `quantize_fused` returns a Grouped, other than `direction`."""
+
+    grouped: bool
 
 
 class Window(NamedTuple):
-    """What a leaf reads: the columns of an argument from `start` on. A scalar's shape is ()."""
+    """The part of an argument that a leaf reads, from column `start` on. A scalar has shape ()."""
 
     argument: int
     start: int
@@ -27,20 +54,22 @@ class Window(NamedTuple):
 
 
 class Signature(NamedTuple):
+    """The shape and dtype of an expression's value, and what it reads."""
+
     shape: Shape
     dtype: str
     windows: tuple[Window, ...]  # one for each leaf
 
 
-def input_list(inputs: Any) -> Sequence[Any]:
-    """A single input need not be in a tuple."""
-    return inputs if isinstance(inputs, (tuple, list)) else (inputs,)
+def input_list(inputs: Inputs) -> Sequence[Any]:
+    """Return the inputs as a sequence, since a single one need not be in a tuple."""
+    return as_sequence(inputs)
 
 
 def signature(
-    program: Program, shapes: Sequence[Shape], dtypes: Sequence[str], dtype: Any = None
+    program: Program, shapes: Sequence[Shape], dtypes: Sequence[str], dtype: FloatType = None
 ) -> Signature:
-    """The result of a program on these arguments. Those with no axes are scalars."""
+    """Check a program against its arguments, of which those with no axes are scalars."""
     name = result_dtype(shapes, dtypes, dtype)
     for leaves in program.splits:
         _check_split([_window(leaf, shapes).shape for leaf in sorted(leaves)])
@@ -53,7 +82,8 @@ def signature(
     return Signature(shape, name, windows)
 
 
-def result_dtype(shapes: Sequence[Shape], dtypes: Sequence[Any], dtype: Any) -> str:
+def result_dtype(shapes: Sequence[Shape], dtypes: Sequence[FloatType], dtype: FloatType) -> str:
+    """Return the name of `dtype`, or else of the arrays' common dtype, or else "float32"."""
     names = [
         float_name(name, f"the dtype of inputs[{index}]")
         for index, (shape, name) in enumerate(zip(shapes, dtypes, strict=True))
@@ -67,7 +97,7 @@ def result_dtype(shapes: Sequence[Shape], dtypes: Sequence[Any], dtype: Any) -> 
 
 
 def result_shape(leaves: Sequence[Leaf], shapes: Sequence[Shape]) -> Shape:
-    """It hashes no size, so they may be torch's symbolic ones."""
+    """Return the shape of the value. No size is hashed, so torch's symbolic sizes work too."""
     return _broadcast([_window(leaf, shapes).shape for leaf in leaves])
 
 
@@ -90,23 +120,23 @@ def check_element_size(dtype: Any) -> None:
         raise TypeError(f"x's dtype is {dtype}; expected plain elements of 1, 2, 4 or 8 bytes")
 
 
-def permutation(axes: Any, rank: int) -> Shape:
-    """As in numpy: None reverses the axes, and negative ones count from the end."""
+def permutation(axes: Axes, rank: int) -> Shape:
+    """Check and normalize `axes`. None reverses them, and negative ones count from the end."""
     if axes is None:
         return tuple(reversed(range(rank)))
     if not isinstance(axes, (tuple, list, range, np.ndarray)):
         raise TypeError(f"axes is {axes!r}; expected a sequence of integers, or None")
     if len(axes) == rank:
-        order = tuple(checks.integer("an entry of axes", each, rank, -rank) % rank for each in axes)
+        order = tuple(checks.integer("an entry of axes", axis, rank, -rank) % rank for axis in axes)
         if len(set(order)) == rank:
             return order
     raise ValueError(f"axes is {axes!r}; expected each of the {rank} axes once")
 
 
 def groups_of(
-    shape: Shape, grouped: bool, group_rows: Any, group_cols: Any, dbias: bool
+    shape: Shape, grouped: bool, group_rows: Sizes, group_cols: Sizes, dbias: bool
 ) -> Partition | None:
-    """How a fused call's result is divided into members, if it is."""
+    """Return how a fused call's result is divided into members, or None if it is not."""
     if not shape:
         raise ValueError("the expression reads no array; expected a result with at least one axis")
     if not grouped and group_rows is None and group_cols is None:
@@ -121,7 +151,10 @@ def groups_of(
 
 
 def _broadcast(shapes: list[Shape]) -> Shape:
-    """numpy's own cannot tell shapes that clash from a result that is too large."""
+    """Broadcast shapes together.
+
+    numpy's own function raises one error for shapes that clash and for a result that is too large.
+    """
     result = []
     for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         others = [size for size in sizes if size != 1]
@@ -132,7 +165,7 @@ def _broadcast(shapes: list[Shape]) -> Shape:
 
 
 def _window(leaf: Leaf, shapes: Sequence[Shape]) -> Window:
-    """An axis of size 1 is broadcast over both halves."""
+    """Return what a leaf reads. A last axis of size 1 is broadcast over both halves."""
     start, shape = 0, tuple(shapes[leaf.argument])
     for half in leaf.halves:
         if shape and shape[-1] != 1:

@@ -1,59 +1,93 @@
 """Grouped quantization: each member is quantized by itself, and the results are laid end to end."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._support import cast_arguments, checks
-from .._support.cast_arguments import GivenScale
+from .._support.arrays import Array
+from .._support.cast_arguments import (
+    CastOptions,
+    DirectionPair,
+    Directions,
+    GivenScale,
+    GroupKeywords,
+    Scale,
+    Sizes,
+)
+from .._support.docstrings import shares_arguments_with
 from .._support.float_mode import in_default_float_mode
 from ..records.grouped import Grouped
 from ..records.quantized import Quantized
-from . import recipes
-from .geometry import Geometry
+from .geometry import Direction, Geometry
 from .hadamard import DEFAULT_SIGNS
+from .layouts import ScaleLayoutName
 from .partition import Partition, member_offsets, partition
-from .quantize import float_array, quantize_one
+from .quantize import float_input, quantize, quantize_in_pieces
 from .recipes import Recipe
-from .stochastic import MEMBER_LIMIT, random_stream
+from .stochastic import MEMBER_LIMIT, Rounding
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
+@overload
+def quantize_grouped(
+    x: Array, recipe: str | Recipe, *, direction: Direction = ..., **options: Unpack[GroupKeywords]
+) -> Grouped: ...
+@overload
+def quantize_grouped(
+    x: Array, recipe: str | Recipe, *, direction: DirectionPair, **options: Unpack[GroupKeywords]
+) -> tuple[Grouped, Grouped]: ...
+@shares_arguments_with(quantize)
 @in_default_float_mode
 def quantize_grouped(
-    x: Any,
+    x: Array,
     recipe: str | Recipe,
     *,
-    group_rows: Any = None,
-    group_cols: Any = None,
+    group_rows: Sizes = None,
+    group_cols: Sizes = None,
     cumulative: bool = False,
-    direction: Any = "row",
-    scale_layout: str = "linear",
-    amax: Any = None,
-    encode_scale: Any = None,
-    decode_scale: Any = None,
-    rounding: str = "nearest",
-    seed: Any = 0,
-    offset: Any = 0,
+    direction: Directions = "row",
+    scale_layout: ScaleLayoutName = "linear",
+    amax: Scale = None,
+    encode_scale: Scale = None,
+    decode_scale: Scale = None,
+    rounding: Rounding = "nearest",
+    seed: int | Array = 0,
+    offset: int | Array = 0,
     origin: tuple[int, int] = (0, 0),
     member: int = 0,
-    hadamard: Any = None,
+    hadamard: Directions | None = None,
     hadamard_signs: int = DEFAULT_SIGNS,
-) -> Any:
-    """Quantize each member of x. Returns a Grouped, or two of them for a pair of directions.
+) -> Grouped | tuple[Grouped, Grouped]:
+    """Quantize each member of a group, such as the tokens of each expert, by itself.
 
-    Member i is quantized as by `quantize(..., member=member + i)`. A tensor scale is one number
-    for all members or an array with one for each.
+    Member i is quantized as by `quantize(..., member=member + i)`, whose options all apply. A
+    tensor scale is one number for all members, or an array with one for each.
+
+    Args:
+        x: The members, in float32, bfloat16 or float16. Without sizes, it is [members, rows, cols].
+        group_rows: The rows of each member, for members that are stacked in a matrix x.
+        group_cols: The columns of each member, for members that lie side by side in a matrix x.
+            With `group_rows` too, x holds row-major members back to back, and one of the two may
+            be a single integer.
+        cumulative: Whether the sizes are running totals, which give the end of each member.
+
+    Returns:
+        A `Grouped` of numpy arrays, or a pair of them for a pair of directions.
     """
-    x = float_array(x)
-    recipe = recipes.recipe(recipe)
+    options = CastOptions.from_arguments(locals())
+    x = float_input(x)
     parts = partition(x.shape, group_rows, group_cols)
-    wanted = cast_arguments.geometries(
-        recipe, (0, 0), direction, scale_layout, hadamard, hadamard_signs
-    )
-    given = cast_arguments.given_scales(recipe, len(wanted), amax, encode_scale, decode_scale)
-    stream = random_stream(rounding, seed, offset, origin, member)
+    wanted = options.geometries((0, 0))
+    given, stream = options.given_scales(wanted), options.random_stream()
+    options.warn_of_ignored_rounding()
+    cast_arguments.checked_signs(hadamard, hadamard_signs)
     if stream is not None:
         checks.integer("member", member, MEMBER_LIMIT - parts.members + 1)
     matrices = parts.split(x, parts.member_shapes(group_rows, group_cols, cumulative))
@@ -62,7 +96,7 @@ def quantize_grouped(
     for geometry, scale in zip(wanted, given, strict=True):
         scales = member_scales(scale, parts.members)
         members = [
-            quantize_one(
+            quantize_in_pieces(
                 matrix,
                 geometry.resized(*matrix.shape),
                 scales[index],
@@ -71,16 +105,15 @@ def quantize_grouped(
             for index, matrix in enumerate(matrices)
         ]
         results.append(_lay_out(geometry, x.shape, parts, members))
-    return tuple(results) if cast_arguments.is_pair(direction) else results[0]
+    return cast_arguments.one_or_pair(results)
 
 
 def member_scales(given: GivenScale | None, members: int) -> Sequence[GivenScale | None]:
-    """A tensor scale on the host, as one for each member."""
+    """Return a tensor scale that the host can read as one for each member."""
     if given is None:
         return [None] * members
-    values = given.value.tolist() if hasattr(given.value, "tolist") else given.value
-    if not cast_arguments.is_pair(values):
-        values = [values]
+    scale: Any = given.value
+    values = cast_arguments.as_sequence(scale.tolist() if hasattr(scale, "tolist") else scale)
     if len(values) not in (1, members):
         raise ValueError(
             f"{given.argument} has {len(values)} entries; expected one, or one for each of "
@@ -93,6 +126,7 @@ def member_scales(given: GivenScale | None, members: int) -> Sequence[GivenScale
 def _lay_out(
     geometry: Geometry, shape: tuple[int, ...], parts: Partition, members: list[Quantized]
 ) -> Grouped:
+    """Lay the members' results end to end, in buffers that any sizes would fit."""
     data_size, scales_size = parts.buffer_sizes(geometry)
     data, data_offsets = _concatenate([q.data for q in members], data_size, "uint8")
     scales, scale_offsets = _concatenate(

@@ -1,73 +1,154 @@
 """Transposes, and the calls that take an expression in place of an array."""
 
+from __future__ import annotations
+
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._support import cast_arguments, checks, fused_arguments
+from .._support import cast_arguments, fused_arguments
+from .._support.arrays import Array, host_array
+from .._support.cast_arguments import CastOptions, DirectionPair, Sizes
+from .._support.docstrings import shares_arguments_with
 from .._support.float_mode import in_default_float_mode
-from .._support.floats import Floats, with_canonical_nan
+from .._support.floats import Floats, FloatType, with_canonical_nan
+from .._support.fused_arguments import Axes, Function, FusedGroupKeywords, FusedKeywords, Inputs
+from ..casts.geometry import Direction
 from ..casts.grouped import quantize_grouped
 from ..casts.quantize import quantize
 from ..casts.recipes import Recipe
+from ..records.grouped import Grouped
+from ..records.quantized import Quantized
 from .evaluation import evaluate, evaluate_unrounded, rounded
-from .tracing import Program
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 DBIAS_BAND = 128
 DBIAS_PARTIALS = 16
 
 
-def transpose(x: Any, axes: Any = None) -> NDArray[Any]:
-    """A row-major copy of x, whose axis i is x's axis axes[i]. None reverses the axes."""
-    array = np.asarray(x)
+def transpose(x: Array, axes: Axes = None) -> NDArray[Any]:
+    """Copy x with its axes in another order.
+
+    Args:
+        x: An array of up to six axes, with elements of 1, 2, 4 or 8 bytes.
+        axes: The input's axis that becomes each axis of the result. None reverses the axes.
+
+    Returns:
+        A row-major numpy array.
+    """
+    array = host_array("x", x)
     fused_arguments.check_element_size(array.dtype)
     fused_arguments.check_rank("x", array.shape)
-    checks.element_count("x", array.shape)
     native = array.dtype.newbyteorder("=")
     return array.transpose(fused_arguments.permutation(axes, array.ndim)).astype(native, order="C")
 
 
+@shares_arguments_with(transpose)
 def transpose_fused(
-    function: Callable[..., Any] | Program, inputs: Any, axes: Any = None, *, dtype: Any = None
+    function: Function, inputs: Inputs, axes: Axes = None, *, dtype: FloatType = None
 ) -> NDArray[Any]:
+    """Transpose the value of an expression: `transpose(evaluate(function, inputs), axes)`.
+
+    Args:
+        function: An elementwise function over `ops`, or the `Program` that `trace` made of one.
+        inputs: Its arguments: float arrays that broadcast together, and numbers.
+        dtype: The type that the value is rounded to. It defaults to that of the arrays, or to
+            float32 if they differ.
+
+    Returns:
+        A row-major numpy array.
+    """
     return transpose(evaluate(function, inputs, dtype=dtype), axes)
 
 
-@in_default_float_mode
+@overload
 def quantize_fused(
-    function: Callable[..., Any] | Program,
-    inputs: Any,
+    function: Function,
+    inputs: Inputs,
     recipe: str | Recipe,
     *,
-    dtype: Any = None,
+    direction: Direction = ...,
+    **options: Unpack[FusedKeywords],
+) -> Quantized: ...
+@overload
+def quantize_fused(
+    function: Function,
+    inputs: Inputs,
+    recipe: str | Recipe,
+    *,
+    direction: DirectionPair,
+    **options: Unpack[FusedKeywords],
+) -> tuple[Quantized, Quantized]: ...
+@overload
+def quantize_fused(
+    function: Function,
+    inputs: Inputs,
+    recipe: str | Recipe,
+    *,
+    direction: Direction = ...,
+    **options: Unpack[FusedGroupKeywords],
+) -> Grouped: ...
+@overload
+def quantize_fused(
+    function: Function,
+    inputs: Inputs,
+    recipe: str | Recipe,
+    *,
+    direction: DirectionPair,
+    **options: Unpack[FusedGroupKeywords],
+) -> tuple[Grouped, Grouped]: ...
+@shares_arguments_with(transpose_fused, quantize_grouped)
+@in_default_float_mode
+def quantize_fused(
+    function: Function,
+    inputs: Inputs,
+    recipe: str | Recipe,
+    *,
+    dtype: FloatType = None,
     unquantized: bool = False,
     dbias: bool = False,
     grouped: bool = False,
-    group_rows: Any = None,
-    group_cols: Any = None,
+    group_rows: Sizes = None,
+    group_cols: Sizes = None,
     cumulative: bool = False,
     **options: Any,
 ) -> Any:
-    """`quantize(evaluate(function, inputs), recipe, **options)`.
+    """Quantize the value x of an expression: `quantize(evaluate(function, inputs), recipe)`.
 
-    With `grouped` or with sizes, it is `quantize_grouped`. `unquantized` and `dbias` ask for the
-    attributes of those names, which the two results of a pair share.
+    With `grouped` or with sizes, it is `quantize_grouped` of that value.
+
+    Args:
+        unquantized: Whether to keep the value itself, as the result's `unquantized`.
+        dbias: Whether to sum the value's columns in float32, into the result's `dbias`.
+        grouped: Whether a value of shape [members, rows, cols] is a group, though it has no sizes.
+        **options: Any option of `quantize`.
+
+    Returns:
+        A `Quantized` or a `Grouped`, or a pair of them for a pair of directions. A pair shares its
+        `unquantized` and `dbias`.
     """
+    # Refuse bad options before the expression is evaluated, which may take a lot of memory.
+    record = CastOptions(recipe, **options)
+    record.given_scales(record.geometries((0, 0)))
+    record.random_stream()
     values, name = evaluate_unrounded(function, inputs, dtype)
     parts = fused_arguments.groups_of(values.shape, grouped, group_rows, group_cols, dbias)
     x = rounded(values, name)
     if parts is None:
         result = quantize(x, recipe, **options)
         sums = column_sums(values.reshape(cast_arguments.matrix_shape(x.shape))) if dbias else None
-        for q in result if cast_arguments.is_pair(result) else [result]:
+        for q in cast_arguments.as_sequence(result):
             q.unquantized, q.dbias = x if unquantized else None, sums
         return result
 
-    sizes = {"group_rows": group_rows, "group_cols": group_cols, "cumulative": cumulative}
-    result = quantize_grouped(x, recipe, **sizes, **options)
+    result = quantize_grouped(
+        x, recipe, group_rows=group_rows, group_cols=group_cols, cumulative=cumulative, **options
+    )
     shapes = parts.member_shapes(group_rows, group_cols, cumulative)
     extras: dict[str, Any] = {}
     if unquantized:
@@ -78,17 +159,22 @@ def quantize_fused(
     if dbias:
         rows = [column_sums(member) for member in parts.split(values, shapes)]
         extras["dbias"] = np.array(rows, np.float32).reshape(parts.members, parts.cols or 0)
-    if cast_arguments.is_pair(result):
-        return tuple(dataclasses.replace(g, **extras) for g in result)
-    return dataclasses.replace(result, **extras)
+    results = [dataclasses.replace(g, **extras) for g in cast_arguments.as_sequence(result)]
+    return cast_arguments.one_or_pair(results)
 
 
 @np.errstate(all="ignore")
 def column_sums(matrix: Floats) -> Floats:
-    """dbias, in an order that threads and warps can follow however the work is divided."""
-    width = matrix.shape[1]
+    """Sum the columns for dbias, in an order that any division among threads can follow.
 
-    def total(rows: Any) -> Floats:
+    In each band of 128 rows, partial sum k adds the rows that equal k modulo 16. The band adds its
+    partial sums, and the result adds the bands. Every sum ascends from +0.
+    """
+    width = matrix.shape[1]
+    if width == 0:  # There may still be 2^42 rows.
+        return np.zeros(0, np.float32)
+
+    def total(rows: Iterable[Floats]) -> Floats:
         running = np.zeros(width, np.float32)
         for row in rows:
             running += row
