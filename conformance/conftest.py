@@ -57,7 +57,7 @@ def fence(request):
         if side := request.config.getoption("--fence"):
             patch.setattr(devices.Host, "fence", side)
             patch.setattr(
-                "blockquant._arrays.base.NumpyPlace.empty",
+                "blockquant._arrays.numpy.NumpyBackend.empty",
                 lambda _, shape, dtype, zeroed=False: fences.array(shape, dtype, side, zeroed),
             )
         yield side

@@ -13,11 +13,10 @@ from blockquant_spec import (
 )
 
 from . import ops
-from ._native.library import DeviceError, UnsupportedError
-from .casts import amax, convert_scales, dequantize, quantize
+from .casts import amax, convert_scales, dequantize, quantize, quantize_grouped
 from .dispatch import Kernel, get_threads, kernels, last_kernel, set_threads, use_kernel
+from .errors import DeviceError, UnsupportedError
 from .fusion import quantize_fused, transpose, transpose_fused
-from .grouped_casts import quantize_grouped
 from .int4 import dequantize_int4, matmul_int4, pack_int4, quantize_int4, unpack_int4
 from .plans import Card, Plan, plan_for
 from .tiling import mmt4d, mmt4d_tile, pack, unpack

@@ -1,246 +1,321 @@
 """Quantization and its inverse, on the kernels. blockquant_spec defines every result."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any
+import math
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 import numpy as np
 
+import blockquant_spec as spec
 from blockquant_spec import Grouped, Quantized, Recipe
 from blockquant_spec._support import cast_arguments, checks
+from blockquant_spec._support.arrays import Array
+from blockquant_spec._support.cast_arguments import (
+    CastOptions,
+    DirectionPair,
+    Directions,
+    Scale,
+    Sizes,
+)
+from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec._support.float_mode import in_default_float_mode
-from blockquant_spec._support.floats import float_type
-from blockquant_spec.casts.geometry import DIRECTIONS, RUN, Geometry
+from blockquant_spec._support.floats import FloatType, float_name
+from blockquant_spec.casts.geometry import DIRECTIONS, Direction
 from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
+from blockquant_spec.casts.layouts import ScaleLayoutName
+from blockquant_spec.casts.partition import partition
+from blockquant_spec.casts.stochastic import Rounding
 
-from ._arrays.base import Place, is_on_gpu, locate
+from ._arrays import is_on_gpu, resolve_input
+from ._arrays.base import Stream
 from ._native import call_cache, operands
-from ._native.library import check, ffi, lib
-from ._native.operands import Side
-from .dispatch import context
-from .grouped_casts import dequantize_members
-from .plans import Plan, plan_struct
+from ._native.call import Call, float_format, output_matrix
+from ._native.library import ffi, lib
+from ._native.operands import Group
+from ._native.quantization import Quantization
+from .plans import Plan
 
-_NO_OPTIONS = ("nearest", 0, 0, (0, 0), 0)
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
+class RunKeywords(TypedDict, total=False):
+    """The keywords that say how the kernels run a quantization."""
+
+    noop: bool | Array | None
+    plan: Plan | None
+    out: Any
+    stream: Stream
+    threads: int | None
+
+
+class _Keywords(cast_arguments.CastKeywords, RunKeywords): ...
+
+
+class _GroupKeywords(cast_arguments.GroupKeywords, RunKeywords): ...
+
+
+@overload
 def quantize(
-    x: Any,
+    x: Array, recipe: str | Recipe, *, direction: Direction = ..., **options: Unpack[_Keywords]
+) -> Quantized: ...
+@overload
+def quantize(
+    x: Array, recipe: str | Recipe, *, direction: DirectionPair, **options: Unpack[_Keywords]
+) -> tuple[Quantized, Quantized]: ...
+@shares_arguments_with(spec.quantize)
+def quantize(
+    x: Array,
     recipe: str | Recipe,
     *,
-    direction: Any = "row",
-    scale_layout: str = "linear",
-    amax: Any = None,
-    encode_scale: Any = None,
-    decode_scale: Any = None,
-    rounding: str = "nearest",
-    seed: Any = 0,
-    offset: Any = 0,
+    direction: Directions = "row",
+    scale_layout: ScaleLayoutName = "linear",
+    amax: Scale = None,
+    encode_scale: Scale = None,
+    decode_scale: Scale = None,
+    rounding: Rounding = "nearest",
+    seed: int | Array = 0,
+    offset: int | Array = 0,
     origin: tuple[int, int] = (0, 0),
     member: int = 0,
-    hadamard: Any = None,
+    hadamard: Directions | None = None,
     hadamard_signs: int = DEFAULT_SIGNS,
-    noop: Any = None,
+    noop: bool | Array | None = None,
     plan: Plan | None = None,
-    out: Any = None,
-    stream: Any = None,
+    out: Quantized | tuple[Quantized, Quantized] | None = None,
+    stream: Stream = None,
     threads: int | None = None,
 ) -> Any:
-    """Quantize x where it lives. Returns a Quantized, or two of them for a pair of directions."""
-    settings = (
-        recipe,
-        direction,
-        scale_layout,
-        rounding,
-        origin,
-        member,
-        hadamard,
-        hadamard_signs,
-        threads,
-        plan,
-    )
-    scalars = (amax, encode_scale, decode_scale, seed, offset, noop, stream)
-    if out is not None and call_cache.repeat(x, settings, scalars, out):
+    """Quantize x in blocks, each of which shares one scale, on the device where x lives.
+
+    The bytes are those of `blockquant_spec.quantize`, whose options all apply. On a GPU, `amax`,
+    the scales, `seed` and `offset` may be device arrays, which the kernel reads when it runs.
+
+    Args:
+        x: A numpy, torch, CuPy or DLPack array of float32, bfloat16 or float16. All axes but the
+            last count as rows.
+        noop: A flag, or an array that holds one. If it is not zero when the kernel runs, nothing
+            is written.
+        plan: A `Plan` that fixes some of the scheduler's choices on a GPU.
+        out: The result of an earlier call with this shape and these options, to fill again.
+        stream: A torch or CuPy stream, or its handle. It defaults to the current stream.
+        threads: The most CPU threads to use. It defaults to `get_threads()`.
+
+    Returns:
+        A `Quantized` in x's kind of array, or a pair of them for a pair of directions.
+    """
+    # This is `from_arguments(locals())`, less a microsecond that a repeated call would notice.
+    options = tuple.__new__(CastOptions, (
+        recipe, direction, scale_layout, amax, encode_scale, decode_scale, rounding, seed, offset,
+        origin, member, hadamard, hadamard_signs, noop, plan, stream, threads,
+    ))  # fmt: skip
+    if out is not None and call_cache.repeat(x, options, out):
         return out
 
-    x, view, place = locate("x", x, stream)
-    request = operands.request(
-        recipe, view.shape, direction, scale_layout, hadamard, hadamard_signs
-    )
-    sides = request.sides
-    given = cast_arguments.given_scales(
-        request.recipe, len(sides), amax, encode_scale, decode_scale
-    )
-    keep: list[Any] = []
-    geometry = sides[0].geometry
-    matrix = operands.input_matrix(x, view, place, geometry.rows, geometry.cols, keep)
-
-    options = ffi.NULL
-    random = (rounding, seed, offset, origin, member)
-    measures = sides[0].has_tensor_scale and (given[0] is None or given[-1] is None)
-    if measures or noop is not None or plan is not None or not _are_defaults(random):
-        options = operands.options_struct(place, keep, random, noop, 0 if measures else None)
-        options.plan = plan_struct(plan)
-
-    results, outputs = targets(request, given, place, out, noop is not None, keep)
-    call = context("quantize", place, threads)
-    structs = (call, request.recipe_struct, matrix, options, outputs[0], operands.second(outputs))
-    check(lib.bq_quantize(*structs))
-
+    view, backend = resolve_input("x", x, stream)
+    float_format("x", view)
+    call = Call("quantize", backend, threads)
+    job = Quantization(call, options, out, view.shape)
+    job.options.plan = job.plan
+    if job.measures_amax:
+        job.add_workspace(call, lib.bq_workspace_size(0))
+    matrix = call.input_matrix("x", view, *cast_arguments.matrix_shape(view.shape))
+    call.run(lib.bq_quantize, job.recipe, matrix, job.options, job.first, job.second)
+    result = job.finish()
     if out is not None:
-        for result in results:
-            result.shape = request.shape
-        call_cache.remember(structs, keep, x, view, place, settings, scalars, results)
-    return tuple(results) if request.is_pair else results[0]
-
-
-def amax(
-    x: Any,
-    *,
-    hadamard: str | None = None,
-    hadamard_signs: int = DEFAULT_SIGNS,
-    out: Any = None,
-    stream: Any = None,
-    threads: int | None = None,
-) -> Any:
-    """The largest magnitude in x, or in its Hadamard transform in a direction. NaN is skipped.
-
-    The result is a float32 array with no axes, on x's device.
-    """
-    x, view, place = locate("x", x, stream)
-    checks.choice("hadamard", hadamard, (None, *DIRECTIONS))
-    signs = checks.integer("hadamard_signs", hadamard_signs, 1 << RUN)
-    keep: list[Any] = []
-    matrix = operands.input_matrix(x, view, place, *cast_arguments.matrix_shape(view.shape), keep)
-    transform = ffi.NULL
-    if hadamard is not None:
-        transform = operands.new_quantized(DIRECTIONS.index(hadamard), 0, True, signs)
-    result = place.empty((), "float32") if out is None else out
-    address = place.output_address("out", result, (), "float32")
-    check(lib.bq_amax(context("amax", place, threads), matrix, transform, address))
+        call_cache.remember(call, job, matrix, x, options)
     return result
 
 
+@overload
+def quantize_grouped(
+    x: Array, recipe: str | Recipe, *, direction: Direction = ..., **options: Unpack[_GroupKeywords]
+) -> Grouped: ...
+@overload
+def quantize_grouped(
+    x: Array, recipe: str | Recipe, *, direction: DirectionPair, **options: Unpack[_GroupKeywords]
+) -> tuple[Grouped, Grouped]: ...
+@shares_arguments_with(spec.quantize_grouped, quantize)
+def quantize_grouped(
+    x: Array,
+    recipe: str | Recipe,
+    *,
+    group_rows: Sizes = None,
+    group_cols: Sizes = None,
+    cumulative: bool = False,
+    direction: Directions = "row",
+    scale_layout: ScaleLayoutName = "linear",
+    amax: Scale = None,
+    encode_scale: Scale = None,
+    decode_scale: Scale = None,
+    rounding: Rounding = "nearest",
+    seed: int | Array = 0,
+    offset: int | Array = 0,
+    origin: tuple[int, int] = (0, 0),
+    member: int = 0,
+    hadamard: Directions | None = None,
+    hadamard_signs: int = DEFAULT_SIGNS,
+    noop: bool | Array | None = None,
+    plan: Plan | None = None,
+    out: Grouped | tuple[Grouped, Grouped] | None = None,
+    stream: Stream = None,
+    threads: int | None = None,
+) -> Any:
+    """Quantize each member of a group, such as the tokens of each expert, in one call.
+
+    `group_rows` or `group_cols` gives the members' sizes, and every option of `quantize` applies.
+    Sizes on a GPU are read when the kernel runs, and a bad one sets the result's `status`.
+
+    Returns:
+        A `Grouped` in x's kind of array, or a pair of them for a pair of directions.
+    """
+    options = CastOptions.from_arguments(locals())
+    view, backend = resolve_input("x", x, stream)
+    float_format("x", view)
+    call = Call("quantize", backend, threads)
+    parts = partition(view.shape, group_rows, group_cols)
+    group = Group(parts, group_rows, group_cols, cumulative)
+    job = Quantization(call, options, out, view.shape, group)
+    job.options.plan = job.plan
+    job.add_workspace(call, lib.bq_workspace_size(parts.members))
+    matrix = call.input_matrix("x", view, *operands.matrix_shape(view.shape, parts))
+    structs = job.recipe, matrix, job.groups, job.options, job.first, job.second
+    call.run(lib.bq_quantize_grouped, *structs)
+    return job.finish()
+
+
+@shares_arguments_with(quantize)
+def amax(
+    x: Array,
+    *,
+    hadamard: Direction | None = None,
+    hadamard_signs: int = DEFAULT_SIGNS,
+    out: Array = None,
+    stream: Stream = None,
+    threads: int | None = None,
+) -> Array:
+    """Find the largest magnitude in x, or in its Hadamard transform. NaN is skipped.
+
+    Args:
+        hadamard: The direction in which to transform x first, or None.
+        out: A float32 array of one element, to write the result to.
+
+    Returns:
+        A float32 array with no axes, on x's device.
+    """
+    view, backend = resolve_input("x", x, stream)
+    call, transform = Call("amax", backend, threads), ffi.NULL
+    signs = cast_arguments.checked_signs(hadamard, hadamard_signs)
+    if hadamard is not None:
+        checks.choice("hadamard", hadamard, (None, *DIRECTIONS))
+        direction = DIRECTIONS.index(hadamard)
+        transform = operands.new_quantized(direction=direction, hadamard=True, hadamard_signs=signs)
+    out, address = call.output("out", out, (), "float32")
+    matrix = call.input_matrix("x", view, *cast_arguments.matrix_shape(view.shape))
+    call.run(lib.bq_amax, matrix, transform, address)
+    return out
+
+
+@shares_arguments_with(quantize)
 @in_default_float_mode
 def dequantize(
     q: Quantized | Grouped,
-    dtype: Any = None,
+    dtype: FloatType = None,
     *,
-    out: Any = None,
-    stream: Any = None,
+    out: Array = None,
+    stream: Stream = None,
     threads: int | None = None,
-) -> Any:
-    """The values that q stands for, in the shape and orientation of the quantized tensor.
+) -> Array:
+    """Decode the values that q stands for, and undo any Hadamard transform.
 
-    `dtype` defaults to out's, or else to float32. Elements past a group's last member are zero,
-    or are left alone in `out`.
+    Args:
+        q: The result of a quantization.
+        dtype: The result's type: float32, bfloat16 or float16. It defaults to out's, or to float32.
+        out: An array of the result's shape to write to. Its rows may have gaps between them.
+
+    Returns:
+        An array with the shape and orientation of the tensor that was quantized, on q's device.
+        Elements past a group's last member are zero, or are left alone in `out`.
     """
     if not isinstance(q, Quantized | Grouped):
         raise TypeError(f"q is a {type(q).__name__}; expected a Quantized or a Grouped")
-    codes, codes_view, place = locate("q.data", q.data, stream)
-    name = None if dtype is None else float_type(dtype, "dtype").name
+    codes, backend = resolve_input("q.data", q.data, stream)
+    call, geometry = Call("dequantize", backend, threads), q.geometry
+    name = None if dtype is None else float_name(dtype, "dtype")
+    parts = q.partition if isinstance(q, Grouped) else None
     if out is None:
-        out = place.empty(q.shape, name or "float32", zeroed=isinstance(q, Grouped))
-    view = place.output_view("out", out)
+        out = backend.empty(q.shape, name or "float32", zeroed=parts is not None)
+        view = backend.view(out)
+    else:
+        view = call.output_view("out", out)
     if view.shape != q.shape or view.dtype != (name or view.dtype):
         raise ValueError(
-            f"out is {view.dtype} of shape {tuple(view.shape)}; expected {name or 'floats'} of "
+            f"out is {view.dtype} of shape {view.shape}; expected {name or 'floats'} of "
             f"shape {q.shape}"
         )
-    call = context("dequantize", place, threads)
-    if isinstance(q, Grouped):
-        dequantize_members(call, q, view, place)
-        return out
+    matrix = output_matrix(view, *operands.matrix_shape(q.shape, parts))
 
-    geometry = q.geometry
-    keep: list[Any] = []
-    data = place.input_address("q.data", codes, geometry.data_shape, "uint8", keep, codes_view)
-    tensor_scale = 0
-    if q.tensor_scale_kind is not None:
-        scale = q.tensor_scale
-        if isinstance(scale, int | float | np.generic) or (place.on_gpu and not is_on_gpu(scale)):
-            scale = place.upload(np.array(scale, np.float32))
-        tensor_scale = place.input_address("q.tensor_scale", scale, (), "float32", keep)
-    scales = place.input_address(
-        "q.scales", q.scales, geometry.scales_shape, geometry.scales_dtype, keep
+    scale = q.tensor_scale
+    sizes = (math.prod(q.data.shape), math.prod(q.scales.shape)) if parts else None
+    storage = operands.storage_of(geometry, sizes)
+    if scale is not None and not parts:
+        is_on_host = backend.on_gpu and not is_on_gpu("q.tensor_scale", scale)
+        if is_on_host or isinstance(scale, (int, float, np.generic)):
+            scale = call.upload(np.array(scale, np.float32))
+    scale_shape = (parts.members,) if parts else ()
+    source = storage.struct(
+        call.input("q.data", codes, storage.data_shape, "uint8"),
+        call.input("q.scales", q.scales, storage.scales_shape, geometry.scales_dtype),
+        call.input("q.tensor_scale", scale, scale_shape, "float32") if q.tensor_scale_kind else 0,
     )
-    source = operands.side_of(geometry).struct(data, scales, tensor_scale)
-    matrix = operands.output_matrix(view, geometry.rows, geometry.cols)
-    check(lib.bq_dequantize(call, operands.recipe_struct(q.recipe), source, matrix))
+    if isinstance(q, Grouped):
+        group = Group(q.partition, q.member_rows, q.member_cols)
+        groups = operands.groups_struct(call, group, "q.member")
+        size = lib.bq_workspace_size(len(q))
+        options = operands.new_options(workspace=call.workspace(size), workspace_bytes=size)
+        call.run(lib.bq_dequantize_grouped, storage.recipe, source, groups, options, matrix)
+    else:
+        call.run(lib.bq_dequantize, storage.recipe, source, matrix)
     return out
 
 
+@shares_arguments_with(quantize)
 def convert_scales(
     q: Quantized,
-    scale_layout: str,
+    scale_layout: ScaleLayoutName,
     *,
     out: Quantized | None = None,
-    stream: Any = None,
+    stream: Stream = None,
     threads: int | None = None,
 ) -> Quantized:
-    """q with its scales in another layout. The codes are shared, not copied.
+    """Store q's block scales in another layout.
 
-    `out` is an earlier result: its scales are overwritten, and it then shares q's codes.
+    Args:
+        q: The result of a quantization.
+        out: An earlier result in the new layout. Its scales are overwritten, and it takes q's
+            other arrays.
+
+    Returns:
+        A `Quantized` with new scales. It shares q's codes, which are not copied.
     """
     if not isinstance(q, Quantized):
         raise TypeError(f"q is a {type(q).__name__}; expected a Quantized")
-    old, view, place = locate("q.scales", q.scales, stream)
+    view, backend = resolve_input("q.scales", q.scales, stream)
+    call = Call("convert_scales", backend, threads)
     geometry = dataclasses.replace(q.geometry, scale_layout=scale_layout)
     shape, dtype = geometry.scales_shape, geometry.scales_dtype
     if out is None:
-        out = Quantized.of(geometry, q.shape, q.data, place.empty(shape, dtype), q.tensor_scale)
-    elif not isinstance(out, Quantized) or out.geometry != geometry:
+        scales, address = call.output("out.scales", None, shape, dtype)
+        out = Quantized.of(geometry, q.shape, q.data, scales, q.tensor_scale)
+    elif isinstance(out, Quantized) and out.geometry == geometry:
+        address = call.output_address("out.scales", out.scales, shape, dtype)
+    else:
         raise ValueError(f"out is {out!r}; expected {q!r} with scale_layout {scale_layout!r}")
-    keep: list[Any] = []
-    address = place.input_address("q.scales", old, q.geometry.scales_shape, dtype, keep, view)
-    source = operands.side_of(q.geometry).struct(0, address, 0)
-    scales = place.output_address("out.scales", out.scales, shape, dtype)
-    target = operands.side_of(geometry).struct(0, scales, 0)
-    call, recipe = context("convert_scales", place, threads), operands.recipe_struct(q.recipe)
-    check(lib.bq_convert_scales(call, recipe, geometry.rows, geometry.cols, source, target))
+    old, target = operands.storage_of(q.geometry), operands.storage_of(geometry).struct(0, address)
+    source = old.struct(0, call.input("q.scales", view, q.geometry.scales_shape, dtype))
+    call.run(lib.bq_convert_scales, old.recipe, geometry.rows, geometry.cols, source, target)
     out.shape, out.data, out.tensor_scale = q.shape, q.data, q.tensor_scale
     out.unquantized, out.dbias = q.unquantized, q.dbias
     return out
-
-
-@in_default_float_mode
-def targets(
-    request: operands.Request, given: Any, place: Place, out: Any, zeroed: bool, keep: list[Any]
-) -> tuple[list[Any], list[Any]]:
-    """A call's results, new or from `out`, and the bq_quantized of each."""
-    sides = request.sides
-    if out is None:
-        results = [_allocate(side.geometry, request.shape, place, zeroed) for side in sides]
-    else:
-        results = request.results_in(out, Quantized)
-    outputs = [
-        _output_struct(side, result, place, operands.scale_source(scale, place, keep))
-        for side, result, scale in zip(sides, results, given, strict=False)
-    ]
-    return results, outputs
-
-
-def _are_defaults(random: tuple[Any, ...]) -> bool:
-    # Comparing an array would synchronize, or fail.
-    _, seed, offset, origin, member = random
-    return (
-        type(seed) is type(offset) is type(member) is int
-        and type(origin) is tuple
-        and random == _NO_OPTIONS
-    )
-
-
-def _allocate(geometry: Geometry, shape: tuple[int, ...], place: Place, zeroed: bool) -> Quantized:
-    data = place.empty(geometry.data_shape, "uint8", zeroed)
-    scales = place.empty(geometry.scales_shape, geometry.scales_dtype, zeroed)
-    tensor_scale = place.empty((), "float32", zeroed) if geometry.recipe.tensor_rule else None
-    return Quantized.of(geometry, shape, data, scales, tensor_scale)
-
-
-def _output_struct(side: Side, q: Quantized, place: Place, source: tuple[Any, ...]) -> Any:
-    geometry, address = side.geometry, place.output_address
-    return side.struct(
-        address("out.data", q.data, geometry.data_shape, "uint8"),
-        address("out.scales", q.scales, geometry.scales_shape, geometry.scales_dtype),
-        address("out.tensor_scale", q.tensor_scale, (), "float32") if side.has_tensor_scale else 0,
-        source,
-    )

@@ -1,37 +1,48 @@
-"""Which kernel does a call, and on how many threads."""
+"""Which kernel does a call, on which device, and on how many threads."""
 
-from collections.abc import Iterator, Mapping
+import importlib.util
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
-from types import MappingProxyType
-from typing import Any
 
 from blockquant_spec._support import checks
 
-from ._arrays.base import Place
-from ._native.library import Struct, UnsupportedError, check, ffi, lib, text
-
-_new_context = Struct("bq_context")
-_forced: ContextVar[Mapping[str, Any]] = ContextVar("forced", default=MappingProxyType({}))
-forced_kernels = _forced.get
-_PLANNING = "planning"  # a key of _forced that is no op
+from ._arrays import GPU_BACKENDS
+from ._arrays.base import ArrayBackend
+from ._arrays.numpy import NumpyBackend
+from ._native.call import checked_threads, overridden, overrides
+from ._native.library import Struct, check, ffi, lib, text
+from .errors import UnsupportedError
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A row of a kernel table."""
+    """A row of a kernel table.
+
+    Attributes:
+        name: The name that `use_kernel` takes and `last_kernel` returns.
+        op: The operation that it serves, such as "quantize".
+        backend: "cpu" or "cuda".
+        runnable: Whether this machine can run it.
+        reason: Why this machine cannot, or "".
+        limits: The calls that it takes, or "" if it takes all.
+    """
 
     name: str
     op: str
-    backend: str  # "cpu" or "cuda"
+    backend: str
     runnable: bool
-    reason: str  # why it is not runnable here, or ""
-    limits: str  # the calls that it takes, or "" if it takes all
+    reason: str
+    limits: str
 
 
 def kernels() -> list[Kernel]:
-    """Every kernel in the library, fastest first within an op and a backend."""
+    """List the library's kernels.
+
+    Returns:
+        Every kernel, fastest first within an op and a backend.
+    """
     rows = []
     for index in range(lib.bq_kernel_count()):
         info = Struct("bq_kernel_info")()
@@ -46,53 +57,77 @@ def kernels() -> list[Kernel]:
 
 @contextmanager
 def use_kernel(name: str | Kernel) -> Iterator[Kernel]:
-    """Force one kernel for its op, in this thread. Other ops are dispatched as usual."""
+    """Force one kernel for its op, in this thread. Other ops are dispatched as usual.
+
+    Args:
+        name: A kernel from `kernels()`, or its name.
+
+    Returns:
+        A context manager, which gives the `Kernel`.
+    """
     by_name = {kernel.name: kernel for kernel in kernels()}
     name = name.name if isinstance(name, Kernel) else name
     checks.choice("kernel", name, by_name)
     kernel = by_name[name]
     if not kernel.runnable:
         raise UnsupportedError(f"{name} cannot run: {kernel.reason}")
-    token = _forced.set({**_forced.get(), kernel.op: ffi.new("char[]", name.encode())})
-    try:
+    with overridden(
+        kernels={**overrides.get().kernels, kernel.op: ffi.new("char[]", name.encode())}
+    ):
         yield kernel
-    finally:
-        _forced.reset(token)
-
-
-@contextmanager
-def planning(card: Any, planned: Any) -> Iterator[None]:
-    """In this thread, plan calls for a bq_card, into a bq_plan, instead of running them."""
-    token = _forced.set({**_forced.get(), _PLANNING: (card, planned)})
-    try:
-        yield
-    finally:
-        _forced.reset(token)
 
 
 def last_kernel() -> str:
-    """The name of the kernel that did this thread's last call."""
+    """Tell which kernel did this thread's last call.
+
+    Returns:
+        Its name, or "" before the first call.
+    """
     return text(lib.bq_last_kernel())
 
 
 def set_threads(threads: int | None) -> None:
-    """Set the default CPU thread count. None restores one for each CPU that we may run on."""
-    check(lib.bq_set_threads(_thread_count(threads)))
+    """Set the default number of CPU threads. Results never depend on it.
+
+    Args:
+        threads: From 1 to 1024, or None for one on each CPU that the process may use.
+    """
+    check(lib.bq_set_threads(checked_threads(threads)))
 
 
 def get_threads() -> int:
+    """Read the default number of CPU threads.
+
+    Returns:
+        The most threads that a call uses unless it is given `threads`.
+    """
     return int(lib.bq_get_threads())
 
 
-def context(op: str, place: Place, threads: int | None) -> Any:
-    """The bq_context of one call."""
-    count = 0 if threads is None else _thread_count(threads)
-    choices = _forced.get()
-    forced, planned = choices.get(op, ffi.NULL), choices.get(_PLANNING, ())
-    if place.on_gpu:
-        return _new_context(lib.BQ_CUDA, place.device, count, place.stream, forced, *planned)
-    return _new_context(lib.BQ_CPU, 0, count, 0, forced, *planned)
+def open_device(name: str, framework: str | None = None, default_gpu: int = 0) -> ArrayBackend:
+    """Return a backend for "cpu", "cuda" or "cuda:N". torch or CuPy holds a GPU's memory."""
+    checks.choice("framework", framework, (None, *GPU_BACKENDS))
+    if name == "cpu":
+        return NumpyBackend()
+    match = re.fullmatch(r"cuda(?::(\d+))?", name)
+    if match is None:
+        raise ValueError(f"device is {name!r}; expected 'cpu', 'cuda' or 'cuda:N'")
+    if reason := cuda_unsupported_reason():
+        raise UnsupportedError(f"device is {name!r}, but {reason}")
+    wanted = list(GPU_BACKENDS) if framework is None else [framework]
+    for module in filter(importlib.util.find_spec, wanted):
+        importlib.import_module(module)
+        if count := GPU_BACKENDS[module].gpu_count():
+            ordinal = default_gpu % count if match[1] is None else int(match[1])
+            if ordinal >= count:
+                raise ValueError(f"device is {name!r}; the last GPU is cuda:{count - 1}")
+            return GPU_BACKENDS[module](ordinal)
+    raise UnsupportedError(f"device is {name!r}, which needs a CUDA build of {' or '.join(wanted)}")
 
 
-def _thread_count(threads: int | None) -> int:
-    return 0 if threads is None else checks.integer("threads", threads, lib.BQ_MAX_THREADS + 1, 1)
+def cuda_unsupported_reason() -> str | None:
+    """Say why no CUDA kernel can run here, or return None if one can."""
+    on_gpu = [kernel for kernel in kernels() if kernel.backend == "cuda"]
+    if any(kernel.runnable for kernel in on_gpu):
+        return None
+    return on_gpu[0].reason if on_gpu else "this library was built without nvcc"

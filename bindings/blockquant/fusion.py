@@ -1,221 +1,263 @@
 """Transposes and fused calls, on the kernels. blockquant_spec defines every result."""
 
-import dataclasses
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
-from blockquant_spec import Grouped, Program, Recipe
-from blockquant_spec._support import cast_arguments, fused_arguments
-from blockquant_spec._support.fused_arguments import Shape
+import blockquant_spec as spec
+from blockquant_spec import Grouped, Quantized, Recipe
+from blockquant_spec._support import fused_arguments
+from blockquant_spec._support.arrays import Array
+from blockquant_spec._support.cast_arguments import (
+    CastOptions,
+    DirectionPair,
+    Directions,
+    Scale,
+    Sizes,
+)
+from blockquant_spec._support.docstrings import shares_arguments_with
+from blockquant_spec._support.floats import FloatType
+from blockquant_spec._support.fused_arguments import Axes, Function, Inputs, Shape
+from blockquant_spec.casts.geometry import Direction
 from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
+from blockquant_spec.casts.layouts import ScaleLayoutName
+from blockquant_spec.casts.stochastic import Rounding
 
-from . import casts, grouped_casts
-from ._arrays.base import NumpyPlace, Place, locate
-from ._native import operands
-from ._native.expressions import Expression, expression, row_major_strides, strided
-from ._native.library import Struct, check, ffi, lib
-from ._native.operands import FLOAT_TYPES
-from .dispatch import context
+from ._arrays import resolve_input
+from ._arrays.base import Stream
+from ._arrays.numpy import NumpyBackend
+from ._native import expressions
+from ._native.call import FLOAT_FORMATS, Call
+from ._native.library import CData, Struct, check, ffi, lib
+from ._native.operands import Group
+from ._native.quantization import Quantization
+from .casts import RunKeywords, quantize
 from .plans import Plan, plan_struct
 
-_new_array = Struct("bq_array")
-_new_outputs = Struct("bq_fused_outputs")
-_FLOATS_BY_CODE = {code: (name, size) for name, (code, size) in FLOAT_TYPES.items()}
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_new_array, _new_outputs = Struct("bq_array"), Struct("bq_fused_outputs")
 
 
+class _Keywords(fused_arguments.FusedKeywords, RunKeywords, total=False):
+    prepare: bool
+
+
+class _GroupKeywords(fused_arguments.FusedGroupKeywords, RunKeywords, total=False):
+    prepare: bool
+
+
+@shares_arguments_with(spec.transpose, quantize)
 def transpose(
-    x: Any,
-    axes: Any = None,
+    x: Array,
+    axes: Axes = None,
     *,
     plan: Plan | None = None,
-    out: Any = None,
-    stream: Any = None,
+    out: Array = None,
+    stream: Stream = None,
     threads: int | None = None,
-) -> Any:
-    """A row-major copy of x, whose axis i is x's axis axes[i]. None reverses the axes."""
-    x, view, place = locate("x", x, stream)
-    fused_arguments.check_element_size(x.dtype)
+) -> Array:
+    """Copy x with its axes in the order `axes`, or reversed, on the device where x lives.
+
+    Args:
+        out: A contiguous array of the result's shape and dtype, to write to.
+
+    Returns:
+        A row-major array of x's kind.
+    """
+    view, backend = resolve_input("x", x, stream)
+    call, c_plan, dtype = Call("transpose", backend, threads), plan_struct(plan), view.array.dtype
+    fused_arguments.check_element_size(dtype)
     fused_arguments.check_rank("x", view.shape)
     order = fused_arguments.permutation(axes, len(view.shape))
-    shape, size = tuple(view.shape[axis] for axis in order), x.dtype.itemsize
-    keep: list[Any] = []
-    address, strides = strided("x", x, view, size, place, keep)
-    if out is None:
+    shape, size = tuple([view.shape[axis] for axis in order]), dtype.itemsize
+    if out is None and isinstance(backend, NumpyBackend):
         # Some of numpy's dtypes, such as strings, cannot be made from their names.
-        out = place.empty(shape, x.dtype if isinstance(place, NumpyPlace) else view.dtype)
-    check(
-        lib.bq_transpose(
-            context("transpose", place, threads),
-            _new_array(size, address, len(shape), tuple(view.shape), strides),
-            ffi.new("int32_t[6]", order),
-            place.output_address("out", out, shape, view.dtype),
-            math.prod(shape) * size,
-            plan_struct(plan),
-        )
+        out = backend.empty(shape, dtype if view.is_plain else dtype.newbyteorder("="))
+        address = backend.address(out)
+    else:
+        out, address = call.output("out", out, shape, view.dtype)
+    source = _new_array(
+        element_bytes=size,
+        data=expressions.strided_address(call, view, size),
+        rank=len(shape),
+        shape=view.shape,
+        strides=expressions.element_strides(view, size),
     )
+    call.run(lib.bq_transpose, source, _axes(order), address, math.prod(shape) * size, c_plan)
     return out
 
 
+@shares_arguments_with(spec.transpose_fused, transpose)
 def transpose_fused(
-    function: Callable[..., Any] | Program,
-    inputs: Any,
-    axes: Any = None,
+    function: Function,
+    inputs: Inputs,
+    axes: Axes = None,
     *,
-    dtype: Any = None,
+    dtype: FloatType = None,
     prepare: bool = False,
     plan: Plan | None = None,
-    out: Any = None,
-    stream: Any = None,
+    out: Array = None,
+    stream: Stream = None,
     threads: int | None = None,
-) -> Any:
-    """The transpose of an expression, which is never written in its own orientation.
+) -> Array:
+    """Transpose the value of `function(*inputs)`, which is never written in its own orientation.
 
-    With `prepare`, the call is checked and compiled but not run, and its result is not written.
+    Args:
+        prepare: Whether only to check the call and compile its kernel. The result is not written.
+
+    Returns:
+        A row-major array, of the kind and on the device of the first input that has an axis.
     """
-    keep: list[Any] = []
-    x = expression(function, inputs, dtype, stream, keep)
-    order = fused_arguments.permutation(axes, len(x.shape))
-    shape = tuple(x.shape[axis] for axis in order)
-    if out is None:
-        out = x.place.empty(shape, x.dtype)
-    check(
-        (lib.bq_prepare_transpose_fused if prepare else lib.bq_transpose_fused)(
-            context("transpose_fused", x.place, threads),
-            x.struct,
-            ffi.new("int32_t[6]", order),
-            x.place.output_address("out", out, shape, x.dtype),
-            math.prod(shape) * FLOAT_TYPES[x.dtype][1],
-            plan_struct(plan),
-        )
-    )
+    x = expressions.Expression("transpose_fused", function, inputs, dtype, stream, threads)
+    order, c_plan = fused_arguments.permutation(axes, len(x.shape)), plan_struct(plan)
+    out, address = x.call.output("out", out, tuple([x.shape[axis] for axis in order]), x.dtype)
+    run = lib.bq_prepare_transpose_fused if prepare else lib.bq_transpose_fused
+    x.call.run(run, x.struct(), _axes(order), address, out.nbytes, c_plan, writes=not prepare)
     return out
 
 
+@overload
 def quantize_fused(
-    function: Callable[..., Any] | Program,
-    inputs: Any,
+    function: Function,
+    inputs: Inputs,
     recipe: str | Recipe,
     *,
-    dtype: Any = None,
+    direction: Direction = ...,
+    **options: Unpack[_Keywords],
+) -> Quantized: ...
+@overload
+def quantize_fused(
+    function: Function,
+    inputs: Inputs,
+    recipe: str | Recipe,
+    *,
+    direction: DirectionPair,
+    **options: Unpack[_Keywords],
+) -> tuple[Quantized, Quantized]: ...
+@overload
+def quantize_fused(
+    function: Function,
+    inputs: Inputs,
+    recipe: str | Recipe,
+    *,
+    direction: Direction = ...,
+    **options: Unpack[_GroupKeywords],
+) -> Grouped: ...
+@overload
+def quantize_fused(
+    function: Function,
+    inputs: Inputs,
+    recipe: str | Recipe,
+    *,
+    direction: DirectionPair,
+    **options: Unpack[_GroupKeywords],
+) -> tuple[Grouped, Grouped]: ...
+@shares_arguments_with(spec.quantize_fused, quantize, transpose_fused)
+def quantize_fused(
+    function: Function,
+    inputs: Inputs,
+    recipe: str | Recipe,
+    *,
+    dtype: FloatType = None,
     unquantized: bool = False,
     dbias: bool = False,
     grouped: bool = False,
-    group_rows: Any = None,
-    group_cols: Any = None,
+    group_rows: Sizes = None,
+    group_cols: Sizes = None,
     cumulative: bool = False,
-    direction: Any = "row",
-    scale_layout: str = "linear",
-    amax: Any = None,
-    encode_scale: Any = None,
-    decode_scale: Any = None,
-    rounding: str = "nearest",
-    seed: Any = 0,
-    offset: Any = 0,
+    direction: Directions = "row",
+    scale_layout: ScaleLayoutName = "linear",
+    amax: Scale = None,
+    encode_scale: Scale = None,
+    decode_scale: Scale = None,
+    rounding: Rounding = "nearest",
+    seed: int | Array = 0,
+    offset: int | Array = 0,
     origin: tuple[int, int] = (0, 0),
     member: int = 0,
-    hadamard: Any = None,
+    hadamard: Directions | None = None,
     hadamard_signs: int = DEFAULT_SIGNS,
-    noop: Any = None,
+    noop: bool | Array | None = None,
     prepare: bool = False,
     plan: Plan | None = None,
     out: Any = None,
-    stream: Any = None,
+    stream: Stream = None,
     threads: int | None = None,
 ) -> Any:
-    """`quantize` of an expression, or with `grouped` or with sizes, `quantize_grouped`.
+    """Quantize x, the value of `function(*inputs)`, without writing x to memory.
 
-    `unquantized` and `dbias` ask for the attributes of those names, which a pair shares. With
-    `prepare`, the call is checked and compiled but not run, and its result is not written.
+    It takes the options of `quantize`, or with `grouped` or with sizes, of `quantize_grouped`.
+
+    Returns:
+        A `Quantized` or a `Grouped`, or a pair of them for a pair of directions. A pair shares its
+        `unquantized` and `dbias`.
     """
-    keep: list[Any] = []
-    x = expression(function, inputs, dtype, stream, keep)
-    place, zeroed = x.place, noop is not None
+    options = CastOptions.from_arguments(locals())
+    x = expressions.Expression("quantize_fused", function, inputs, dtype, stream, threads)
+    call, dbias = x.call, bool(dbias)
     parts = fused_arguments.groups_of(x.shape, grouped, group_rows, group_cols, dbias)
-    shape = x.shape if parts is None else (0, 0)
-    request = operands.request(recipe, shape, direction, scale_layout, hadamard, hadamard_signs)
-    given = cast_arguments.given_scales(
-        request.recipe, len(request.sides), amax, encode_scale, decode_scale
+    group = Group(parts, group_rows, group_cols, cumulative) if parts else None
+    job = Quantization(
+        call, options, out, x.shape, group, (x.dtype if unquantized else None, dbias)
     )
-    if parts is None:
-        groups, sums_shape = ffi.NULL, x.shape[-1:]
-        results, sides = casts.targets(request, given, place, out, zeroed, keep)
-    else:
-        sums_shape = (parts.members, parts.cols or 0)
-        sizes = (group_rows, group_cols, cumulative)
-        groups, results, sides = grouped_casts.targets(
-            request, given, place, out, zeroed, keep, x.shape, parts, sizes
+    extras = _new_outputs()
+    if unquantized:
+        extras.result = job.extra_addresses["unquantized"]
+        extras.result_bytes = math.prod(x.shape) * FLOAT_FORMATS[x.dtype].itemsize
+    if dbias:
+        extras.dbias = job.extra_addresses["dbias"]
+        extras.dbias_bytes = 4 * (parts.members * (parts.cols or 0) if parts else x.shape[-1])
+
+    struct = x.struct()
+    if parts and parts.arrangement == "packed":
+        _flatten(struct, call, threads)
+    if dbias or parts or job.measures_amax:
+        size = ffi.new("int64_t *")
+        check(
+            lib.bq_fused_workspace_size(struct, job.groups, dbias, int(ffi.cast("uintptr_t", size)))
         )
-        if parts.arrangement == "packed":
-            _flatten(x, threads, keep)
-
-    has_spare = parts is not None and None in (parts.rows, parts.cols)
-    wanted = {
-        "unquantized": (x.shape, x.dtype, zeroed or has_spare) if unquantized else None,
-        "dbias": (sums_shape, "float32", zeroed) if dbias else None,
-    }
-    if out is None and (unquantized or dbias):
-        extras = {name: each and place.empty(*each) for name, each in wanted.items()}
-        results = [_with_extras(result, extras) for result in results]
-    outputs = _outputs_struct(results[0], wanted, place)
-
-    options = operands.options_struct(place, keep, (rounding, seed, offset, origin, member), noop)
-    if dbias or parts is not None or (request.sides[0].has_tensor_scale and None in given):
-        _add_workspace(options, x, groups, bool(dbias), keep)
-    call = context("quantize_fused", place, threads)
-    structs = (request.recipe_struct, x.struct, groups, options, sides[0], operands.second(sides))
+        job.add_workspace(call, size[0])
     run = lib.bq_prepare_quantize_fused if prepare else lib.bq_quantize_fused
-    check(run(call, *structs, outputs, plan_struct(plan)))
-
-    if parts is None:
-        for q in results:
-            q.shape = request.shape
-    return tuple(results) if request.is_pair else results[0]
+    structs = job.recipe, struct, job.groups, job.options, job.first, job.second, extras, job.plan
+    call.run(run, *structs, writes=not prepare)
+    return job.finish()
 
 
-def _with_extras(result: Any, extras: dict[str, Any]) -> Any:
-    if isinstance(result, Grouped):
-        return dataclasses.replace(result, **extras)
-    vars(result).update(extras)
-    return result
+def _axes(order: Shape) -> CData:
+    return ffi.new("int32_t[6]", order)
 
 
-def _outputs_struct(result: Any, wanted: dict[str, Any], place: Place) -> Any:
-    fields = []
-    for name, described in wanted.items():
-        array = getattr(result, name)
-        if (array is None) != (described is None):
-            raise ValueError(f"out is not from a call with {name}={described is not None}")
-        if described is None:
-            fields += [0, 0]
-            continue
-        shape, dtype, _ = described
-        address = place.output_address(f"out.{name}", array, shape, dtype)
-        fields += [address, math.prod(shape) * FLOAT_TYPES[dtype][1]]
-    return _new_outputs(*fields)
+def _flatten(expression: CData, call: Call, threads: int | None) -> None:
+    """Give a bq_expression one axis, since packed members lie in one row.
 
-
-def _add_workspace(options: Any, x: Expression, groups: Any, dbias: bool, keep: list[Any]) -> None:
-    size = ffi.new("int64_t[1]")
-    check(lib.bq_fused_workspace_size(x.struct, groups, dbias, int(ffi.cast("uintptr_t", size))))
-    keep.append(x.place.empty((size[0] // 8,), "int64"))
-    options.workspace, options.workspace_bytes = x.place.view(keep[-1]).address, size[0]
-
-
-def _flatten(x: Expression, threads: int | None, keep: list[Any]) -> None:
-    """Packed members lie in one row, so an input that has no stride along it is written out."""
-    struct, place, count = x.struct, x.place, math.prod(x.shape)
-    rank, dense = len(x.shape), row_major_strides(x.shape)
-    long_axes = [axis for axis in range(rank) if x.shape[axis] > 1] if count else []
-    for each in struct.inputs[0 : struct.input_count]:
-        strides: Shape = tuple(each.strides)
+    An input whose elements are not evenly spaced along that row, as when it is broadcast along one
+    axis of several, is first written out in full.
+    """
+    rank, shape = expression.rank, tuple(expression.shape[0 : expression.rank])
+    count, dense = math.prod(shape), expressions.row_major_strides(shape)
+    long_axes = [axis for axis in range(rank) if shape[axis] > 1] if count else []
+    for entry in expression.inputs[0 : expression.input_count]:
+        strides: Shape = tuple(entry.strides)
         step = strides[long_axes[-1]] if long_axes else 0
         if any(strides[axis] != dense[axis] * step for axis in long_axes):
-            dtype, size = _FLOATS_BY_CODE[each.dtype]
-            keep.append(place.empty(x.shape, dtype))
-            source = _new_array(size, each.data, rank, x.shape, strides)
-            each.data, step = place.view(keep[-1]).address, 1
-            call, order = context("transpose", place, threads), ffi.new("int32_t[]", [*range(rank)])
-            check(lib.bq_transpose(call, source, order, each.data, count * size, ffi.NULL))
-        each.strides[0] = step
-    struct.rank, struct.shape[0] = 1, count
+            dtype = next(name for name, known in FLOAT_FORMATS.items() if known.code == entry.dtype)
+            size, copying = FLOAT_FORMATS[dtype].itemsize, Call("transpose", call.backend, threads)
+            source = _new_array(
+                element_bytes=size, data=entry.data, rank=rank, shape=shape, strides=strides
+            )
+            copy, entry.data = copying.output("out", None, shape, dtype)
+            copying.run(
+                lib.bq_transpose,
+                source,
+                _axes(tuple(range(rank))),
+                entry.data,
+                copy.nbytes,
+                ffi.NULL,
+            )
+            call.inputs.append(copy)
+            step = 1
+        entry.strides[0] = step
+    expression.rank, expression.shape[0] = 1, count

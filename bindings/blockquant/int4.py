@@ -4,57 +4,63 @@ Weights may come from any CPU array, and are held, and given back, as numpy arra
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+import blockquant_spec as spec
 from blockquant_spec import Int4Weights
 from blockquant_spec._support import checks
-from blockquant_spec.products.int4 import INT4_RECIPES, int4_parts, int4_product_shape
+from blockquant_spec._support.arrays import Array, host_array
+from blockquant_spec._support.docstrings import shares_arguments_with
+from blockquant_spec.products.int4 import INT4_RECIPES, Int4Recipe, int4_parts, int4_product_shape
 from blockquant_spec.records import int4_weights
 from blockquant_spec.records.int4_weights import CODE_TILE, PARAMETER_TILE, checked_weights
 
-from ._arrays.base import HOST, NumpyPlace
-from ._native import operands
-from ._native.library import Struct, check, ffi, lib
-from .dispatch import context
-from .tiling import locate_on_cpu, output, pack, unpack
+from ._arrays import resolve_cpu_input
+from ._arrays.numpy import NumpyBackend
+from ._native.call import Call, checked_threads, float_format
+from ._native.library import CData, Struct, lib
+from .tiling import pack, unpack
 
 _new_weights = Struct("bq_int4_weights")
-_ADDRESS = ffi.typeof("uintptr_t")
-_NUMPY = NumpyPlace(HOST, None)
 
 
+@shares_arguments_with(spec.quantize_int4, pack)
 def quantize_int4(
-    weights: Any, *, group_size: int = 128, symmetric: bool = False, threads: int | None = None
+    weights: Array, *, group_size: int = 128, symmetric: bool = False, threads: int | None = None
 ) -> Int4Weights:
-    """Quantize [outputs, inputs] weights to the nearest of 16 levels per group, and pack them."""
-    weights, view, place = locate_on_cpu("quantize_int4", "weights", weights)
-    operands.float_type("weights", view)
+    """Round weights to the nearest of 16 levels per group, and pack them for `matmul_int4`.
+
+    Returns:
+        The packed weights.
+    """
+    view, backend = resolve_cpu_input("quantize_int4", "weights", weights)
+    call = Call("quantize_int4", backend, threads)
+    float_format("weights", view)
     shape = int4_weights.weights_shape("weights' shape", view.shape)
     checks.choice("symmetric", symmetric, (False, True))
     packed = Int4Weights.empty(shape, int4_weights.checked_group_size(group_size))
-    keep: list[Any] = []
-    matrix = operands.input_matrix(weights, view, place, *shape, keep)
-    call = context("quantize_int4", place, threads)
-    check(lib.bq_quantize_int4(call, matrix, symmetric, _struct(packed)))
+    matrix = call.input_matrix("weights", view, *shape)
+    call.run(lib.bq_quantize_int4, matrix, symmetric, _struct(packed))
     return packed
 
 
+@shares_arguments_with(spec.pack_int4, pack)
 def pack_int4(
-    codes: Any,
-    scales: Any,
-    zeros: Any,
+    codes: Array,
+    scales: Array,
+    zeros: Array | float,
     *,
     group_size: int | None = None,
     threads: int | None = None,
 ) -> Int4Weights:
-    """Pack [N, K] codes from 0 to 15 with their [N, groups] scales and zero points.
+    """Pack weights that another library has quantized.
 
-    A zero point is a float, in units of codes; one number stands for all. Without `group_size`,
-    it is the least that gives this many groups.
+    Returns:
+        The packed weights, whose values are (code - zero) * scale.
     """
+    checked_threads(threads)
     given = _to_numpy("codes", codes), _to_numpy("scales", scales), _to_numpy("zeros", zeros)
     codes, scales, zeros, size = int4_parts(*given, group_size)
     packed = Int4Weights.empty(codes.shape, size)
@@ -64,10 +70,15 @@ def pack_int4(
     return packed
 
 
+@shares_arguments_with(spec.unpack_int4, pack)
 def unpack_int4(
     weights: Int4Weights, *, threads: int | None = None
 ) -> tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.float32]]:
-    """The codes, scales and zero points that `pack_int4` takes."""
+    """Undo `pack_int4`.
+
+    Returns:
+        The [N, K] codes, and the [N, groups] scales and zero points.
+    """
     per_group = checked_weights(weights).shape[0], weights.groups
     return (
         unpack(weights.data, weights.shape, dtype="uint4", threads=threads).view(np.uint8),
@@ -76,53 +87,66 @@ def unpack_int4(
     )
 
 
-def dequantize_int4(weights: Int4Weights, *, out: Any = None, threads: int | None = None) -> Any:
-    """The [N, K] float32 values, (code - zero) * scale."""
-    out, address = output(_NUMPY, out, checked_weights(weights).shape, "float32")
-    call = context("dequantize_int4", _NUMPY, threads)
-    check(lib.bq_dequantize_int4(call, _struct(weights), address))
+@shares_arguments_with(spec.dequantize_int4, pack)
+def dequantize_int4(
+    weights: Int4Weights, *, out: Array = None, threads: int | None = None
+) -> Array:
+    """Decode 4-bit weights.
+
+    Returns:
+        The [N, K] float32 values, (code - zero) * scale.
+    """
+    call = Call("dequantize_int4", NumpyBackend(), threads)
+    out, address = call.output("out", out, checked_weights(weights).shape, "float32")
+    call.run(lib.bq_dequantize_int4, _struct(weights), address)
     return out
 
 
+@shares_arguments_with(spec.matmul_int4, pack)
 def matmul_int4(
-    x: Any,
+    x: Array,
     weights: Int4Weights,
     *,
-    recipe: str = "i16",
-    out: Any = None,
+    recipe: Int4Recipe = "i16",
+    out: Array = None,
     threads: int | None = None,
-) -> Any:
-    """x[..., K] times the transpose of the [N, K] weights, as float32 [..., N]."""
-    x, view, place = locate_on_cpu("matmul_int4", "x", x)
+) -> Array:
+    """Multiply x by the transpose of [N, K] 4-bit weights.
+
+    Returns:
+        A float32 [..., N] array of x's kind.
+    """
+    view, backend = resolve_cpu_input("matmul_int4", "x", x)
+    call = Call("matmul_int4", backend, threads)
     shape = int4_product_shape(view.shape, weights, recipe)
     rows, cols = math.prod(shape[:-1]), weights.shape[1]
-    keep: list[Any] = []
-    matrix = operands.input_matrix(x, view, place, rows, cols, keep)
-    out, address = output(place, out, shape, "float32")
+    float_format("x", view)
+    out, address = call.output("out", out, shape, "float32")
+    # numpy allocates faster than torch, and this op never leaves the CPU.
     workspace = np.empty(max(0, lib.bq_matmul_int4_workspace_size(rows, cols)), np.uint8)
-    call, code = context("matmul_int4", place, threads), INT4_RECIPES.index(recipe)
-    buffers = address, _address(workspace), workspace.size
-    check(lib.bq_matmul_int4(call, code, matrix, _struct(weights), *buffers))
+    operands = call.input_matrix("x", view, rows, cols), _struct(weights), address
+    buffer = NumpyBackend.buffer_address(workspace), workspace.size
+    call.run(lib.bq_matmul_int4, INT4_RECIPES.index(recipe), *operands, *buffer)
     return out
 
 
-def _struct(w: Int4Weights) -> Any:
-    data = _address(w.data), w.data.nbytes
-    parameters = _address(w.scales), _address(w.zeros), w.scales.nbytes
-    return _new_weights(lib.BQ_INT4_LAYOUT_VERSION, *w.shape, w.group_size, *data, *parameters)
+def _struct(weights: Int4Weights) -> CData:
+    return _new_weights(
+        version=lib.BQ_INT4_LAYOUT_VERSION,
+        rows=weights.shape[0],
+        cols=weights.shape[1],
+        group_size=weights.group_size,
+        data=NumpyBackend.buffer_address(weights.data),
+        data_bytes=weights.data.nbytes,
+        scales=NumpyBackend.buffer_address(weights.scales),
+        zeros=NumpyBackend.buffer_address(weights.zeros),
+        scales_bytes=weights.scales.nbytes,
+    )
 
 
-def _address(array: NDArray[Any]) -> int:
-    """Several times quicker than array.ctypes.data."""
-    return int(ffi.cast(_ADDRESS, ffi.from_buffer(array)))
-
-
-def _to_numpy(argument: str, array: Any) -> Any:
-    """Through the array's bytes, since numpy cannot import another framework's bfloat16."""
-    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack__"):
-        return array
-    array, _, place = locate_on_cpu("pack_int4", argument, array)
-    array, view = place.read(argument, array)
-    size = math.prod(view.shape) * np.dtype(view.dtype).itemsize
-    data = ffi.buffer(ffi.cast("char *", view.address), size)[:] if size else b""
-    return np.frombuffer(data, view.dtype).reshape(view.shape)
+def _to_numpy(argument: str, value: Array) -> Array:
+    """Return another framework's array in numpy, and anything else as it is."""
+    if not hasattr(value, "__dlpack__"):
+        return value
+    view, _ = resolve_cpu_input("pack_int4", argument, value)
+    return host_array(argument, view.array)

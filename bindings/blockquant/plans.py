@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from blockquant_spec._support import checks
 
-from ._native.library import Struct, check, ffi, lib
-from .dispatch import planning
+from ._native.call import overridden
+from ._native.library import CData, Struct, check, ffi, lib
 
 _KERNELS = (None, "rows", "tiles", "gather")
 _SWITCHES = (None, False, True)
@@ -28,12 +28,19 @@ def _check_switch(name: str, value: Any, expected: str) -> None:
 
 @dataclass(frozen=True)
 class Card:
-    """What the scheduler knows of a GPU."""
+    """What the scheduler knows of a GPU. `Card.A100`, `Card.H100` and `Card.B200` are ready made.
 
-    capability: int  # 90 for sm_90
+    Attributes:
+        capability: The compute capability, such as 90 for sm_90.
+        has_tma: Whether the card has the Tensor Memory Accelerator, and the library uses it.
+        multiprocessors: The number of streaming multiprocessors.
+        shared_per_block: The most bytes of shared memory that a thread block can have.
+    """
+
+    capability: int
     has_tma: bool
     multiprocessors: int
-    shared_per_block: int  # bytes
+    shared_per_block: int
 
     A100: ClassVar["Card"]
     H100: ClassVar["Card"]
@@ -48,7 +55,14 @@ class Card:
 
     @classmethod
     def of(cls, device: int = 0) -> "Card":
-        """The card with this CUDA ordinal."""
+        """Describe a GPU of this machine.
+
+        Args:
+            device: Its CUDA ordinal.
+
+        Returns:
+            Its `Card`.
+        """
         card = _new_card()
         check(lib.bq_describe_card(checks.integer("device", device, _INT32_LIMIT), card))
         return cls(card.capability, bool(card.has_tma), card.multiprocessors, card.shared_per_block)
@@ -61,9 +75,23 @@ Card.B200 = Card(100, True, 148, 227 << 10)
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A call's `plan=`. The scheduler fills in the fields that are None, if the kernel has them."""
+    """How a GPU runs a call, for its `plan=`. Results never depend on it.
 
-    kernel: str | None = None  # "rows", "tiles" or "gather"
+    The scheduler fills in the fields that are None, if the kernel has them. docs/scheduler.md
+    gives the values that each kernel takes.
+
+    Attributes:
+        kernel: "rows" or "gather", which read global memory, or "tiles", through shared memory.
+        tile_rows: The rows of the input in a tile.
+        tile_cols: The columns of the input in a tile.
+        threads: The threads of a thread block.
+        chunks_per_thread: The 16-byte chunks that each thread handles.
+        vector_bytes: The width of a load: 16, or the size of one element.
+        tma_load: Whether TMA loads the tiles.
+        tma_store: Whether TMA stores them.
+    """
+
+    kernel: Literal["rows", "tiles", "gather"] | None = None
     tile_rows: int | None = None
     tile_cols: int | None = None
     threads: int | None = None
@@ -81,7 +109,14 @@ class Plan:
                 object.__setattr__(self, name, checks.integer(name, value, _INT32_LIMIT, 1))
 
     def replace(self, **fields: Any) -> "Plan":
-        """A copy with these fields changed. None gives one back to the scheduler."""
+        """Copy the plan with some fields changed.
+
+        Args:
+            **fields: The new values. None gives a field back to the scheduler.
+
+        Returns:
+            The new `Plan`.
+        """
         return dataclasses.replace(self, **fields)
 
     def __repr__(self) -> str:
@@ -91,7 +126,7 @@ class Plan:
         return {name: value for name in _CODES if (value := getattr(self, name)) is not None}
 
 
-# For each field, in bq_plan's order: the values that its enum stands for, or None for a number.
+# For each field of bq_plan, the values that its enum stands for, or None if it is a number.
 _CODES: dict[str, Any] = {field.name: None for field in dataclasses.fields(Plan)}
 _CODES |= {"kernel": _KERNELS, "tma_load": _SWITCHES, "tma_store": _SWITCHES}
 
@@ -99,17 +134,24 @@ _CODES |= {"kernel": _KERNELS, "tma_load": _SWITCHES, "tma_store": _SWITCHES}
 def plan_for(
     call: Callable[..., Any], /, *arguments: Any, card: Card | None = None, **options: Any
 ) -> Plan:
-    """The plan of `call(*arguments, **options)` on a card, by default the first. Nothing is run.
+    """Ask the scheduler how it would run `call(*arguments, **options)`. Nothing is run.
 
-    The arrays' values are not read, and they may be on the CPU. With `prepare=True`, a fused call
-    is also compiled into the disk cache.
+    Args:
+        call: A quantization or a transpose, such as `quantize` or `transpose_fused`.
+        *arguments: Its positional arguments. The arrays are not read, and may be on the CPU.
+        card: The GPU to plan for. It defaults to this machine's first.
+        **options: Its keywords. With `prepare=True`, a fused call is also compiled into the disk
+            cache.
+
+    Returns:
+        The `Plan`, with every field that its kernel has filled in.
     """
     card = Card.of() if card is None else card
     if not isinstance(card, Card):
         raise TypeError(f"card is a {type(card).__name__}; expected a Card, such as Card.H100")
     offer_packaged_nvrtc()
     planned = _new_plan()
-    with planning(_new_card(*dataclasses.astuple(card)), planned):
+    with overridden(card=_new_card(**dataclasses.asdict(card)), planned=planned):
         call(*arguments, **options)
     if not planned.kernel:
         raise ValueError(f"{call!r} has no plan; quantization and transposes do")
@@ -120,8 +162,8 @@ def plan_for(
     return Plan(**fields)
 
 
-def plan_struct(plan: Plan | None) -> Any:
-    """A pointer to the bq_plan, which lasts as long as the process."""
+def plan_struct(plan: Plan | None) -> CData:
+    """Return a pointer to a plan's bq_plan, which lasts as long as the process."""
     if plan is None:
         return ffi.NULL
     if not isinstance(plan, Plan):
@@ -130,9 +172,11 @@ def plan_struct(plan: Plan | None) -> Any:
 
 
 @cache
-def _struct_of(plan: Plan) -> Any:
-    values = ((getattr(plan, name), codes) for name, codes in _CODES.items())
-    return _new_plan(*(codes.index(value) if codes else value or 0 for value, codes in values))
+def _struct_of(plan: Plan) -> CData:
+    fields = plan._settings().items()
+    return _new_plan(
+        **{name: _CODES[name].index(value) if _CODES[name] else value for name, value in fields}
+    )
 
 
 @cache

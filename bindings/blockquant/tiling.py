@@ -5,92 +5,122 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+import blockquant_spec as spec
 from blockquant_spec._support import checks
+from blockquant_spec._support.arrays import Array
+from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec.products import tiling
-from blockquant_spec.products.mmt4d import MMT4D_TYPES, product_of
+from blockquant_spec.products.mmt4d import MMT4D_TYPES, Mmt4dTypes, product_of
 
-from ._arrays.base import HOST, NumpyPlace, Place, View, locate
-from ._native.library import Struct, UnsupportedError, check, ffi, lib
-from .dispatch import context
+from ._arrays import resolve_cpu_input
+from ._arrays.numpy import NumpyBackend
+from ._native.call import Call
+from ._native.library import CData, Struct, check, ffi, lib
+from .casts import quantize
 
-_new_tiling = Struct("bq_tiling")
-_new_shape = Struct("bq_mmt4d_shape")
+_new_tiling, _new_shape = Struct("bq_tiling"), Struct("bq_mmt4d_shape")
 _TYPE_CODES = {types: code for code, types in enumerate(MMT4D_TYPES)}
 
 
+@shares_arguments_with(spec.pack, quantize)
 def pack(
-    a: Any,
+    a: Array,
     tile: Sequence[int],
     *,
     transpose_inner: bool = False,
     transpose_outer: bool = False,
-    padding: Any = 0,
-    out: Any = None,
+    padding: float = 0,
+    out: Array = None,
     threads: int | None = None,
-) -> Any:
-    """packed[..., i, j, r, c] = a[..., i * tile[0] + r, j * tile[1] + c], or `padding` past a.
+) -> Array:
+    """Cut matrices into tiles: packed[..., i, j, r, c] = a[..., i * tile[0] + r, j * tile[1] + c].
 
-    `transpose_outer` swaps the axes i and j, and `transpose_inner` r and c. 4-bit elements come
-    out two to a byte along the last axis, the even one in the low nibble.
+    Args:
+        out: A contiguous array of the result's shape and dtype, to write to.
+
+    Returns:
+        The packed array. 4-bit elements come two to a byte along its last axis, the even one in
+        the low nibble.
     """
-    a, view, place = locate_on_cpu("pack", "a", a)
+    view, backend = resolve_cpu_input("pack", "a", a)
+    call = Call("pack", backend, threads)
     layout = tiling.tiling_to_pack(view.shape, view.dtype, tile, transpose_inner, transpose_outer)
     fill = int.from_bytes(tiling.padding_value(padding, view.dtype).tobytes(), sys.byteorder)
-    a, view = place.read("a", a)
-    shape, dtype = layout.packed_shape, layout.packed_dtype
-    out, address = output(place, out, shape, dtype)
-    call, struct = context("pack", place, threads), _tiling_struct(layout, fill)
-    check(lib.bq_pack(call, struct, view.address, address, _packed_bytes(layout)))
+    out, address = call.output("out", out, layout.packed_shape, layout.packed_dtype)
+    struct = _tiling_struct(layout, out.itemsize, fill)
+    call.run(lib.bq_pack, struct, call.read(view).address, address, out.nbytes)
     return out
 
 
+@shares_arguments_with(spec.unpack, pack)
 def unpack(
-    packed: Any,
+    packed: Array,
     shape: Sequence[int],
     *,
     dtype: Any = None,
     transpose_inner: bool = False,
     transpose_outer: bool = False,
-    out: Any = None,
+    out: Array = None,
     threads: int | None = None,
-) -> Any:
-    """The inverse of `pack`. `dtype` names a 4-bit type, and then the result is a numpy array."""
-    packed, _, place = locate_on_cpu("unpack", "packed", packed)
-    packed, view = place.read("packed", packed)
-    flags = transpose_inner, transpose_outer
-    layout = tiling.tiling_to_unpack(view.shape, view.dtype, shape, dtype, *flags)
-    if layout.has_nibbles:
-        place = NumpyPlace(HOST, None)
-    out, address = output(place, out, layout.shape, layout.dtype)
-    call, struct = context("unpack", place, threads), _tiling_struct(layout, 0)
-    check(lib.bq_unpack(call, struct, view.address, _packed_bytes(layout), address))
-    return out
+) -> Array:
+    """Undo `pack`, given the same `transpose_inner` and `transpose_outer`.
 
-
-def mmt4d(
-    lhs: Any, rhs: Any, types: str, *, acc: Any = None, out: Any = None, threads: int | None = None
-) -> Any:
-    """out[m, n, a, b] = acc[m, n, a, b] + the sum of lhs[m, k, a, c] * rhs[n, k, b, c] over k, c.
-
-    Sums wrap modulo 2^32. With five axes, the first is a batch axis on every array. `acc` is left
-    as it is, unless it is also given as `out`.
+    Returns:
+        An array of that shape. It is a numpy array for a 4-bit type.
     """
-    lhs, _, place = locate_on_cpu("mmt4d", "lhs", lhs)
-    lhs, left = place.read("lhs", lhs)
-    rhs, right = place.read("rhs", rhs)
-    acc, start = (None, None) if acc is None else place.read("acc", acc)
-    product = product_of(types, left, right, start)
-    out, address = output(place, out, product.out_shape, "int32")
-    shape = _new_shape(_TYPE_CODES[types], math.prod(product.batch), *product[1:])
-    inputs = left.address, right.address, start.address if start else 0
-    check(lib.bq_mmt4d(context("mmt4d", place, threads), shape, *inputs, address))
+    view, backend = resolve_cpu_input("unpack", "packed", packed)
+    layout = tiling.tiling_to_unpack(
+        view.shape, view.dtype, shape, dtype, transpose_inner, transpose_outer
+    )
+    call = Call("unpack", NumpyBackend() if layout.has_nibbles else backend, threads)
+    out, address = call.output("out", out, layout.shape, layout.dtype)
+    struct = _tiling_struct(layout, view.array.itemsize, 0)
+    call.run(lib.bq_unpack, struct, call.read(view).address, view.array.nbytes, address)
     return out
 
 
-def mmt4d_tile(types: str, rows: int) -> tuple[int, int, int]:
-    """The fastest (M0, N0, K0) on this CPU for an lhs of so many rows, which decide only M0."""
+@shares_arguments_with(spec.mmt4d, pack)
+def mmt4d(
+    lhs: Array,
+    rhs: Array,
+    types: Mmt4dTypes,
+    *,
+    acc: Array = None,
+    out: Array = None,
+    threads: int | None = None,
+) -> Array:
+    """Multiply packed integer matrices, the second one transposed.
+
+    out[m, n, a, b] = acc[m, n, a, b] + the sum of lhs[m, k, a, c] * rhs[n, k, b, c] over k and c.
+    With five axes, the first is a batch axis on every array.
+
+    Args:
+        acc: int32 values to add to. They are left as they are, unless `acc` is also `out`.
+
+    Returns:
+        The int32 [M1, N1, M0, N0] tiles of the product. Sums wrap modulo 2^32.
+    """
+    left, backend = resolve_cpu_input("mmt4d", "lhs", lhs)
+    call = Call("mmt4d", backend, threads)
+    right, start = call.view("rhs", rhs), None if acc is None else call.view("acc", acc)
+    product = product_of(types, left, right, start)
+    out, address = call.output("out", out, product.out_shape, "int32")
+    sizes = product._asdict() | {"batch": math.prod(product.batch)}
+    inputs = [call.read(view).address if view else 0 for view in (left, right, start)]
+    call.run(lib.bq_mmt4d, _new_shape(types=_TYPE_CODES[types], **sizes), *inputs, address)
+    return out
+
+
+@shares_arguments_with(mmt4d)
+def mmt4d_tile(types: Mmt4dTypes, rows: int) -> tuple[int, int, int]:
+    """Choose the tile with which `mmt4d` is fastest on this CPU.
+
+    Args:
+        rows: The rows of the left matrix, which decide only M0.
+
+    Returns:
+        The sizes (M0, N0, K0).
+    """
     checks.choice("types", types, MMT4D_TYPES)
     rows = checks.integer("rows", rows, lib.BQ_MAX_ELEMENTS + 1)
     tile = ffi.new("int32_t[3]")
@@ -99,30 +129,16 @@ def mmt4d_tile(types: str, rows: int) -> tuple[int, int, int]:
     return tile[0], tile[1], tile[2]
 
 
-def locate_on_cpu(op: str, argument: str, array: Any) -> tuple[Any, View, Place]:
-    """`locate`, for an op that has no GPU kernel."""
-    array, view, place = locate(argument, array, None)
-    if place.on_gpu:
-        raise UnsupportedError(
-            f"{argument} is on cuda:{view.device}, but {op} runs only on the CPU; copy it there"
-        )
-    return array, view, place
-
-
-def output(place: Place, out: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
-    """The caller's `out`, checked, or a new array; and its address."""
-    if out is None:
-        out = place.empty(shape, dtype)
-        return out, place.view(out).address
-    return out, place.output_address("out", out, shape, dtype)
-
-
-def _tiling_struct(layout: tiling.Tiling, padding: int) -> Any:
-    bits = 4 if layout.has_nibbles else 8 * np.dtype(layout.dtype).itemsize
-    matrices = math.prod(layout.shape[:-2]), *layout.shape[-2:]
-    flags = layout.transpose_inner, layout.transpose_outer
-    return _new_tiling(bits, *matrices, *layout.tile, *flags, padding & ((1 << bits) - 1))
-
-
-def _packed_bytes(layout: tiling.Tiling) -> int:
-    return math.prod(layout.packed_shape) * np.dtype(layout.packed_dtype).itemsize
+def _tiling_struct(layout: tiling.Tiling, itemsize: int, padding: int) -> CData:
+    bits = 4 if layout.has_nibbles else 8 * itemsize
+    return _new_tiling(
+        bits=bits,
+        batch=math.prod(layout.shape[:-2]),
+        rows=layout.shape[-2],
+        cols=layout.shape[-1],
+        tile_rows=layout.tile[0],
+        tile_cols=layout.tile[1],
+        transpose_inner=layout.transpose_inner,
+        transpose_outer=layout.transpose_outer,
+        padding=padding & ((1 << bits) - 1),
+    )

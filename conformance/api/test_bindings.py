@@ -5,16 +5,12 @@ import os
 import pickle
 import threading
 import tracemalloc
-import weakref
 
 import numpy as np
 import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
-from blockquant import casts
-from blockquant._arrays import places
-from blockquant._native import call_cache
 from support import cases
 from support.devices import Host, assert_same_bits
 from support.harness import assert_same_result
@@ -113,32 +109,6 @@ def test_an_earlier_results_amax_can_be_given_back(device):
     x = cases.random_values(X.shape, X.dtype, 1)
     bq.quantize(device.put(x), "nvfp4", direction=("row", "col"), amax=out[1].tensor_scale, out=out)
     assert_same_result(device, out[0], spec.quantize(x, "nvfp4", amax=spec.amax(X)))
-
-
-def test_a_remembered_call_owns_no_memory(monkeypatch):
-    """A graph that captured its repeat would outlive it. Here the host stands in for a GPU."""
-    made, remember, empty = [], call_cache.remember, places.NumpyPlace.empty
-
-    def remember_as_on_a_gpu(structs, keep, x, view, place, *rest):
-        place.on_gpu = True
-        remember(structs, keep, x, view, place, *rest)
-
-    def watched_empty(*arguments):
-        array = empty(*arguments)
-        made.append(weakref.ref(array))
-        return array
-
-    out = bq.quantize(X, "nvfp4")
-    monkeypatch.setattr(call_cache, "remember", remember_as_on_a_gpu)
-    monkeypatch.setattr(call_cache, "is_on_gpu", lambda array: True)
-    monkeypatch.setattr(places.NumpyPlace, "empty", watched_empty)
-    bq.quantize(X, "nvfp4", out=out, noop=True)
-    assert out not in call_cache._last_calls
-    bq.quantize(X, "nvfp4", out=out)
-    monkeypatch.setattr(casts, "locate", None)  # Only a repeat can succeed now.
-    x = cases.random_values(X.shape, X.dtype, 1)
-    assert_same_result(Host(), bq.quantize(x, "nvfp4", out=out), spec.quantize(x, "nvfp4"))
-    assert [each() is None for each in made] == [True] * 3
 
 
 def test_results_survive_pickling():

@@ -22,7 +22,7 @@ CONSTRUCTED = ("Card", "Int4Weights", "Plan", "Quantized", "Recipe")
 DESCRIBED = "recipe shape direction scale_layout hadamard_signs tensor_scale_kind"
 RESULT = f"{DESCRIBED} data scales tensor_scale unquantized dbias"
 ATTRIBUTES = {
-    "Quantized": f"{RESULT} codes nbytes",
+    "Quantized": f"{RESULT} codes packed nbytes",
     "Grouped": f"{RESULT} data_offsets scale_offsets member_rows member_cols status check_status",
     "Int4Weights": "shape group_size data scales zeros nbytes save load",
 }

@@ -50,7 +50,9 @@ def test_the_page_has_every_limit_of_the_header():
 
 
 def test_the_page_has_the_numbers_of_the_code():
-    devices = re.search(r"kMaxDevices = (\d+)", (models.ROOT / "native/gpu/device.h").read_text())
+    devices = re.search(
+        r"kMaxDevices = (\d+)", (models.ROOT / "native/gpu/runtime/device.h").read_text()
+    )
     in_code = {
         "Elements": checks.MAX_ELEMENTS,
         "Members": partition.MAX_MEMBERS,

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import blockquant_spec as spec
-from blockquant._arrays.devices import TorchDevice
+from blockquant._arrays.torch import TorchBackend
 from blockquant.checkpoints import conversion, convert, steps
 from support import models
 from support.models import BF16, command, config_of, described, load, refusal
@@ -89,7 +89,7 @@ def test_torch_carries_every_kind_of_array(tmp_path, monkeypatch):
     source = models.save(tmp_path / "source", *models.llama())
     for name in ("numpy", "torch"):
         if name == "torch":
-            monkeypatch.setattr(conversion, "open_device", lambda *_: TorchDevice("cpu"))
+            monkeypatch.setattr(conversion, "open_device", lambda *_: TorchBackend())
         convert(source, tmp_path / name / "nvfp4")
         convert(tmp_path / name / "nvfp4", tmp_path / name / "dense", to="dense")
     assert models.files_in(tmp_path / "torch") == models.files_in(tmp_path / "numpy")

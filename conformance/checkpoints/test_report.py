@@ -8,9 +8,9 @@ from safetensors.numpy import save_file
 
 import blockquant as bq
 import blockquant_spec as spec
-from blockquant._arrays.devices import cuda_obstacle
 from blockquant.checkpoints.inspection import is_finite
 from blockquant.cli import measurement
+from blockquant.dispatch import cuda_unsupported_reason
 from support import models
 from support.models import command, refusal
 
@@ -136,7 +136,7 @@ def test_bad_options(capsys, model, option, message):
 
 def test_info_lists_every_kernel_and_recipe():
     result = models.python("-m", "blockquant", "info")
-    assert result.returncode == 0 and (cuda_obstacle() or "ready") in result.stdout
+    assert result.returncode == 0 and (cuda_unsupported_reason() or "ready") in result.stdout
     rows = {line.split()[0]: line for line in result.stdout.splitlines() if line}
     for kernel in bq.kernels():
         assert rows[kernel.name].endswith(kernel.reason or "yes")

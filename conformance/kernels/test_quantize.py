@@ -232,7 +232,7 @@ def test_every_float32_through_each_encoder(device, element, part):
     x = np.full((rows, 128), np.inf, np.float32)
     for first in range(part << 28, (part + 1) << 28, rows * 127):
         x.view(np.uint32)[:, 1:] = np.arange(first, first + rows * 127).reshape(rows, 127)
-        want = spec.packing.pack_codes(element.encode(x), element.bits)
+        want = spec.casts.bit_packing.pack_codes(element.encode(x), element.bits)
         source = device.put(x)
         for kernel, q in each_kernel(
             device,

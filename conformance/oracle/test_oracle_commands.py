@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 import blockquant as bq
 import blockquant_spec as spec
 from blockquant import selftest
-from blockquant._arrays.devices import TorchDevice
+from blockquant._arrays.torch import TorchBackend
 from blockquant.cli import main
 from support import peers
 from support.cases import BFLOAT16
@@ -177,7 +177,7 @@ def test_selftest_covers_every_kernel(run, few_cases):
 
 def test_selftest_through_a_framework(few_cases, monkeypatch):
     peers.require("torch")
-    monkeypatch.setattr(selftest, "open_device", lambda *_: TorchDevice("cpu"))
+    monkeypatch.setattr(selftest, "open_device", lambda *_: TorchBackend())
     gpu_ops = ("quantize", "dequantize", "amax", "convert_scales", "transpose")
     names = {f"{op}_portable" for op in (*gpu_ops, "transpose_fused", "quantize_fused")}
     portable = [kernel for kernel in bq.kernels() if kernel.name in names]

@@ -188,7 +188,7 @@ libm.fesetenv(words)
 import blockquant_spec as spec
 results = [spec.dequantize(spec.quantize(x.view("f4"), name)) for name in spec.RECIPES]
 results.append(spec.evaluate(spec.ops.dgelu, x.view("f4")))
-results.append(np.float32(spec.floats.LEAST_SUBNORMAL))
+results.append(np.float32(spec._support.floats.LEAST_SUBNORMAL))
 print(hashlib.sha256(b"".join(each.tobytes() for each in results)).hexdigest())
 """
     usual, odd = (

@@ -29,7 +29,7 @@ def few_weights(outputs):
 
 
 def claimed_weights(rows, cols):
-    layouts = spec.int4_weights.array_layouts((rows, cols), 32)
+    layouts = spec.records.int4_weights.array_layouts((rows, cols), 32)
     return spec.Int4Weights((rows, cols), 32, *(repeated(dtype, *s) for s, dtype in layouts))
 
 

@@ -14,7 +14,7 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
-from blockquant._arrays.base import NumpyPlace
+from blockquant._arrays.numpy import NumpyBackend
 from blockquant._native.library import ffi, lib
 
 NAME_BYTES, ALIGNMENT, ARGUMENTS = 64, 64, 9
@@ -149,11 +149,10 @@ class RemoteLibrary:
 
 
 class NotingFfi:
-    """Stands in for `ffi`, through which some bindings take addresses."""
+    """Stands in for `ffi`, through which the bindings make structs and small arrays."""
 
     def __init__(self, note):
         self.new = lambda *arguments: note(ffi.new(*arguments))
-        self.from_buffer = lambda array: ffi.from_buffer(note(array))
 
     def __getattr__(self, name):
         return getattr(ffi, name)
@@ -164,8 +163,9 @@ def calls_sent_to(command):
     """Within this, `blockquant` uses the library that the command's replay program has loaded."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, **pipes) as process, pytest.MonkeyPatch.context() as patch:
-        remote, view = RemoteLibrary(process), NumpyPlace.view
-        patch.setattr(NumpyPlace, "view", staticmethod(lambda array: view(remote.note(array))))
+        remote = RemoteLibrary(process)
+        for method in ("address", "buffer_address"):
+            patch.setattr(NumpyBackend, method, staticmethod(lambda a: remote.note(a).ctypes.data))
         for name, module in list(sys.modules.items()):
             if name.startswith("blockquant."):
                 for attribute, stand_in in (("lib", remote), ("ffi", NotingFfi(remote.note))):

@@ -134,7 +134,8 @@ def described(tensors):
 
 
 def checkout_environment():
-    paths = [str(ROOT / "spec"), str(ROOT / "bindings"), os.environ.get("PYTHONPATH", "")]
+    paths = [str(ROOT / folder) for folder in ("spec", "bindings", "conformance")]
+    paths.append(os.environ.get("PYTHONPATH", ""))
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 

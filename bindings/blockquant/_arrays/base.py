@@ -1,293 +1,121 @@
-"""Where a call runs: a kind of array, a device and a stream. One small class per framework."""
+"""What the bindings need of an array framework."""
 
-import math
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import cache
-from operator import attrgetter, methodcaller
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, TypeAlias
 
-import numpy as np
+from numpy.typing import NDArray
 
-from blockquant_spec._support import checks
+from blockquant_spec import Quantized
+from blockquant_spec._support.arrays import Array, host_array
 from blockquant_spec._support.floats import type_name
-
-from . import dlpack
 
 HOST = -1
 
-# Kernels stream large outputs past the caches, but only in whole lines, which numpy does not align.
-_STREAMING_BYTES = 1 << 18
-_CACHE_LINE = 64
+# A torch or CuPy stream, an object with __cuda_stream__, a handle, or None for the current stream.
+Stream: TypeAlias = Any
+
+dtype_name = cache(type_name)
 
 
-class View(NamedTuple):
+@dataclass(slots=True)
+class View:
+    """Where an array's elements lie in memory. It keeps the array alive."""
+
+    array: Array
+    backend: "type[ArrayBackend]"
     address: int
     shape: tuple[int, ...]
     dtype: str
     device: int  # a CUDA ordinal, or HOST
     strides: tuple[int, ...] | None  # in bytes; None if the array is C-contiguous
+    is_plain: bool  # False if the memory is byte-swapped, or the values are lazily negated
 
 
-class Place(ABC):
-    """Makes and reads arrays for one call. Its allocations are ordered on the call's stream."""
+class ArrayBackend(ABC):
+    """One framework on one device and stream. Allocations and copies are ordered on the stream."""
 
-    def __init__(self, device: int, stream: Any) -> None:
-        self.device = device
-        self.on_gpu = device != HOST
-        self._stream_is_given = stream is not None
-        if stream is None:
-            self.stream = self._current_stream() if self.on_gpu else 0
-        elif self.on_gpu:
-            self.stream = _stream_handle(stream)
-        else:
-            raise ValueError(f"stream is {stream!r}, but the input is on the CPU; expected None")
+    module: ClassVar[str]  # the framework's name
+    array_class: ClassVar[str]  # the name of its arrays' class
+    address: Callable[[Array], int]  # gives the address of an array's first element
+    # This gives a value that changes when anything in `view` does, other than the address.
+    layout: Callable[[Array], tuple[object, ...]]
 
-    @staticmethod
-    @abstractmethod
-    def view(array: Any) -> View: ...
+    def __init__(self, device: int = HOST, stream: Stream = None) -> None:
+        self.device, self.on_gpu = device, device != HOST
+        self.given_stream = None if stream is None else _stream_handle(stream, self.on_gpu)
 
-    address: Callable[[Any], int]
-
-    def stream_now(self) -> int:
-        """The stream of a later call with the same `stream` argument."""
-        return self.stream if self._stream_is_given else self._current_stream()
+    @property
+    def name(self) -> str:
+        """The device as a user names it: "cpu" or "cuda:N"."""
+        return f"cuda:{self.device}" if self.on_gpu else "cpu"
 
     @staticmethod
-    def plain(array: Any) -> Any:
-        """An array whose memory holds its values as the machine reads them."""
-        return array
+    @abstractmethod
+    def view(array: Array) -> View:
+        """Describe an array of this framework."""
 
     @abstractmethod
-    def empty(self, shape: Sequence[int], dtype: str, zeroed: bool = False) -> Any: ...
+    def empty(self, shape: Sequence[int], dtype: str, zeroed: bool = False) -> Array:
+        """Allocate a C-contiguous array."""
 
     @abstractmethod
-    def contiguous(self, array: Any) -> Any:
-        """A C-contiguous copy of an array of this kind."""
+    def contiguous(self, array: Array) -> Array:
+        """Return an array of this framework as a plain, C-contiguous one."""
 
     @abstractmethod
-    def upload(self, array: np.ndarray[Any, Any]) -> Any: ...
+    def upload(self, array: NDArray[Any]) -> Array:
+        """Return a numpy array as one of this framework, on this device."""
 
-    def _current_stream(self) -> int:
+    def output_address(self, out: Array, shape: tuple[int, ...], dtype: str) -> int:
+        """Return the address of a plain, contiguous, writable array like this, on this device.
+
+        It is a shortcut for the usual `out`. 0 sends the array through the checks of its `View`.
+        """
         return 0
 
-    def read(self, argument: str, array: Any) -> tuple[Any, View]:
-        """Any array on this device, made contiguous. Keep the first result until the call ends."""
-        array, kind = adopt(argument, array)
-        view = self._on_this_device(argument, kind.view(array))
-        if view.strides is not None:
-            array = kind(self.device, self.stream if self.on_gpu else None).contiguous(array)
-            view = kind.view(array)
-        return array, view
+    def fingerprints(self, arrays: Sequence[Array]) -> list[object]:
+        """Return a value that changes when any of these arrays moves or changes its layout."""
+        return [(self.address(array), self.layout(array)) for array in arrays]
 
-    def input_address(
-        self,
-        argument: str,
-        array: Any,
-        shape: tuple[int, ...],
-        dtype: str,
-        keep: list[Any],
-        view: View | None = None,
-    ) -> int:
-        """`view` is for an array that `locate` has already viewed."""
-        if view is None or view.strides is not None:
-            array, view = self.read(argument, array)
-        keep.append(array)
-        return _matching(argument, view, shape, dtype).address
+    def download(self, array: Array) -> NDArray[Any]:
+        """Return an array of this framework as a numpy array."""
+        with self.on_stream():
+            return host_array("the array", array)
 
-    def output_address(self, argument: str, array: Any, shape: tuple[int, ...], dtype: str) -> int:
-        view = self.output_view(argument, array)
-        if view.strides is not None:
-            raise ValueError(f"{argument} has strides {view.strides}; expected a contiguous array")
-        if view.shape != shape or view.dtype != dtype:
-            _matching(argument, view, shape, dtype)
-        return view.address
+    def stream(self) -> int:
+        """Return the handle of the stream that was given, or else of the current one."""
+        return 0
 
-    def output_view(self, argument: str, array: Any) -> View:
-        kind = _KINDS.get(type(array)) or _kind_of(array)
-        if kind is None:
-            raise TypeError(
-                f"{argument} is a {type(array).__name__}; expected a numpy, torch or CuPy array"
-            )
-        if kind is NumpyPlace and not (array.flags.writeable and array.dtype.isnative):
-            raise ValueError(f"{argument} is read-only or byte-swapped; expected a plain array")
-        if kind is TorchPlace and array.is_neg():
-            raise ValueError(f"{argument} is a lazily negated view; expected a plain tensor")
-        return self._on_this_device(argument, kind.view(array))
+    def on_stream(self) -> AbstractContextManager[object]:
+        """Return a context in which the framework works on this device and stream."""
+        return nullcontext()
 
-    def _on_this_device(self, argument: str, view: View) -> View:
-        if view.device != self.device:
-            raise ValueError(
-                f"{argument} is on {_device_name(view.device)}; expected "
-                f"{_device_name(self.device)}, where the input is"
-            )
-        return view
-
-
-class NumpyPlace(Place):
-    address = attrgetter("ctypes.data")
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the work that the device has been given."""
 
     @staticmethod
-    def view(array: Any) -> View:
-        strides = None if array.flags.c_contiguous else array.strides
-        return View(array.ctypes.data, array.shape, _dtype_name(array.dtype), HOST, strides)
+    def gpu_count() -> int:
+        """Return the number of GPUs that the framework can use."""
+        return 0
 
-    @staticmethod
-    def plain(array: Any) -> Any:
-        array = np.asarray(array)
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
-
-    def empty(self, shape: Sequence[int], dtype: str, zeroed: bool = False) -> Any:
-        make = np.zeros if zeroed else np.empty
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size < _STREAMING_BYTES:
-            return make(shape, dtype)
-        buffer = make(size + _CACHE_LINE, np.uint8)
-        return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % _CACHE_LINE)
-
-    def contiguous(self, array: Any) -> Any:
-        return array.copy()
-
-    def upload(self, array: np.ndarray[Any, Any]) -> Any:
-        return array
+    @staticmethod  # noqa: B027
+    def mark_written(arrays: Sequence[Array]) -> None:
+        """Tell the framework that a kernel has changed these arrays in place."""
 
 
-class TorchPlace(Place):
-    address = methodcaller("data_ptr")
-
-    @staticmethod
-    def view(array: Any) -> View:
-        device = array.get_device()
-        if not (array.is_cuda or array.is_cpu):
-            raise ValueError(f"a tensor is on {array.device}; expected the CPU or a CUDA device")
-        strides = None
-        if not array.is_contiguous():
-            strides = tuple(stride * array.element_size() for stride in array.stride())
-        return View(array.data_ptr(), array.shape, _dtype_name(array.dtype), device, strides)
-
-    @staticmethod
-    def plain(array: Any) -> Any:
-        return array.resolve_neg().resolve_conj() if array.is_neg() or array.is_conj() else array
-
-    def empty(self, shape: Sequence[int], dtype: str, zeroed: bool = False) -> Any:
-        torch = sys.modules["torch"]
-        make = torch.zeros if zeroed else torch.empty
-        with self._on_stream():
-            return make(shape, dtype=getattr(torch, dtype), device=self._torch_device())
-
-    def contiguous(self, array: Any) -> Any:
-        with self._on_stream():
-            return array.detach().contiguous()
-
-    def upload(self, array: np.ndarray[Any, Any]) -> Any:
-        with self._on_stream():
-            return sys.modules["torch"].tensor(array, device=self._torch_device())
-
-    def _torch_device(self) -> int | str:
-        return self.device if self.on_gpu else "cpu"
-
-    def _current_stream(self) -> int:
-        # The public current_stream() builds an object, which costs several microseconds.
-        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.device))
-
-    def _on_stream(self) -> AbstractContextManager[Any]:
-        if not self._stream_is_given:
-            return nullcontext()
-        cuda = sys.modules["torch"].cuda
-        stream = cuda.default_stream(self.device)
-        if self.stream:
-            stream = cuda.ExternalStream(self.stream, self.device)
-        manager: AbstractContextManager[Any] = cuda.stream(stream)
-        return manager
+def transfer(q: Quantized, move: Callable[[Array], Array]) -> Quantized:
+    """Return q with `move`, such as a backend's `upload`, applied to its arrays."""
+    tensor_scale = None if q.tensor_scale is None else move(q.tensor_scale)
+    return Quantized.of(q.geometry, q.shape, move(q.data), move(q.scales), tensor_scale)
 
 
-class CupyPlace(Place):
-    address = attrgetter("data.ptr")
-
-    @staticmethod
-    def view(array: Any) -> View:
-        strides = None if array.flags.c_contiguous else array.strides
-        name = _dtype_name(array.dtype)
-        return View(array.data.ptr, array.shape, name, array.device.id, strides)
-
-    def empty(self, shape: Sequence[int], dtype: str, zeroed: bool = False) -> Any:
-        cupy = sys.modules["cupy"]
-        with self._on_stream():
-            return (cupy.zeros if zeroed else cupy.empty)(shape, np.dtype(dtype))
-
-    def contiguous(self, array: Any) -> Any:
-        with self._on_stream():
-            return array.copy(order="C")
-
-    def upload(self, array: np.ndarray[Any, Any]) -> Any:
-        with self._on_stream():
-            return sys.modules["cupy"].asarray(array)
-
-    def _current_stream(self) -> int:
-        return int(sys.modules["cupy"].cuda.get_current_stream(self.device).ptr)
-
-    def _on_stream(self) -> AbstractContextManager[Any]:
-        cuda = sys.modules["cupy"].cuda
-        stack = ExitStack()
-        stack.enter_context(cuda.Device(self.device))
-        if self._stream_is_given:
-            stack.enter_context(cuda.Stream.from_external(_ForeignStream(self.stream)))
-        return stack
-
-
-class _ForeignStream(NamedTuple):
-    handle: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
-
-
-_KINDS: dict[type, type[Place]] = {}
-
-
-def adopt(argument: str, array: Any) -> tuple[Any, type[Place]]:
-    """An array of a kind that we know, and that kind. Other DLPack tensors are wrapped."""
-    kind = _KINDS.get(type(array)) or _kind_of(array)
-    if kind is not None:
-        checks.element_count(argument, array.shape)
-        return kind.plain(array), kind
-    if not hasattr(array, "__dlpack__"):
-        raise TypeError(
-            f"{argument} is a {type(array).__name__}; expected a numpy array or a DLPack tensor"
-        )
-    return adopt(argument, dlpack.wrap(argument, array))
-
-
-def locate(argument: str, array: Any, stream: Any) -> tuple[Any, View, Place]:
-    """The main input of a call, which decides where the call runs."""
-    array, kind = adopt(argument, array)
-    view = kind.view(array)
-    return array, view, kind(view.device, stream)
-
-
-def is_on_gpu(value: Any) -> bool:
-    """Whether this is an array that the host cannot read without synchronizing."""
-    if getattr(value, "is_cuda", False):
-        return True
-    return hasattr(value, "__dlpack_device__") and dlpack.is_on_gpu(value)
-
-
-def _kind_of(array: Any) -> type[Place] | None:
-    """A framework that has not been imported cannot have made the array, so none is imported."""
-    for module, name, kind in (
-        ("numpy", "ndarray", NumpyPlace),
-        ("torch", "Tensor", TorchPlace),
-        ("cupy", "ndarray", CupyPlace),
-    ):
-        if isinstance(array, getattr(sys.modules.get(module), name, ())):
-            _KINDS[type(array)] = kind
-            return kind
-    return None
-
-
-def _stream_handle(stream: Any) -> int:
+def _stream_handle(stream: Stream, on_gpu: bool) -> int:
+    if not on_gpu:
+        raise ValueError(f"stream is {stream!r}, but the input is on the CPU; expected None")
     if hasattr(stream, "cuda_stream"):
         return int(stream.cuda_stream)
     if hasattr(stream, "ptr"):
@@ -297,19 +125,3 @@ def _stream_handle(stream: Any) -> int:
     if type(stream) is not int or stream < 0:
         raise TypeError(f"stream is {stream!r}; expected a torch or CuPy stream, or its handle")
     return stream
-
-
-def _matching(argument: str, view: View, shape: tuple[int, ...], dtype: str) -> View:
-    if view.dtype != dtype:
-        raise TypeError(f"{argument} is {view.dtype}; expected {dtype}")
-    is_scalar = shape == () and all(size == 1 for size in view.shape)
-    if view.shape != shape and not is_scalar:
-        raise ValueError(f"{argument} has shape {tuple(view.shape)}; expected {shape}")
-    return view
-
-
-def _device_name(device: int) -> str:
-    return "the CPU" if device == HOST else f"cuda:{device}"
-
-
-_dtype_name = cache(type_name)

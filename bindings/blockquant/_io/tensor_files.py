@@ -14,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from ..errors import CheckpointError
+
 FLOAT_DTYPES: Mapping[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -24,10 +26,6 @@ BAND_BYTES = 8 << 20  # how much of a tensor is in memory at once
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 _LENGTH_BYTES = 8
-
-
-class CheckpointError(ValueError):
-    """A checkpoint cannot be read or written. The message names the file and the cause."""
 
 
 @dataclass(frozen=True)

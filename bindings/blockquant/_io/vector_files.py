@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 import blockquant_spec as spec
 from blockquant_spec._support.floats import FLOAT_TYPES
+from blockquant_spec.casts.geometry import Direction
+from blockquant_spec.casts.layouts import ScaleLayoutName
 
 from .tensor_files import (
     FLOAT_DTYPES,
@@ -32,7 +34,11 @@ _HEADER_DTYPES = {dtype.name: name for name, dtype in FLOAT_DTYPES.items()} | {"
 
 
 def write_vectors(
-    path: Path, inputs: dict[str, NDArray[Any]], recipe: str, direction: str, scale_layout: str
+    path: Path,
+    inputs: dict[str, NDArray[Any]],
+    recipe: str,
+    direction: Direction,
+    scale_layout: ScaleLayoutName,
 ) -> None:
     """Write each input with the spec's bytes for it. `path` must not exist."""
     arrays: dict[str, NDArray[Any]] = {}

@@ -1,127 +1,114 @@
-"""Repeats a quantize call into the same `out` without checking and building everything again.
+"""Repeats a `quantize` into the same `out`, without checking and building everything again.
 
-A small GPU call is all host time, most of which would go on arguments that have not changed.
+A small GPU call is all host time, most of which would go on arguments that have not changed. So
+each `out` remembers the structs of its last call. They are used again only if nothing that they
+were made from has changed, other than x's address and the current stream.
 """
 
-from operator import is_
+from itertools import compress, starmap
+from operator import attrgetter, is_, is_not
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from blockquant_spec import Quantized
+import numpy as np
 
-from .._arrays.base import Place, View, is_on_gpu
-from ..dispatch import forced_kernels
-from .library import check, lib
+from blockquant_spec import Quantized, Recipe
+from blockquant_spec._support.arrays import Array
+from blockquant_spec._support.cast_arguments import CastOptions
 
-_IMMUTABLE = (str, int, float, type(None))
+from .._arrays import backend_of
+from ..plans import Plan
+from .call import Call, overrides
+from .library import CData, check, lib
+from .quantization import Quantization
+
+_IMMUTABLE = (type(None), str, int, float, np.number, Recipe, Plan)
+_attributes = attrgetter(
+    "geometry", "shape", "data", "scales", "tensor_scale", "unquantized", "dbias"
+)
 
 
-class Call:
-    """The structs of one successful bq_quantize call, and all that they were made from.
+class _LastCall:
+    """A call that succeeded, and all that its structs were made from.
 
-    `options` are compared by value. `scalars` may be device arrays, whose comparison would launch
-    a kernel, so they are compared by identity.
-
-    It owns no device memory. A captured graph would go on using that after the call was forgotten.
+    It owns no device memory, since a captured graph would go on using that after it was freed.
     """
 
     def __init__(
-        self,
-        structs: tuple[Any, ...],
-        x: Any,
-        view: View,
-        place: Place,
-        options: tuple[Any, ...],
-        scalars: tuple[Any, ...],
-        results: list[Quantized],
+        self, call: Call, job: Quantization, matrix: CData, x: Array, options: CastOptions
     ) -> None:
-        self._structs = structs
-        self._workspace_words = structs[3].workspace_bytes // 8 if structs[3] else 0
-        self._context, self._matrix = structs[0], structs[2]
-        self._x_type, self._layout = type(x), view[1:]
-        self._place, self._options, self._scalars = place, options, scalars
-        self._forced = forced_kernels()
-        self._shape = results[0].shape
-        self._geometries = [q.geometry for q in results]
-        self._outputs = _arrays_of(results)
-        arrays = (*self._outputs, *_flat(scalars))
-        self._watched = list({id(each): each for each in arrays if type(each) is type(x)}.values())
-        self._address = place.address
-        self._addresses = list(map(self._address, self._watched))
-
-    def repeat(
-        self, x: Any, options: tuple[Any, ...], scalars: tuple[Any, ...], results: Any
-    ) -> bool:
-        """Make the call again on x, unless anything else has changed."""
-        place = self._place
-        if type(x) is not self._x_type or place.plain(x) is not x:
-            return False
-        view = place.view(x)
-        if not (
-            view[1:] == self._layout
-            and all(map(is_, scalars, self._scalars))
-            and options == self._options
-            and forced_kernels() is self._forced
-            and len(results) == len(self._geometries)
-            and results[0].shape is self._shape
-            and results[-1].geometry is self._geometries[-1]
-            and all(map(is_, _arrays_of(results), self._outputs))
-            and list(map(self._address, self._watched)) == self._addresses
-        ):
-            return False
-        self._matrix.data = view.address
-        self._context.stream = place.stream_now()
-        if self._workspace_words:
-            workspace = place.empty((self._workspace_words,), "int64")
-            self._structs[3].workspace = self._address(workspace)
-        check(lib.bq_quantize(*self._structs))
-        return True
+        self.context, self.matrix, self.c_options = call.context, matrix, job.options
+        self.structs = call.context, job.recipe, matrix, job.options, job.first, job.second
+        self.workspace_shape = (job.options.workspace_bytes // 8,) if job.measures_amax else None
+        self.backend, self.options, self.overrides = call.backend, options, call.overrides
+        self.x_type, self.x_layout = type(x), call.backend.layout(x)
+        self.attributes = sum(map(_attributes, job.results), ())
+        self.outputs, self.watched = job.arrays, job.arrays + _arrays_among(options)
+        self.fingerprints = call.backend.fingerprints(self.watched)
 
 
-_last_calls: WeakKeyDictionary[Quantized, Call] = WeakKeyDictionary()
+# Both are keyed by a result, or by the first of a pair.
+_last_calls: WeakKeyDictionary[Quantized, _LastCall] = WeakKeyDictionary()
+_last_options: WeakKeyDictionary[Quantized, CastOptions] = WeakKeyDictionary()
 
 
-def repeat(x: Any, options: tuple[Any, ...], scalars: tuple[Any, ...], out: Any) -> bool:
-    results = out if type(out) is tuple else (out,)
-    if not results or type(results[0]) is not Quantized or type(results[-1]) is not Quantized:
+def repeat(x: Array, options: CastOptions, out: Any) -> bool:
+    """Repeat the last call into `out`, on x. Return False, having done nothing, if it differs."""
+    if type(out) is Quantized:
+        last, attributes = _last_calls.get(out), _attributes(out)
+    elif type(out) is tuple and len(out) == 2 and type(out[0]) is type(out[1]) is Quantized:
+        last, attributes = _last_calls.get(out[0]), _attributes(out[0]) + _attributes(out[1])
+    else:
         return False
-    call = _last_calls.get(results[0])
-    return call is not None and call.repeat(x, options, scalars, results)
-
-
-def remember(
-    structs: tuple[Any, ...],
-    keep: list[Any],
-    x: Any,
-    view: View,
-    place: Place,
-    options: tuple[Any, ...],
-    scalars: tuple[Any, ...],
-    results: list[Quantized],
-) -> None:
-    """Keep a GPU call whose every argument is immutable or is read by the kernel itself.
-
-    The first option is the recipe, and the last scalar is the stream.
-    """
-    if not place.on_gpu or structs[2].data != view.address:
-        return
-    arrays = [each for each in _flat(scalars[:-1]) if not isinstance(each, _IMMUTABLE)]
-    held = {structs[3].workspace if structs[3] else 0}
-    held.update(place.address(each) for each in arrays if type(each) is type(x))
-    if any(type(each) is not type(x) or place.address(each) not in held for each in keep):
-        return  # The call reads a temporary copy of an argument.
-    arrays += [each for each in _arrays_of(results) if each is not None]
-    if all(type(each) is type(x) and is_on_gpu(each) for each in arrays) and all(
-        isinstance(each, _IMMUTABLE) for each in _flat(options[1:])
+    if last is None or not (
+        (all(map(is_, options, last.options)) or _is_same(options, last.options))
+        and overrides.get() is last.overrides
+        and len(attributes) == len(last.attributes)
+        and all(map(is_, attributes, last.attributes))
+        and type(x) is last.x_type
+        and (backend := last.backend).layout(x) == last.x_layout
+        and backend.fingerprints(last.watched) == last.fingerprints
     ):
-        call = Call(structs, x, view, place, options, scalars, results)
-        _last_calls[results[0]] = call
+        return False
+    last.matrix.data, last.context.stream = backend.address(x), backend.stream()
+    if last.workspace_shape:
+        workspace = backend.empty(last.workspace_shape, "int64")
+        last.c_options.workspace = backend.address(workspace)
+    check(lib.bq_quantize(*last.structs))
+    backend.mark_written(last.outputs)
+    return True
 
 
-def _arrays_of(results: Any) -> tuple[Any, ...]:
-    first, last = results[0], results[-1]
-    return first.data, first.scales, first.tensor_scale, last.data, last.scales, last.tensor_scale
+def remember(call: Call, job: Quantization, matrix: CData, x: Array, options: CastOptions) -> None:
+    """Keep a call for `repeat`, if its options are those of the one before.
+
+    A caller that changes an option every time thus pays for no record. A call is kept only if the
+    kernel read every mutable argument in place, and read no copy or temporary.
+    """
+    key = job.results[0]
+    if call.overrides.card or not _is_same(options, _last_options.get(key)):
+        _last_options[key] = options
+        return
+    arrays = _arrays_among(options)
+    is_in_place = {*map(id, call.inputs)} == {id(x), *map(id, arrays)}
+    if is_in_place and {*map(backend_of, arrays + job.arrays)} == {type(call.backend)}:
+        _last_calls[key] = _LastCall(call, job, matrix, x, options)
 
 
-def _flat(values: tuple[Any, ...]) -> list[Any]:
-    return [item for each in values for item in (each if type(each) is tuple else (each,))]
+def _arrays_among(options: CastOptions) -> list[Array]:
+    """Return every mutable value but the stream, including those within a pair."""
+    values = [item for value in options for item in (value if type(value) is tuple else (value,))]
+    return [v for v in values if not isinstance(v, _IMMUTABLE) and v is not options.stream]
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    """Compare immutable values by type and value, and anything else by identity.
+
+    Comparing device arrays by value would launch a kernel.
+    """
+    if type(new) is not type(old):
+        return False
+    if isinstance(new, tuple) and len(new) == len(old):
+        changed = compress(zip(new, old, strict=True), map(is_not, new, old))
+        return all(starmap(_is_same, changed))
+    return isinstance(new, _IMMUTABLE) and bool(new == old)

@@ -1,95 +1,130 @@
 """Turns a function and its inputs into a bq_expression."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from blockquant_spec._support import fused_arguments
 from blockquant_spec._support.float_mode import in_default_float_mode
-from blockquant_spec._support.fused_arguments import Shape, Window
+from blockquant_spec._support.floats import FloatType
+from blockquant_spec._support.fused_arguments import Function, Inputs, Shape, Window
 from blockquant_spec.fusion.tracing import Program, is_number, to_float32, trace
 
-from .._arrays.base import HOST, Place, View, adopt
+from .._arrays import view_of
+from .._arrays.base import HOST, Stream, View
 from ..plans import offer_packaged_nvrtc
-from .library import Struct, ffi, lib
-from .operands import FLOAT_TYPES, float_type
+from .call import FLOAT_FORMATS, Call, float_format
+from .library import CData, Struct, ffi, lib
 
 _new_expression = Struct("bq_expression")
 
 
-class Expression(NamedTuple):
-    struct: Any
-    shape: Shape
-    dtype: str
-    place: Place  # that of the first input with an axis
+class _Argument(NamedTuple):
+    """An array as the kernel will read it. A number has no axes."""
+
+    shape: Shape = ()
+    dtype: str = "float32"
+    strides: Shape | None = None  # in elements; None for a number
+
+
+class _Input(NamedTuple):
+    """A bq_input, but for the address of its argument."""
+
+    argument: int
+    offset: int  # in bytes
+    dtype: int
+    strides: Shape
 
 
 class _Layout(NamedTuple):
-    """All of a bq_expression but its addresses and scalars."""
+    """A bq_expression, but for its addresses and scalars."""
 
     shape: Shape
     dtype: str
-    instructions: Any
-    inputs: list[tuple[int, int, int, Shape]]  # argument, offset in bytes, bq_dtype, strides
-    scalars: list[int]  # arguments
+    instructions: CData
+    inputs: list[_Input]
+    scalars: list[int]  # the position of each among the arguments
 
 
-@in_default_float_mode
-def expression(
-    function: Callable[..., Any] | Program, inputs: Any, dtype: Any, stream: Any, keep: list[Any]
-) -> Expression:
-    given = fused_arguments.input_list(inputs)
-    program = trace(function, len(given))
-    numbers, arrays, place = {}, {}, None
-    for index, each in enumerate(given):
-        if not is_number(each):
-            each, kind = adopt(f"inputs[{index}]", each)
-            view = kind.view(each)
-            if view.shape or view.device != HOST:
-                arrays[index] = each, view
-                place = place or (kind(view.device, stream) if view.shape else None)
-                continue
-            if not is_number(each := each.item()):
-                raise TypeError(f"inputs[{index}] is {each!r}; expected an array or a number")
-        numbers[index] = float(to_float32(each))
-    if place is None:
-        raise ValueError("inputs has no array; expected at least one, with at least one axis")
-    if place.on_gpu:
-        offer_packaged_nvrtc()
+class Expression:
+    """A traced function and its checked inputs. The first with an axis decides where it runs."""
 
-    addresses = {}
-    described: list[Any] = [None] * len(given)
-    for index, (array, view) in arrays.items():
-        name = f"inputs[{index}]"
-        address, strides = strided(name, array, view, float_type(name, view)[1], place, keep)
-        addresses[index], described[index] = address, (tuple(view.shape), view.dtype, strides)
-    layout = _layout(program, tuple(described), dtype)
-    keep.append(layout)
-    struct = _new_expression(
-        FLOAT_TYPES[layout.dtype][0],
-        layout.instructions,
-        len(layout.instructions),
-        len(layout.shape),
-        layout.shape,
-        len(layout.inputs),
-        len(layout.scalars),
-        [(addresses[index] + offset, *rest) for index, offset, *rest in layout.inputs],
-        [numbers[index] for index in layout.scalars],
-    )
-    return Expression(struct, layout.shape, layout.dtype, place)
+    @in_default_float_mode
+    def __init__(
+        self,
+        op: str,
+        function: Function,
+        inputs: Inputs,
+        dtype: FloatType,
+        stream: Stream,
+        threads: int | None,
+    ) -> None:
+        given, call = fused_arguments.input_list(inputs), None
+        program, arguments = trace(function, len(given)), [_Argument()] * len(given)
+        self._numbers: dict[int, float] = {}
+        self._views: dict[int, View] = {}
+        for index, value in enumerate(given):
+            if not is_number(value):
+                view = view_of(f"inputs[{index}]", value, stream)
+                if view.shape and call is None:
+                    call = Call(op, view.backend(view.device, stream), threads)
+                    stream = call.stream
+                if view.shape or view.device != HOST:
+                    self._views[index] = view
+                    continue
+                if not is_number(value := view.array.item()):
+                    raise TypeError(f"inputs[{index}] is {value!r}; expected an array or a number")
+            self._numbers[index] = float(to_float32(value))
+        if call is None:
+            raise ValueError("inputs has no array; expected at least one, with at least one axis")
+        if call.backend.on_gpu:
+            offer_packaged_nvrtc()
+        for index, view in self._views.items():
+            name = f"inputs[{index}]"
+            strides = element_strides(call.view(name, view), float_format(name, view).itemsize)
+            arguments[index] = _Argument(view.shape, view.dtype, strides)
+        self._layout = _layout(program, tuple(arguments), dtype)
+        self.call, self.shape, self.dtype = call, self._layout.shape, self._layout.dtype
+
+    @in_default_float_mode  # cffi rounds the scalars to float32.
+    def struct(self) -> CData:
+        """Return the bq_expression. Inputs whose strides the kernel cannot follow are copied."""
+        layout = self._layout
+        addresses = {
+            index: strided_address(self.call, view, FLOAT_FORMATS[view.dtype].itemsize)
+            for index, view in self._views.items()
+        }
+        return _new_expression(
+            dtype=FLOAT_FORMATS[layout.dtype].code,
+            program=layout.instructions,
+            length=len(layout.instructions),
+            rank=len(layout.shape),
+            shape=layout.shape,
+            input_count=len(layout.inputs),
+            scalar_count=len(layout.scalars),
+            inputs=[
+                {"data": addresses[argument] + offset, "dtype": dtype, "strides": strides}
+                for argument, offset, dtype, strides in layout.inputs
+            ],
+            scalars=[self._numbers[index] for index in layout.scalars],
+        )
 
 
-def strided(
-    argument: str, array: Any, view: View, element_bytes: int, place: Place, keep: list[Any]
-) -> tuple[int, Shape]:
-    """An address, and strides in elements. Only an array that has no such strides is copied."""
-    strides = view.strides or ()
-    if view.device != place.device or any(each < 0 or each % element_bytes for each in strides):
-        array, view = place.read(argument, array)
-    keep.append(array)
-    if view.strides is None:
-        return view.address, row_major_strides(view.shape)
-    return view.address, tuple(each // element_bytes for each in view.strides)
+def strided_address(call: Call, view: View, itemsize: int) -> int:
+    """Return the address of an input's elements, which lie at its `element_strides`."""
+    return call.read(view, in_place=_has_usable_strides(view, itemsize)).address
+
+
+def element_strides(view: View, itemsize: int) -> Shape:
+    """Return an input's strides in elements, or those of its copy if it must be copied."""
+    if view.strides is not None and _has_usable_strides(view, itemsize):
+        return tuple(stride // itemsize for stride in view.strides)
+    return row_major_strides(view.shape)
+
+
+def _has_usable_strides(view: View, itemsize: int) -> bool:
+    strides = view.strides
+    return view.is_plain and not (strides and any(step < 0 or step % itemsize for step in strides))
 
 
 def row_major_strides(shape: Sequence[int]) -> Shape:
@@ -101,11 +136,12 @@ def row_major_strides(shape: Sequence[int]) -> Shape:
 
 
 @lru_cache(maxsize=1024)
-def _layout(program: Program, arrays: tuple[Any, ...], dtype: Any) -> _Layout:
-    """`arrays` has the shape, dtype and strides of each argument, or None for a number."""
-    shapes, dtypes, _ = zip(*(each or ((), "float32", ()) for each in arrays), strict=True)
+def _layout(program: Program, arguments: tuple[_Argument, ...], dtype: FloatType) -> _Layout:
+    shapes, dtypes, strides = zip(*arguments, strict=True)
     shape, name, windows = fused_arguments.signature(program, shapes, dtypes, dtype)
-    inputs = list(dict.fromkeys(window for window in windows if arrays[window.argument]))
+    inputs = list(
+        dict.fromkeys(window for window in windows if strides[window.argument] is not None)
+    )
     scalars = list(dict.fromkeys(window.argument for window in windows if window not in inputs))
     fused_arguments.check_counts(len(inputs), len(scalars))
     instructions = []
@@ -113,17 +149,18 @@ def _layout(program: Program, arrays: tuple[Any, ...], dtype: Any) -> _Layout:
         if opcode == "leaf":
             window = windows[operands[0]]
             opcode = "input" if window in inputs else "scalar"
-            operands = (inputs.index(window) if window in inputs else scalars.index(window[0]),)
+            operands = (
+                inputs.index(window) if window in inputs else scalars.index(window.argument),
+            )
         instructions.append((getattr(lib, f"BQ_OP_{opcode.upper()}"), *operands))
-    fields = [_input_fields(window, len(shape), *arrays[window.argument][1:]) for window in inputs]
+    fields = [_input(window, len(shape), arguments[window.argument]) for window in inputs]
     return _Layout(shape, name, ffi.new("bq_instruction[]", instructions), fields, scalars)
 
 
-def _input_fields(
-    window: Window, rank: int, dtype: str, strides: Shape
-) -> tuple[int, int, int, Shape]:
-    code, element_bytes = FLOAT_TYPES[dtype]
+def _input(window: Window, rank: int, argument: _Argument) -> _Input:
+    """Describe the window of an argument. Missing axes and those of size 1 are broadcast."""
+    (code, itemsize), strides = FLOAT_FORMATS[argument.dtype], argument.strides or ()
     has_offset = window.start and 0 not in window.shape
-    offset = window.start * strides[-1] * element_bytes if has_offset else 0
-    own = (0 if size == 1 else each for size, each in zip(window.shape, strides, strict=True))
-    return window.argument, offset, code, (*[0] * (rank - len(strides)), *own)
+    offset = window.start * strides[-1] * itemsize if has_offset else 0
+    own = (0 if size == 1 else stride for size, stride in zip(window.shape, strides, strict=True))
+    return _Input(window.argument, offset, code, (*[0] * (rank - len(strides)), *own))

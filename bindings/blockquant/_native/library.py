@@ -3,23 +3,18 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import cffi
 
-from _blockquant_launcher import exit_if_run_as_module
+from ..errors import DeviceError, UnsupportedError
 
-
-class UnsupportedError(RuntimeError):
-    """A valid call that this build, this machine or the forced kernel cannot run."""
-
-
-class DeviceError(RuntimeError):
-    """CUDA reported a failure."""
+# A cffi pointer, which owns the struct or array that it points to.
+CData: TypeAlias = Any
 
 
 def _locate() -> tuple[Path, Path]:
-    """The header and the library: beside this file when installed, else in the checkout."""
+    """Find the header and the library: in the package if it is installed, else in the checkout."""
     package = Path(__file__).resolve().parents[1]
     header, library = package / "blockquant.h", package / "libblockquant.so"
     if not header.exists():
@@ -35,6 +30,7 @@ def _locate() -> tuple[Path, Path]:
 
 
 def _declarations(header: str) -> str:
+    """Reduce the header to what cffi can parse: no comments, and no directives but constants."""
     text = re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL)
     text = re.sub(r"#ifdef __cplusplus.*?#endif", "", text, flags=re.DOTALL)
     text = re.sub(r"^#(?!define \w+ +\w).*$", "", text, flags=re.MULTILINE)
@@ -43,7 +39,7 @@ def _declarations(header: str) -> str:
 
 
 def _load(path: Path) -> Any:
-    """cffi releases the GIL around every call into it."""
+    """Open the library, and check that its version serves the header."""
     loaded = ffi.dlopen(str(path))
     major, minor = divmod(loaded.bq_version(), 1000)
     if major != loaded.BQ_VERSION_MAJOR or minor < loaded.BQ_VERSION_MINOR:
@@ -54,32 +50,37 @@ def _load(path: Path) -> Any:
     return loaded
 
 
+HEADER_PATH, LIBRARY_PATH = _locate()
 ffi: Any = cffi.FFI()
-try:
-    HEADER_PATH, LIBRARY_PATH = _locate()
-    ffi.cdef(_declarations(HEADER_PATH.read_text(encoding="utf-8")))
-    lib: Any = _load(LIBRARY_PATH)
-except (ImportError, OSError) as error:
-    exit_if_run_as_module(error)
-    raise
+ffi.cdef(_declarations(HEADER_PATH.read_text(encoding="utf-8")))
+lib: Any = _load(LIBRARY_PATH)  # cffi releases the GIL around every call into it.
 
 
 class Struct:
-    """Makes a versioned struct from the fields that follow `size`, in the header's order."""
+    """Makes structs of one versioned type, with `size` set and unnamed fields zero."""
 
     def __init__(self, name: str) -> None:
-        self._pointer_type = ffi.typeof(f"{name} *")
-        self._size = ffi.sizeof(name)
+        self._pointer_type, self._size = ffi.typeof(f"{name} *"), ffi.sizeof(name)
 
-    def __call__(self, *fields: Any) -> Any:
-        return ffi.new(self._pointer_type, (self._size, *fields))
+    def __call__(self, *in_order: Any, **by_name: Any) -> CData:
+        """Fill the fields by name or, like a C initializer, in the order that follows `size`."""
+        if not by_name:
+            return ffi.new(self._pointer_type, (self._size, *in_order))
+        by_name["size"] = self._size
+        return ffi.new(self._pointer_type, by_name)
+
+    def copy(self, struct: CData) -> CData:
+        """Return a new struct with the fields of another."""
+        return ffi.new(self._pointer_type, struct[0])
 
 
-def text(pointer: Any) -> str:
+def text(pointer: CData) -> str:
+    """Return a C string as a str."""
     return str(ffi.string(pointer).decode(errors="replace"))
 
 
 def check(status: int) -> None:
+    """Raise the exception for a bq_status, with the library's message, unless it is BQ_OK."""
     if status:
         kinds = {lib.BQ_INVALID_ARGUMENT: ValueError, lib.BQ_UNSUPPORTED: UnsupportedError}
         raise kinds.get(status, DeviceError)(text(lib.bq_last_error()))

@@ -1,6 +1,6 @@
 """Hugging Face checkpoints: reading, converting and inspecting them. No framework is needed."""
 
-from .._io.tensor_files import CheckpointError
+from ..errors import CheckpointError
 from .conversion import Conversion, convert
 from .inspection import Finding, Inspection, inspect
 

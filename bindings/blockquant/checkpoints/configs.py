@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from blockquant_spec import __version__
 
-from .._io.tensor_files import CheckpointError
+from ..errors import CheckpointError
 from .dialects import COMPRESSED_TENSORS, MODELOPT, Layout
 from .sources import CONFIG_FILE, Checkpoint, read_json
 

@@ -14,8 +14,9 @@ from blockquant_spec._support import checks
 from blockquant_spec._support.float_mode import in_default_float_mode
 from blockquant_spec._support.floats import float_type
 
-from .._arrays.devices import open_device
-from .._io.tensor_files import CheckpointError, durable_file, write_tensors
+from .._io.tensor_files import durable_file, write_tensors
+from ..dispatch import open_device
+from ..errors import CheckpointError
 from . import plans
 from .configs import MODELOPT_FILE, SECTION, config_files, declared_method
 from .dialects import COMPRESSED_TENSORS, DENSE, MODELOPT, quantized_layers

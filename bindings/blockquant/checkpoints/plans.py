@@ -8,7 +8,8 @@ from blockquant_spec import RECIPES, Recipe
 from blockquant_spec._support.floats import type_name
 from blockquant_spec.casts import recipes
 
-from .._io.tensor_files import FLOAT_DTYPES, CheckpointError, StoredTensor
+from .._io.tensor_files import FLOAT_DTYPES, StoredTensor
+from ..errors import CheckpointError
 from . import steps
 from .configs import Scheme, declares_weights_only, has_fp8_cache
 from .dialects import DENSE, LAYOUTS, MODELOPT, Layout, QuantizedLayer, scalar_of

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .._io.tensor_files import PICKLE_REFUSAL, CheckpointError, StoredTensor, read_header
+from .._io.tensor_files import PICKLE_REFUSAL, StoredTensor, read_header
+from ..errors import CheckpointError
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"

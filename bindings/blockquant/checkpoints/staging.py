@@ -10,7 +10,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from .._io.tensor_files import CheckpointError
+from ..errors import CheckpointError
 from .sources import Checkpoint
 
 

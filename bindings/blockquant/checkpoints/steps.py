@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from blockquant_spec import Quantized, Recipe
 
 from .. import casts
-from .._arrays.devices import Device
+from .._arrays.base import ArrayBackend, transfer
 from .._io.tensor_files import BAND_BYTES, FLOAT_DTYPES, Entry, StoredTensor
 from .dialects import GPT_OSS, Layout, QuantizedLayer, scalar_of
 from .inspection import is_finite, nan_scale_count
@@ -26,7 +26,7 @@ _NOT_FINITE = "holds NaN or Inf"
 
 @dataclass
 class Worker:
-    device: Device
+    device: ArrayBackend
     threads: int | None
     _amaxes: dict[str, float] = field(default_factory=dict)
 
@@ -71,7 +71,7 @@ def quantized(
         amax = max(map(worker.amax, fused)) if layout.tensor_scale else None
         for band in _row_bands(weight):
             q = casts.quantize(device.upload(band), recipe, amax=amax, threads=worker.threads)
-            q = device.download_quantized(q)
+            q = transfer(q, device.download)
             # The recipe gives a NaN scale to exactly the blocks that are not finite.
             if nan_scale_count(q.scales, recipe.scale_format):
                 raise weight.error(_NOT_FINITE)
@@ -119,7 +119,7 @@ def decoded(layer: QuantizedLayer, dtype: str) -> Step:
             if is_transposed:
                 q = Quantized(q.recipe, (columns, rows), q.data, q.scales, direction="transpose")
             values = casts.dequantize(
-                device.upload_quantized(q), array_dtype, threads=worker.threads
+                transfer(q, device.upload), array_dtype, threads=worker.threads
             )
             values = device.download(values)
             if not is_finite(values):

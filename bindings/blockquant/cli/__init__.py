@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from blockquant_spec import __version__
 
-from .._native.library import DeviceError, UnsupportedError
+from ..errors import DeviceError, UnsupportedError
 from . import convert, explain, info, inspect, report, selftest, vectors
 
 COMMANDS = (report, convert, inspect, vectors, explain, selftest, info)

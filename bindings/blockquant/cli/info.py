@@ -6,9 +6,8 @@ import textwrap
 
 from blockquant_spec import RECIPES, __version__
 
-from .._arrays.devices import cuda_obstacle
 from .._native.library import LIBRARY_PATH
-from ..dispatch import get_threads, kernels
+from ..dispatch import cuda_unsupported_reason, get_threads, kernels
 from .text import counted, table
 
 
@@ -21,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
         ("blockquant", __version__),
         ("library", str(LIBRARY_PATH)),
         ("CPU", f"{platform.machine()}, {counted(get_threads(), 'thread')}"),
-        ("CUDA", cuda_obstacle() or "ready"),
+        ("CUDA", cuda_unsupported_reason() or "ready"),
     ]
     listing = [
         (each.name, each.op, each.limits or "any call", "yes" if each.runnable else each.reason)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 import blockquant_spec as spec
 from blockquant_spec import Quantized, Recipe
 
-from .._arrays.devices import Device
+from .._arrays.base import ArrayBackend, transfer
 from ..casts import dequantize, quantize
 from ..dispatch import last_kernel
 
@@ -59,7 +59,7 @@ def total(parts: list[Measurement]) -> Measurement:
 class Subject:
     """A finite matrix, with what every recipe's measurement needs."""
 
-    def __init__(self, x: NDArray[Any], device: Device, threads: int | None) -> None:
+    def __init__(self, x: NDArray[Any], device: ArrayBackend, threads: int | None) -> None:
         self._x, self._device, self._threads = x, device, threads
         self._uploaded = device.upload(x)
         self._amax, self._signal = 0.0, 0.0
@@ -72,7 +72,7 @@ class Subject:
         on_device = quantize(self._uploaded, recipe, threads=self._threads)
         kernel = last_kernel()
         seconds = min(self._time(on_device) for _ in range(_TIMINGS))
-        q = self._device.download_quantized(on_device)
+        q = transfer(on_device, self._device.download)
 
         tile = recipe.block if recipe.square else 1
         bands = list(self._chunks(tile) if check_all else self._samples(tile))

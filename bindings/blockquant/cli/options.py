@@ -2,7 +2,7 @@
 
 import argparse
 
-from .._arrays.devices import FRAMEWORKS
+from .._arrays import GPU_BACKENDS
 from .._native.library import lib
 
 MODEL_HELP = "a model folder, a safetensors file, or a hub name such as distilbert/distilgpt2"
@@ -12,7 +12,7 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     parser.add_argument(
         "--framework",
-        choices=FRAMEWORKS,
+        choices=GPU_BACKENDS,
         help="what holds the GPU's memory (default: the first that sees a GPU)",
     )
     parser.add_argument(

@@ -18,13 +18,12 @@ from numpy.typing import NDArray
 
 from blockquant_spec import recipe
 
-from .._arrays.devices import open_device
 from .._io.tensor_files import FLOAT_DTYPES, StoredTensor
 from ..checkpoints import CheckpointError
 from ..checkpoints.inspection import is_finite
 from ..checkpoints.patterns import Patterns
 from ..checkpoints.sources import open_checkpoint
-from ..dispatch import get_threads
+from ..dispatch import get_threads, open_device
 from . import options
 from .measurement import Measurement, Subject, total
 from .plot import ErrorPlot

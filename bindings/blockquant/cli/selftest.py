@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from blockquant_spec import __version__
 
-from .._arrays.devices import FRAMEWORKS, cuda_obstacle
-from ..dispatch import kernels
+from .._arrays import GPU_BACKENDS
+from ..dispatch import cuda_unsupported_reason, kernels
 from ..selftest import Outcome, check_kernels
 from .text import table
 
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", help="check only the kernels of cpu, cuda or cuda:N (default: cpu and cuda)"
     )
-    parser.add_argument("--framework", choices=FRAMEWORKS, help="what holds the GPU's memory")
+    parser.add_argument("--framework", choices=GPU_BACKENDS, help="what holds the GPU's memory")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -50,7 +50,11 @@ def run(args: argparse.Namespace) -> int:
 
     counts = Counter(each.status for each in outcomes)
     if args.json:
-        machine = {"blockquant": __version__, "cpu": platform.machine(), "no_cuda": cuda_obstacle()}
+        machine = {
+            "blockquant": __version__,
+            "cpu": platform.machine(),
+            "no_cuda": cuda_unsupported_reason(),
+        }
         listing = [dataclasses.asdict(each) for each in outcomes]
         print(json.dumps({"version": JSON_VERSION, **machine, "kernels": listing}, indent=2))
     else:
@@ -64,5 +68,5 @@ def _print(outcomes: list[Outcome], counts: Counter[str]) -> None:
     rows = [(each.kernel, str(each.cases), each.status, each.detail) for each in outcomes]
     print(table([("kernel", "cases", "result", ""), *rows], right_aligned={1}), end="\n\n")
     print("Kernels: " + ", ".join(f"{count} {status}" for status, count in counts.items()) + ".")
-    if obstacle := cuda_obstacle():
-        print(f"No GPU kernel was checked: {obstacle}.")
+    if reason := cuda_unsupported_reason():
+        print(f"No GPU kernel was checked: {reason}.")

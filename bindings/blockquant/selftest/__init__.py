@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 import blockquant as bq
 import blockquant_spec as spec
 
-from .._arrays.devices import Device, open_device
+from .._arrays.base import ArrayBackend
+from ..dispatch import open_device
 from . import casts, fusion, matmul
 from .cases import Case
 
@@ -49,7 +50,7 @@ def check_kernels(
     progress: Callable[[], object] = lambda: None,
 ) -> list[Outcome]:
     """An outcome for each kernel, or for each of one device's if that is named."""
-    devices: dict[str, Device] = {}
+    devices: dict[str, ArrayBackend] = {}
     if device is not None:
         devices[device.partition(":")[0]] = open_device(device, framework)
         kernels = [each for each in kernels if each.backend in devices]
@@ -85,7 +86,7 @@ def check_kernels(
 
 
 def _try(
-    kernel: bq.Kernel, case: Case, expected: dict[str, Any], device: Device, outcome: Outcome
+    kernel: bq.Kernel, case: Case, expected: dict[str, Any], device: ArrayBackend, outcome: Outcome
 ) -> None:
     def put(value: Any) -> Any:
         if isinstance(value, spec.Quantized):

@@ -9,6 +9,7 @@ import numpy as np
 import blockquant_spec as spec
 from blockquant_spec._support.floats import FLOAT_TYPES
 from blockquant_spec.casts.geometry import DIRECTIONS
+from blockquant_spec.casts.layouts import ScaleLayoutName
 from blockquant_spec.oracle.hypotheses import arithmetic
 from blockquant_spec.oracle.probes import DTYPES, probes
 
@@ -25,7 +26,7 @@ def _distinct_recipes() -> list[spec.Recipe]:
     return list({arithmetic(each): each for each in [*spec.RECIPES.values()][::-1]}.values())[::-1]
 
 
-def _layouts(recipe: str) -> tuple[str, ...]:
+def _layouts(recipe: str) -> tuple[ScaleLayoutName, ...]:
     is_float = spec.recipe(recipe).scale_format == "float32"
     return ("linear", "mn_major") if is_float else ("linear", "128x4", "8x4", "amd")
 

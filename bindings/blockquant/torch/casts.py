@@ -1,43 +1,84 @@
 """blockquant's functions, with the same arguments and results, as calls to the operators."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 import torch
 from torch import Tensor
 
+import blockquant as bq
 from blockquant_spec import Grouped, Quantized, Recipe
 from blockquant_spec._support import cast_arguments, checks
-from blockquant_spec._support.floats import float_name
-from blockquant_spec.casts.geometry import DIRECTIONS, Geometry
+from blockquant_spec._support.cast_arguments import CastOptions, DirectionPair, Sizes
+from blockquant_spec._support.docstrings import shares_arguments_with
+from blockquant_spec._support.floats import FloatType, float_name
+from blockquant_spec.casts.geometry import DIRECTIONS, Direction, Geometry
 from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
-from blockquant_spec.casts.partition import Partition, partition
+from blockquant_spec.casts.layouts import ScaleLayoutName
+from blockquant_spec.casts.partition import partition
 
+from .._graph.arguments import FlatOptions, flatten_groups, flatten_options, flatten_storage
+from .._graph.outputs import Outputs
 from .operators import ops
-from .schema import (
-    arrays_of,
-    each_of,
-    flatten_groups,
-    flatten_options,
-    group_sizes,
-    recipe_text,
-    results_from,
-)
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_OPTION_NAMES = [name for name in CastOptions._fields if name not in ("recipe", "plan", "stream")]
 
 
+class RunKeywords(TypedDict, total=False):
+    """The keywords that say how an operator runs a quantization."""
+
+    noop: bool | Tensor | None
+    out: Any
+    threads: int | None
+
+
+class _Keywords(cast_arguments.CastKeywords, RunKeywords): ...
+
+
+class _GroupKeywords(cast_arguments.GroupKeywords, RunKeywords): ...
+
+
+@overload
+def quantize(
+    x: Tensor, recipe: str | Recipe, *, direction: Direction = ..., **options: Unpack[_Keywords]
+) -> Quantized: ...
+@overload
+def quantize(
+    x: Tensor, recipe: str | Recipe, *, direction: DirectionPair, **options: Unpack[_Keywords]
+) -> tuple[Quantized, Quantized]: ...
+@shares_arguments_with(bq.quantize)
 def quantize(x: Tensor, recipe: str | Recipe, *, out: Any = None, **options: Any) -> Any:
-    """blockquant.quantize, with every option but `stream`. No gradient passes through it."""
+    """Do `blockquant.quantize` as an operator. No gradient passes through it.
+
+    Args:
+        x: A float32, bfloat16 or float16 tensor. All axes but the last count as rows.
+        **options: Any other option of `blockquant.quantize` but `plan` and `stream`.
+
+    Returns:
+        A `Quantized` of tensors, or a pair of them for a pair of directions.
+    """
     x = checked_tensor("x", x).detach()
-    wanted, flat = flatten_options(x.shape, x.device, recipe, **options)
-    if out is None:
-        return results_from(ops.quantize(x, *flat), wanted, x.shape)
-    ops.quantize_into(earlier_arrays(out, wanted, x.shape), x, *flat)
-    return out
+    wanted, flat = flatten(x.shape, x.device, recipe, options)
+    outputs = Outputs(wanted, x.shape)
+    return run_operator(ops.quantize, ops.quantize_into, outputs, out, x, *flat)
 
 
+@shares_arguments_with(quantize)
 def fake_quantize(x: Tensor, recipe: str | Recipe, **options: Any) -> Tensor:
-    """dequantize(quantize(x)) in x's dtype. The gradient passes straight through, unclipped."""
-    wanted, flat = flatten_options(checked_tensor("x", x).shape, x.device, recipe, **options)
+    """Round x to the values that a recipe can store, for quantization-aware training.
+
+    Args:
+        **options: Any option of `quantize` but `noop` and `out`. It takes only one direction.
+
+    Returns:
+        `dequantize(quantize(x))` in x's dtype. The gradient passes straight through, unclipped.
+    """
+    wanted, flat = flatten(checked_tensor("x", x).shape, x.device, recipe, options)
     if len(wanted) != 1:
         raise ValueError(f"direction is {options['direction']!r}; fake_quantize takes only one")
     if options.get("noop") is not None:
@@ -48,7 +89,7 @@ def fake_quantize(x: Tensor, recipe: str | Recipe, **options: Any) -> Tensor:
 
 
 class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
-    """torch.func cannot use the gradient that is registered with a custom operator."""
+    """The identity's gradient, for torch.func, which cannot use a custom operator's own."""
 
     generate_vmap_rule = True
 
@@ -58,38 +99,62 @@ class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Any) -> None:
-        """The gradient depends on neither."""
+        """Save nothing, since the gradient depends on neither the inputs nor the output."""
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
+@overload
 def quantize_grouped(
     x: Tensor,
     recipe: str | Recipe,
     *,
-    group_rows: Any = None,
-    group_cols: Any = None,
+    direction: Direction = ...,
+    **options: Unpack[_GroupKeywords],
+) -> Grouped: ...
+@overload
+def quantize_grouped(
+    x: Tensor, recipe: str | Recipe, *, direction: DirectionPair, **options: Unpack[_GroupKeywords]
+) -> tuple[Grouped, Grouped]: ...
+@shares_arguments_with(bq.quantize_grouped, quantize)
+def quantize_grouped(
+    x: Tensor,
+    recipe: str | Recipe,
+    *,
+    group_rows: Sizes = None,
+    group_cols: Sizes = None,
     cumulative: bool = False,
     out: Any = None,
     **options: Any,
 ) -> Any:
-    """blockquant.quantize_grouped. Spare capacity is zero, or is left alone in `out`."""
+    """Do `blockquant.quantize_grouped` as an operator. No gradient passes through it.
+
+    Returns:
+        A `Grouped` of tensors, or a pair of them for a pair of directions. Spare capacity is zero,
+        or is left alone in `out`.
+    """
     x = checked_tensor("x", x).detach()
-    wanted, flat = flatten_options((0, 0), x.device, recipe, **options)
-    groups = flatten_groups(group_rows, group_cols, cumulative)
-    parts = partition(x.shape, *group_sizes(*groups[:4]))
-    if out is None:
-        return results_from(ops.quantize_grouped(x, *groups, *flat), wanted, x.shape, parts)
-    ops.quantize_grouped_into(earlier_arrays(out, wanted, x.shape, parts), x, *groups, *flat)
-    return out
+    wanted, flat = flatten((0, 0), x.device, recipe, options)
+    groups = flatten_groups(group_rows, group_cols, cumulative, to_tensor)
+    outputs = Outputs(wanted, x.shape, partition(x.shape, *groups.sizes()))
+    create, overwrite = ops.quantize_grouped, ops.quantize_grouped_into
+    return run_operator(create, overwrite, outputs, out, x, *groups, *flat)
 
 
+@shares_arguments_with(bq.dequantize)
 def dequantize(
-    q: Quantized | Grouped, dtype: Any = torch.float32, *, threads: int | None = None
+    q: Quantized | Grouped, dtype: FloatType = torch.float32, *, threads: int | None = None
 ) -> Tensor:
-    """blockquant.dequantize."""
+    """Do `blockquant.dequantize` as an operator.
+
+    Args:
+        dtype: The result's type: float32, bfloat16 or float16.
+
+    Returns:
+        A tensor with the shape and orientation of the one that was quantized.
+    """
     if not isinstance(q, (Quantized, Grouped)):
         raise TypeError(f"q is a {type(q).__name__}; expected a Quantized or a Grouped")
     dtype = getattr(torch, float_name(dtype, "dtype"))
@@ -97,33 +162,45 @@ def dequantize(
     tensor_scale = q.tensor_scale
     if tensor_scale is not None:
         tensor_scale = torch.as_tensor(tensor_scale, dtype=torch.float32).detach()
-    flat = (data, scales.detach(), tensor_scale, dtype, threads, *_description(q))
+    flat = (data, scales.detach(), tensor_scale, dtype, threads, *flatten_storage(q.shape, q))
     if isinstance(q, Grouped):
         return ops.dequantize_grouped(*flat, q.member_rows, q.member_cols, *q.partition)
     return ops.dequantize(*flat)
 
 
-def convert_scales(q: Quantized, scale_layout: str, *, threads: int | None = None) -> Quantized:
-    """blockquant.convert_scales."""
+@shares_arguments_with(bq.convert_scales)
+def convert_scales(
+    q: Quantized, scale_layout: ScaleLayoutName, *, threads: int | None = None
+) -> Quantized:
+    """Do `blockquant.convert_scales` as an operator.
+
+    Returns:
+        A `Quantized` with new scales. It shares q's codes, which are not copied.
+    """
     if not isinstance(q, Quantized):
         raise TypeError(f"q is a {type(q).__name__}; expected a Quantized")
     rows, cols = cast_arguments.matrix_shape(q.shape)
     geometry = Geometry(q.recipe, rows, cols, q.direction, scale_layout, q.hadamard_signs)
     scales = checked_tensor("q.scales", q.scales).detach()
-    scales = ops.convert_scales(scales, scale_layout, threads, *_description(q))
+    scales = ops.convert_scales(scales, scale_layout, threads, *flatten_storage(q.shape, q))
     converted = Quantized.of(geometry, q.shape, q.data, scales, q.tensor_scale)
     converted.unquantized, converted.dbias = q.unquantized, q.dbias
     return converted
 
 
+@shares_arguments_with(quantize, bq.amax)
 def amax(
     x: Tensor,
     *,
-    hadamard: str | None = None,
+    hadamard: Direction | None = None,
     hadamard_signs: int = DEFAULT_SIGNS,
     threads: int | None = None,
 ) -> Tensor:
-    """blockquant.amax."""
+    """Do `blockquant.amax` as an operator.
+
+    Returns:
+        A float32 tensor with no axes.
+    """
     if hadamard is not None:
         checks.choice("hadamard", hadamard, DIRECTIONS)
     return ops.amax(checked_tensor("x", x).detach(), hadamard, hadamard_signs, threads)
@@ -135,35 +212,44 @@ def checked_tensor(argument: str, value: Any) -> Tensor:
     return value
 
 
-def _description(q: Quantized | Grouped) -> tuple[Any, ...]:
-    return list(q.shape), recipe_text(q.recipe), q.direction, q.scale_layout, q.hadamard_signs
+def to_tensor(values: Any, dtype: str | None) -> Tensor | None:
+    """Return a tensor, or a sequence as a tensor on the host. Return None for a number or None."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    if not cast_arguments.is_pair(values) and getattr(values, "ndim", 0) == 0:
+        return None
+    dtype = dtype or (None if len(values) else "int64")
+    return torch.tensor(values, dtype=getattr(torch, dtype) if dtype else None, device="cpu")
 
 
-def earlier_arrays(
-    out: Any,
-    wanted: Sequence[Geometry],
-    shape: Sequence[int],
-    parts: Partition | None = None,
-    extras: tuple[bool, ...] = (),
-) -> list[Tensor]:
-    """The arrays of `out`, checked to be what `results_from` takes with these arguments."""
-    results, kind = each_of(out), Quantized if parts is None else Grouped
-    if len(results) != len(wanted) or not all(isinstance(q, kind) for q in results):
-        raise TypeError(f"out is {out!r}; expected a {kind.__name__} for each direction")
-    for q, each in zip(results, wanted, strict=True):
-        storage = (each.direction, each.scale_layout, each.hadamard_signs)
-        if _description(q) != (list(shape), recipe_text(each.recipe), *storage):
-            raise ValueError(
-                f"out is {q!r}; expected the result of a call with this shape, recipe, direction, "
-                "scale_layout and hadamard"
-            )
-        if parts is not None and tuple(q.partition) != tuple(parts):
-            raise ValueError(f"out is {q!r}; expected {parts.members} {parts.arrangement} members")
-    if kind is Grouped and results[0].status is not results[-1].status:
-        raise ValueError("out holds results of two calls; expected the pair from one call")
-    for index, is_wanted in enumerate(extras):
-        name = ("unquantized", "dbias")[index]
-        if is_wanted == (getattr(results[0], name) is None):
-            raise ValueError(f"out is not from a call with {name}={is_wanted}")
-    arrays = arrays_of(results, *extras)
-    return [checked_tensor("an array of out", each) for each in arrays]
+def flatten(
+    shape: Sequence[int], device: torch.device, recipe: str | Recipe, keywords: dict[str, Any]
+) -> tuple[tuple[Geometry, ...], FlatOptions]:
+    """Check a call's options. Return each result's geometry, and the operator's arguments."""
+    for name in keywords:
+        if name not in _OPTION_NAMES:
+            raise TypeError(f"{name!r} is not an option here; expected {', '.join(_OPTION_NAMES)}")
+    noop = keywords.get("noop")
+    if noop is not None and not isinstance(noop, Tensor):
+        noop = torch.ones((), dtype=torch.uint8, device=device) if noop else None
+    options = CastOptions(recipe, **{**keywords, "noop": noop})
+    wanted = options.geometries(shape)
+    return wanted, flatten_options(options, wanted, Tensor, to_tensor)
+
+
+def run_operator(create: Any, overwrite: Any, outputs: Outputs, out: Any, *arguments: Any) -> Any:
+    """Call the operator that makes new results, or the one that overwrites `out`."""
+    if out is None:
+        return outputs.results_from(create(*arguments))
+
+    def is_stored_as(result: Quantized | Grouped, geometry: Geometry) -> bool:
+        # torch.compile can compare plain tuples, but not every dataclass.
+        found, expected = (
+            flatten_storage(result.shape, result),
+            flatten_storage(outputs.shape, geometry),
+        )
+        return tuple(found) == tuple(expected)
+
+    arrays = outputs.arrays_of(outputs.checked_out(out, is_stored_as))
+    overwrite([checked_tensor("an array of out", array) for array in arrays], *arguments)
+    return out

@@ -1,7 +1,6 @@
 """Codes and scales as torch's own small dtypes. Nothing here copies."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +8,8 @@ from torch import Tensor
 from blockquant_spec import FORMATS, Grouped, Quantized, Recipe
 from blockquant_spec._support import cast_arguments
 from blockquant_spec.casts import recipes
-from blockquant_spec.casts.geometry import Geometry
+from blockquant_spec.casts.geometry import Direction, Geometry
+from blockquant_spec.casts.layouts import ScaleLayoutName
 
 from .casts import checked_tensor
 
@@ -25,7 +25,14 @@ _DTYPES = dict.fromkeys(FORMATS, torch.uint8) | {
 
 
 def views(q: Quantized | Grouped) -> tuple[Tensor, Tensor]:
-    """q.data and q.scales, in their shapes, as the dtypes of their formats."""
+    """View codes and scales as torch's dtypes for their formats, such as float8_e4m3fn.
+
+    Args:
+        q: A result that is held in tensors.
+
+    Returns:
+        `q.data` and `q.scales`, with their own shapes and memory.
+    """
     if not isinstance(q, (Quantized, Grouped)):
         raise TypeError(f"q is a {type(q).__name__}; expected a Quantized or a Grouped")
     return (
@@ -39,12 +46,26 @@ def from_views(
     shape: Sequence[int],
     data: Tensor,
     scales: Tensor,
-    tensor_scale: Any = None,
-    direction: str = "row",
-    scale_layout: str = "linear",
+    tensor_scale: Tensor | float | None = None,
+    direction: Direction = "row",
+    scale_layout: ScaleLayoutName = "linear",
     hadamard_signs: int | None = None,
 ) -> Quantized:
-    """The inverse of `views`. The arguments are Quantized's, and uint8 is accepted too."""
+    """Wrap tensors of torch's small dtypes as a `Quantized`. This undoes `views`.
+
+    Args:
+        recipe: A name in `RECIPES`, or a `Recipe`.
+        shape: The shape of the tensor that was quantized.
+        data: The codes, in their format's dtype or as uint8.
+        scales: The block scales, likewise.
+        tensor_scale: A number or one float32, if the recipe has a tensor scale.
+        direction: The direction of the blocks, as in `quantize`.
+        scale_layout: The layout of the scales, as in `quantize`.
+        hadamard_signs: The signs of the Hadamard transform, or None if there was none.
+
+    Returns:
+        A `Quantized` that shares the tensors' memory.
+    """
     recipe = recipes.recipe(recipe)
     data = _stored("data", data, recipe, recipe.element.name)
     scales = _stored("scales", scales, recipe, recipe.scale_format)
@@ -58,9 +79,15 @@ def from_views(
 
 
 def scaled_mm_operands(qa: Quantized, qb: Quantized) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The four arguments of torch._scaled_mm for two FP8 operands with blocks of 128.
+    """View two FP8 operands with blocks of 128 as the arguments of `torch._scaled_mm`.
 
-    The product is scaled_matmul's: for two "row" operands, A @ B.T.
+    Args:
+        qa: The left operand: "fp8_1x128" with "mn_major" scales, or "fp8_128x128".
+        qb: The right operand, likewise. At most one of the two has 128x128 blocks.
+
+    Returns:
+        Both operands' codes, and then their scales. The product is that of `scaled_matmul`, which
+        for two "row" operands is A @ B.T.
     """
     (a, a_scales), (b, b_scales) = _gemm_operand("qa", qa), _gemm_operand("qb", qb)
     if qa.recipe.square and qb.recipe.square:
@@ -74,7 +101,7 @@ def scaled_mm_operands(qa: Quantized, qb: Quantized) -> tuple[Tensor, Tensor, Te
 
 
 def _gemm_operand(argument: str, q: Quantized) -> tuple[Tensor, Tensor]:
-    """[lines, length] codes and [lines or tiles, blocks] scales, with the strides of cuBLAS."""
+    """Return [lines, length] codes and [lines or tiles, blocks] scales, strided for cuBLAS."""
     if not isinstance(q, Quantized):
         raise TypeError(f"{argument} is a {type(q).__name__}; expected a Quantized")
     recipe, geometry = q.recipe, q.geometry

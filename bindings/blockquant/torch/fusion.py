@@ -1,98 +1,164 @@
 """blockquant's transposes and fused calls, as calls to the operators."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
 
-from blockquant_spec import Program, Recipe
+import blockquant as bq
+from blockquant_spec import Grouped, Quantized, Recipe
 from blockquant_spec._support import fused_arguments
+from blockquant_spec._support.cast_arguments import DirectionPair, Sizes
+from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec._support.float_mode import in_default_float_mode
+from blockquant_spec._support.floats import FloatType, type_name
+from blockquant_spec._support.fused_arguments import Axes, Function, Inputs
+from blockquant_spec.casts.geometry import Direction
 from blockquant_spec.fusion.tracing import is_number
 
-from .casts import checked_tensor, earlier_arrays
-from .fused_operators import ops
+from .._graph.arguments import flatten_groups
+from .._graph.outputs import Outputs
+from .casts import RunKeywords, checked_tensor, flatten, quantize, run_operator, to_tensor
+from .operators import FlatExpression, ops
 from .programs import leaves_of, program_text
-from .schema import flatten_groups, flatten_options, group_sizes, results_from
 
-_exact = in_default_float_mode(float)  # a thread that flushes would lose a subnormal float32
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# A thread that flushes subnormals would turn a subnormal float32 into zero as it converts it.
+_exact_float = in_default_float_mode(float)
 
 
+class _Keywords(fused_arguments.FusedKeywords, RunKeywords): ...
+
+
+class _GroupKeywords(fused_arguments.FusedGroupKeywords, RunKeywords): ...
+
+
+@overload
 def quantize_fused(
-    function: Callable[..., Any] | Program,
-    inputs: Any,
+    function: Function,
+    inputs: Inputs,
     recipe: str | Recipe,
     *,
-    dtype: Any = None,
+    direction: Direction = ...,
+    **options: Unpack[_Keywords],
+) -> Quantized: ...
+@overload
+def quantize_fused(
+    function: Function,
+    inputs: Inputs,
+    recipe: str | Recipe,
+    *,
+    direction: DirectionPair,
+    **options: Unpack[_Keywords],
+) -> tuple[Quantized, Quantized]: ...
+@overload
+def quantize_fused(
+    function: Function,
+    inputs: Inputs,
+    recipe: str | Recipe,
+    *,
+    direction: Direction = ...,
+    **options: Unpack[_GroupKeywords],
+) -> Grouped: ...
+@overload
+def quantize_fused(
+    function: Function,
+    inputs: Inputs,
+    recipe: str | Recipe,
+    *,
+    direction: DirectionPair,
+    **options: Unpack[_GroupKeywords],
+) -> tuple[Grouped, Grouped]: ...
+@shares_arguments_with(bq.quantize_fused, quantize)
+def quantize_fused(
+    function: Function,
+    inputs: Inputs,
+    recipe: str | Recipe,
+    *,
+    dtype: FloatType = None,
     unquantized: bool = False,
     dbias: bool = False,
     grouped: bool = False,
-    group_rows: Any = None,
-    group_cols: Any = None,
+    group_rows: Sizes = None,
+    group_cols: Sizes = None,
     cumulative: bool = False,
     out: Any = None,
     **options: Any,
 ) -> Any:
-    """blockquant.quantize_fused. No gradient passes through it."""
+    """Do `blockquant.quantize_fused` as an operator. No gradient passes through it.
+
+    Returns:
+        A `Quantized` or a `Grouped` of tensors, or a pair of them for a pair of directions.
+    """
     expression, shape, device = _flatten_expression(function, inputs, dtype)
-    extras = (bool(unquantized), bool(dbias))
-    groups = flatten_groups(group_rows, group_cols, cumulative)
-    rows, cols = group_sizes(*groups[:4])
-    parts = fused_arguments.groups_of(shape, grouped, rows, cols, dbias)
-    wanted, flat = flatten_options(shape if parts is None else (0, 0), device, recipe, **options)
+    groups = flatten_groups(group_rows, group_cols, cumulative, to_tensor)
+    parts = fused_arguments.groups_of(shape, grouped, *groups.sizes(), dbias)
+    wanted, flat = flatten(shape if parts is None else (0, 0), device, recipe, options)
+    value_type = type_name(expression.dtype) if unquantized else None
+    outputs = Outputs(wanted, shape, parts, value_type, bool(dbias))
+    fused = (*expression, bool(unquantized), bool(dbias))
     if parts is None:
-        create, overwrite, groups = ops.quantize_fused, ops.quantize_fused_into, ()
-    else:
-        create, overwrite = ops.quantize_fused_grouped, ops.quantize_fused_grouped_into
-    flat = (*expression, *extras, *groups, *flat)
-    if out is None:
-        return results_from(create(*flat), wanted, shape, parts, *extras)
-    overwrite(earlier_arrays(out, wanted, shape, parts, extras), *flat)
-    return out
+        return run_operator(
+            ops.quantize_fused, ops.quantize_fused_into, outputs, out, *fused, *flat
+        )
+    create, overwrite = ops.quantize_fused_grouped, ops.quantize_fused_grouped_into
+    return run_operator(create, overwrite, outputs, out, *fused, *groups, *flat)
 
 
-def transpose(x: Tensor, axes: Any = None, *, threads: int | None = None) -> Tensor:
-    """blockquant.transpose. Its gradient is the inverse transpose."""
+@shares_arguments_with(bq.transpose)
+def transpose(x: Tensor, axes: Axes = None, *, threads: int | None = None) -> Tensor:
+    """Do `blockquant.transpose` as an operator.
+
+    Returns:
+        A contiguous tensor. Its gradient is the inverse transpose.
+    """
     order = fused_arguments.permutation(axes, checked_tensor("x", x).ndim)
     return ops.transpose(x, list(order), threads)
 
 
+@shares_arguments_with(bq.transpose_fused)
 def transpose_fused(
-    function: Callable[..., Any] | Program,
-    inputs: Any,
-    axes: Any = None,
+    function: Function,
+    inputs: Inputs,
+    axes: Axes = None,
     *,
-    dtype: Any = None,
+    dtype: FloatType = None,
     threads: int | None = None,
 ) -> Tensor:
-    """blockquant.transpose_fused. No gradient passes through it."""
+    """Do `blockquant.transpose_fused` as an operator. No gradient passes through it.
+
+    Returns:
+        A contiguous tensor.
+    """
     expression, shape, _ = _flatten_expression(function, inputs, dtype)
-    return ops.transpose_fused(
-        *expression, list(fused_arguments.permutation(axes, len(shape))), threads
-    )
+    order = fused_arguments.permutation(axes, len(shape))
+    return ops.transpose_fused(*expression, list(order), threads)
 
 
 def _flatten_expression(
-    function: Callable[..., Any] | Program, inputs: Any, dtype: Any
-) -> tuple[tuple[Any, ...], tuple[int, ...], torch.device]:
-    """An operator's first arguments, and the shape and device of the expression's value."""
+    function: Function, inputs: Inputs, dtype: FloatType
+) -> tuple[FlatExpression, tuple[int, ...], torch.device]:
+    """Return an operator's first arguments, and the shape and device of the expression's value."""
     tensors: list[Tensor | None] = []
     numbers = []
-    for index, each in enumerate(fused_arguments.input_list(inputs)):
-        if isinstance(each, Tensor):
-            tensors.append(each.detach())
-        elif isinstance(each, (torch.SymInt, torch.SymFloat)) or is_number(each):
+    for index, value in enumerate(fused_arguments.input_list(inputs)):
+        if isinstance(value, Tensor):
+            tensors.append(value.detach())
+        elif isinstance(value, (torch.SymInt, torch.SymFloat)) or is_number(value):
             tensors.append(None)
-            numbers.append(float(each) if isinstance(each, (int, float)) else _exact(each))
+            numbers.append(float(value) if isinstance(value, (int, float)) else _exact_float(value))
         else:
             raise TypeError(
-                f"inputs[{index}] is a {type(each).__name__}; expected a torch.Tensor or a number"
+                f"inputs[{index}] is a {type(value).__name__}; expected a torch.Tensor or a number"
             )
-    shapes = [() if each is None else tuple(each.shape) for each in tensors]
-    dtypes = [None if each is None else each.dtype for each in tensors]
+    shapes = [() if tensor is None else tuple(tensor.shape) for tensor in tensors]
+    dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
     dtype = getattr(torch, fused_arguments.result_dtype(shapes, dtypes, dtype))
     text = program_text(function, len(tensors))
     shape = fused_arguments.result_shape(leaves_of(text, len(tensors)), shapes)
-    devices = [each.device for each in tensors if each is not None and each.ndim]
-    return (text, tensors, numbers, dtype), shape, devices[0]
+    devices = [tensor.device for tensor in tensors if tensor is not None and tensor.ndim]
+    return FlatExpression(text, tensors, numbers, dtype), shape, devices[0]

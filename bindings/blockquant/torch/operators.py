@@ -1,200 +1,267 @@
 """The operators in torch.ops.blockquant. Each has a kernel, and a fake that only gives shapes."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import blockquant as bq
-from blockquant_spec import Grouped, Quantized
-from blockquant_spec._support import cast_arguments, checks
+from blockquant_spec import Grouped, Program, Quantized, trace
+from blockquant_spec._support import checks, fused_arguments
+from blockquant_spec._support.cast_arguments import CastOptions, as_sequence
+from blockquant_spec._support.floats import type_name
 from blockquant_spec.casts.geometry import Geometry
 from blockquant_spec.casts.partition import Partition, partition
+from blockquant_spec.fusion.program_text import program_from
 
-from .schema import (
-    GROUPS,
-    OPTIONS,
-    Options,
-    arrays_of,
-    each_of,
-    group_sizes,
-    recipe_from,
-    results_from,
+from .._graph.arguments import (
+    FlatGroups,
+    FlatOptions,
+    FlatStorage,
+    OptionalArray,
+    OptionalInt,
+    OptionalSymInt,
+    SymInt,
 )
+from .._graph.outputs import Outputs
+from .schema import MUTATED_TENSORS, define
 
-_DESCRIPTION = "SymInt[] shape, str recipe, str direction, str scale_layout, int? hadamard_signs"
-_QUANTIZED = (
-    f"Tensor data, Tensor scales, Tensor? tensor_scale, ScalarType dtype, int? threads, "
-    f"{_DESCRIPTION}"
-)
+ops = torch.ops.blockquant
 
 
-def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    mutated = ("out",) if "(a!)" in schema else ()
-    operator = torch.library.custom_op(
-        f"blockquant::{name}", kernel, mutates_args=mutated, schema=schema
+class FlatExpression(NamedTuple):
+    """A program and its inputs. Each None among the tensors stands for the next of the numbers."""
+
+    program: str
+    tensors: Annotated[list[Tensor | None], "Tensor?[]"]
+    numbers: Annotated[list[float], "float[]"]
+    dtype: Annotated[torch.dtype, "ScalarType"]
+
+    def read(self) -> tuple[Program, list[Any]]:
+        """Return the program and its inputs, as blockquant's fused calls take them."""
+        gaps, count = sum(tensor is None for tensor in self.tensors), len(self.numbers)
+        if gaps != count:
+            raise ValueError(f"there are {count} numbers; the tensors leave room for {gaps}")
+        rest = iter(self.numbers)
+        inputs = [next(rest) if tensor is None else tensor for tensor in self.tensors]
+        return trace(program_from(self.program), len(inputs)), inputs
+
+    def stand_in(self) -> Tensor:
+        """Return a tensor with the value's shape, dtype and device, in one element of memory."""
+        program, inputs = self.read()
+        shapes = [tuple(getattr(value, "shape", ())) for value in inputs]
+        shape = fused_arguments.result_shape(program.leaves, shapes)
+        if not shape:
+            raise ValueError("the expression reads no array; expected a result with an axis")
+        if all(type(size) is int for size in shape):
+            checks.element_count("the result", shape)
+        first = next(value for value, own in zip(inputs, shapes, strict=True) if own)
+        return first.new_empty((), dtype=self.dtype).expand(shape)
+
+
+class _Quantization(NamedTuple):
+    """The arguments of any of the eight quantizing operators. It has `x` or `expression`."""
+
+    options: FlatOptions
+    x: Tensor = None
+    expression: FlatExpression | None = None
+    unquantized: bool = False
+    dbias: bool = False
+    groups: FlatGroups | None = None
+
+    def run(self, **keywords: Any) -> Any:
+        keywords = self.options.keywords() | keywords
+        if self.groups is not None:
+            rows, cols = self.groups.sizes()
+            keywords |= {
+                "group_rows": rows,
+                "group_cols": cols,
+                "cumulative": self.groups.cumulative,
+            }
+        if self.expression is None:
+            return (bq.quantize_grouped if self.groups else bq.quantize)(self.x, **keywords)
+        keywords |= {"dtype": self.expression.dtype, "grouped": self.groups is not None}
+        keywords |= {"unquantized": self.unquantized, "dbias": self.dbias}
+        return bq.quantize_fused(*self.expression.read(), **keywords)
+
+    def outputs(self) -> tuple[Outputs, Tensor]:
+        """Return the description of the results, and a tensor on their device."""
+        x, parts = self.x if self.expression is None else self.expression.stand_in(), None
+        if self.groups is not None:
+            # A symbolic size that all members share becomes a constant.
+            sizes = (
+                int(size) if isinstance(size, torch.SymInt) else size
+                for size in self.groups.sizes()
+            )
+            parts = partition(x.shape, *sizes)
+        wanted = CastOptions(**self.options.keywords()).geometries((0, 0) if parts else x.shape)
+        return self.described(wanted, x.shape, parts), x
+
+    def described(
+        self, geometries: Sequence[Geometry], shape: Sequence[int], parts: Partition | None
+    ) -> Outputs:
+        dtype = type_name(self.expression.dtype) if self.expression and self.unquantized else None
+        return Outputs(geometries, shape, parts, dtype, self.dbias)
+
+
+def _quantize(**arguments: Any) -> list[Tensor]:
+    job = _Quantization(**arguments)
+    # Kernels leave a group's spare capacity alone, but an operator's result must follow from its
+    # inputs. A call with any `noop` zeroes its buffers first.
+    zeroing = {"noop": False} if job.groups and job.options.noop is None else {}
+    results = as_sequence(job.run(**zeroing))
+    geometries, parts = [q.geometry for q in results], getattr(results[0], "partition", None)
+    return job.described(geometries, results[0].shape, parts).arrays_of(results)
+
+
+def _quantize_fake(**arguments: Any) -> list[Tensor]:
+    outputs, x = _Quantization(**arguments).outputs()
+    return [x.new_empty(shape, dtype=getattr(torch, dtype)) for *_, shape, dtype in outputs.specs()]
+
+
+def _quantize_into(out: list[Tensor], **arguments: Any) -> None:
+    job = _Quantization(**arguments)
+    job.run(out=job.outputs()[0].results_from(out))
+
+
+_FUSED: dict[str, Any] = {"expression": FlatExpression, "unquantized": "bool", "dbias": "bool"}
+_SOURCES: dict[str, dict[str, Any]] = {
+    "quantize": {"x": "Tensor"},
+    "quantize_grouped": {"x": "Tensor", "groups": FlatGroups},
+    "quantize_fused": _FUSED,
+    "quantize_fused_grouped": _FUSED | {"groups": FlatGroups},
+}
+for _name, _source in _SOURCES.items():
+    define(_name, "Tensor[]", _quantize, _quantize_fake, **_source, options=FlatOptions)
+    define(
+        f"{_name}_into",
+        "()",
+        _quantize_into,
+        lambda **_: None,
+        out=MUTATED_TENSORS,
+        **_source,
+        options=FlatOptions,
     )
-    operator.register_fake(fake)
-    return operator
 
 
-def _quantize(x: Tensor, *options: Any) -> list[Tensor]:
-    return arrays_of(each_of(bq.quantize(x, **Options(*options).keywords())))
-
-
-def quantize_shapes(x: Tensor, *options: Any) -> list[Tensor]:
-    arrays = []
-    for geometry in Options(*options).geometries(x.shape):
-        arrays += [x.new_empty(geometry.data_shape, dtype=torch.uint8), _empty_scales(x, geometry)]
-        if geometry.recipe.tensor_rule is not None:
-            arrays.append(x.new_empty((), dtype=torch.float32))
-    return arrays
-
-
-def _quantize_into(out: list[Tensor], x: Tensor, *flat: Any) -> None:
-    options = Options(*flat)
-    results = results_from(out, options.geometries(x.shape), x.shape)
-    bq.quantize(x, out=results, **options.keywords())
-
-
-def _fake_quantize(x: Tensor, *flat: Any) -> Tensor:
-    options = Options(*flat)
+def _fake_quantize(x: Tensor, options: FlatOptions) -> Tensor:
     return bq.dequantize(bq.quantize(x, **options.keywords()), x.dtype, threads=options.threads)
 
 
-def _straight_through(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return gradient, *[None] * len(Options._fields)
-
-
-def group_arguments(*flat: Any) -> tuple[Any, Any, bool, Options]:
-    """From GROUPS and OPTIONS. A symbolic size that all members share becomes a constant."""
-    fixed = [None if size is None else int(size) for size in flat[2:4]]
-    return *group_sizes(*flat[:2], *fixed), flat[4], Options(*flat[5:])
-
-
-def _quantize_grouped(x: Tensor, *flat: Any) -> list[Tensor]:
-    checks.element_count("x", x.shape)
-    out = zeroed_group(x, *flat)
-    _quantize_grouped_into(out, x, *flat)
-    return out
-
-
-def zeroed_group(x: Tensor, *flat: Any) -> list[Tensor]:
-    """Kernels leave spare capacity alone, but an operator's result must follow from its inputs."""
-    rows, cols, _, options = group_arguments(*flat)
-    parts = partition(x.shape, rows, cols)
-    members = parts.members
-    buffers: list[tuple[Any, str]] = []
-    for geometry in options.geometries((0, 0)):
-        data_size, scales_size = parts.buffer_sizes(geometry)
-        buffers += [((data_size,), "uint8"), ((scales_size,), geometry.scales_dtype)]
-        if geometry.recipe.tensor_rule is not None:
-            buffers.append(((members,), "float32"))
-        buffers += [((members + 1,), "int64")] * 2
-    buffers += [((members,), "int64"), ((members,), "int64"), ((), "int32")]
-    return [x.new_zeros(shape, dtype=getattr(torch, dtype)) for shape, dtype in buffers]
-
-
-def _quantize_grouped_into(out: list[Tensor], x: Tensor, *flat: Any) -> None:
-    rows, cols, cumulative, options = group_arguments(*flat)
-    results = results_from(out, options.geometries((0, 0)), x.shape, partition(x.shape, rows, cols))
-    sizes = {"group_rows": rows, "group_cols": cols, "cumulative": cumulative}
-    bq.quantize_grouped(x, out=results, **sizes, **options.keywords())
-
-
-def _geometry(shape: Sequence[int], recipe: str, *storage: Any) -> Geometry:
-    return Geometry(recipe_from(recipe), *cast_arguments.matrix_shape(shape), *storage)
-
-
-def _dequantize(
-    data: Tensor,
-    scales: Tensor,
-    tensor_scale: Tensor | None,
-    dtype: torch.dtype,
-    threads: int | None,
-    shape: Sequence[int],
-    *description: Any,
-) -> Tensor:
-    q = Quantized.of(_geometry(shape, *description), tuple(shape), data, scales, tensor_scale)
-    return bq.dequantize(q, dtype, threads=threads)
-
-
-def _dequantize_shape(data: Tensor, *rest: Any) -> Tensor:
-    _, _, dtype, _, shape = rest[:5]
-    return data.new_empty(shape, dtype=dtype)
-
-
-def _dequantize_grouped(*flat: Any) -> Tensor:
-    data, scales, tensor_scale, dtype, threads, shape, *description = flat[:10]
-    member_rows, member_cols, *parts = flat[10:]
-    arrays = (data, scales, tensor_scale, None, None, member_rows, member_cols, None)
-    g = Grouped(_geometry((0, 0), *description), tuple(shape), Partition(*parts), *arrays)
-    return bq.dequantize(g, dtype, threads=threads)
-
-
-def _convert_scales(scales: Tensor, layout: str, threads: int | None, *description: Any) -> Tensor:
-    q = Quantized.of(_geometry(*description), tuple(description[0]), None, scales, None)
-    return bq.convert_scales(q, layout, threads=threads).scales
-
-
-def _convert_scales_shape(scales: Tensor, layout: str, _: int | None, *description: Any) -> Tensor:
-    shape, recipe, direction, _, signs = description
-    return _empty_scales(scales, _geometry(shape, recipe, direction, layout, signs))
-
-
-def _amax(x: Tensor, hadamard: str | None, signs: int, threads: int | None) -> Tensor:
-    return bq.amax(x, hadamard=hadamard, hadamard_signs=signs, threads=threads)
-
-
-def _empty_scales(beside: Tensor, geometry: Geometry) -> Tensor:
-    return beside.new_empty(geometry.scales_shape, dtype=getattr(torch, geometry.scales_dtype))
-
-
-define("quantize", f"(Tensor x, {OPTIONS}) -> Tensor[]", _quantize, quantize_shapes)
-define(
-    "quantize_into",
-    f"(Tensor(a!)[] out, Tensor x, {OPTIONS}) -> ()",
-    _quantize_into,
-    lambda *_: None,
-)
 define(
     "fake_quantize",
-    f"(Tensor x, {OPTIONS}) -> Tensor",
+    "Tensor",
     _fake_quantize,
-    lambda x, *_: x.new_empty(x.shape),
-).register_autograd(_straight_through)
-define(
-    "quantize_grouped",
-    f"(Tensor x, {GROUPS}, {OPTIONS}) -> Tensor[]",
-    _quantize_grouped,
-    zeroed_group,
-)
-define(
-    "quantize_grouped_into",
-    f"(Tensor(a!)[] out, Tensor x, {GROUPS}, {OPTIONS}) -> ()",
-    _quantize_grouped_into,
-    lambda *_: None,
-)
-define("dequantize", f"({_QUANTIZED}) -> Tensor", _dequantize, _dequantize_shape)
-define(
-    "dequantize_grouped",
-    f"({_QUANTIZED}, Tensor member_rows, Tensor member_cols, str arrangement, SymInt members, "
-    "SymInt? rows, SymInt? cols, SymInt capacity) -> Tensor",
-    _dequantize_grouped,
-    _dequantize_shape,
-)
-define(
-    "convert_scales",
-    f"(Tensor scales, str new_layout, int? threads, {_DESCRIPTION}) -> Tensor",
-    _convert_scales,
-    _convert_scales_shape,
-)
+    lambda x, **_: x.new_empty(x.shape),
+    x="Tensor",
+    options=FlatOptions,
+).register_autograd(lambda _, gradient: (gradient, *[None] * len(FlatOptions._fields)))
+
+
+class _Decoding(NamedTuple):
+    data: Annotated[Tensor, "Tensor"]
+    scales: Annotated[Tensor, "Tensor"]
+    tensor_scale: OptionalArray
+    dtype: Annotated[torch.dtype, "ScalarType"]
+    threads: OptionalInt
+
+
+class _Members(NamedTuple):
+    member_rows: Annotated[Tensor, "Tensor"]
+    member_cols: Annotated[Tensor, "Tensor"]
+    arrangement: Annotated[Any, "str"]
+    members: SymInt
+    rows: OptionalSymInt
+    cols: OptionalSymInt
+    capacity: SymInt
+
+
+def _dequantize(job: _Decoding, storage: FlatStorage, group: _Members | None = None) -> Tensor:
+    geometry, shape = storage.geometry(group is not None), tuple(storage.shape)
+    q: Quantized | Grouped
+    if group is None:
+        q = Quantized.of(geometry, shape, job.data, job.scales, job.tensor_scale)
+    else:
+        parts = Partition(group.arrangement, group.members, group.rows, group.cols, group.capacity)
+        sizes = {"member_rows": group.member_rows, "member_cols": group.member_cols}
+        unused = dict.fromkeys(("data_offsets", "scale_offsets", "status"))
+        q = Grouped(
+            geometry, shape, parts, job.data, job.scales, job.tensor_scale, **sizes, **unused
+        )
+    return bq.dequantize(q, job.dtype, threads=job.threads)
+
+
+def _dequantize_fake(job: _Decoding, storage: FlatStorage, **_: Any) -> Tensor:
+    return job.data.new_empty(storage.shape, dtype=job.dtype)
+
+
+for _name, _group in {"dequantize": {}, "dequantize_grouped": {"group": _Members}}.items():
+    define(
+        _name, "Tensor", _dequantize, _dequantize_fake, job=_Decoding, storage=FlatStorage, **_group
+    )
+
+
+def _convert_scales(
+    scales: Tensor, new_layout: Any, threads: int | None, old: FlatStorage
+) -> Tensor:
+    q = Quantized.of(old.geometry(), tuple(old.shape), None, scales, None)
+    return bq.convert_scales(q, new_layout, threads=threads).scales
+
+
+def _convert_scales_fake(scales: Tensor, new_layout: str, old: FlatStorage, **_: Any) -> Tensor:
+    geometry = old._replace(scale_layout=new_layout).geometry()
+    return scales.new_empty(geometry.scales_shape, dtype=getattr(torch, geometry.scales_dtype))
+
+
+def _amax_fake(x: Tensor, **_: Any) -> Tensor:
+    return x.new_empty((), dtype=torch.float32)
+
+
+_THREADS, _AXES = {"threads": "int?"}, {"axes": "int[]", "threads": "int?"}
+_CONVERSION = {"scales": "Tensor", "new_layout": "str", **_THREADS, "old": FlatStorage}
+define("convert_scales", "Tensor", _convert_scales, _convert_scales_fake, **_CONVERSION)
 define(
     "amax",
-    "(Tensor x, str? hadamard, int hadamard_signs, int? threads) -> Tensor",
-    _amax,
-    lambda x, *_: x.new_empty((), dtype=torch.float32),
+    "Tensor",
+    bq.amax,
+    _amax_fake,
+    x="Tensor",
+    hadamard="str?",
+    hadamard_signs="int",
+    **_THREADS,
 )
 
-ops = torch.ops.blockquant
+
+def _transpose_fake(x: Tensor, axes: Sequence[int], **_: Any) -> Tensor:
+    return x.new_empty([x.shape[axis] for axis in fused_arguments.permutation(axes, x.ndim)])
+
+
+def _keep_inverse(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, axes, ctx.threads = inputs
+    order = fused_arguments.permutation(axes, x.ndim)
+    ctx.inverse = [order.index(axis) for axis in range(x.ndim)]
+
+
+def _transpose_back(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    return ops.transpose(gradient, ctx.inverse, ctx.threads), None, None
+
+
+def _transpose_fused(expression: FlatExpression, **options: Any) -> Tensor:
+    return bq.transpose_fused(*expression.read(), dtype=expression.dtype, **options)
+
+
+def _transpose_fused_fake(expression: FlatExpression, **options: Any) -> Tensor:
+    return _transpose_fake(expression.stand_in(), **options)
+
+
+_transpose = define("transpose", "Tensor", bq.transpose, _transpose_fake, x="Tensor", **_AXES)
+_transpose.register_autograd(_transpose_back, setup_context=_keep_inverse)
+define(
+    "transpose_fused",
+    "Tensor",
+    _transpose_fused,
+    _transpose_fused_fake,
+    expression=FlatExpression,
+    **_AXES,
+)

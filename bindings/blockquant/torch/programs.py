@@ -13,9 +13,10 @@ _Node = tuple[str, tuple[Any, ...], Any]  # a Value, with positions for its oper
 
 
 def program_text(function: Callable[..., Any] | Program, arguments: int) -> str:
-    """torch.compile follows the function, so that it guards whatever the function reads.
+    """Trace a function, and return the text of its program.
 
-    It cannot follow `trace`, which is therefore given the function's values as constants.
+    Under torch.compile the function is called here, so that the compiler guards whatever it reads.
+    The compiler cannot follow `trace`, which is given the resulting values as constants instead.
     """
     if not torch.compiler.is_dynamo_compiling():
         return trace(function, arguments).text
@@ -28,6 +29,7 @@ def program_text(function: Callable[..., Any] | Program, arguments: int) -> str:
 
 
 def leaves_of(text: str, arguments: int) -> list[Leaf]:
+    """Return what a program reads, in a way that torch.compile takes as a constant."""
     return [Leaf(argument, halves) for argument, halves in _leaves_of(text, arguments)]
 
 
@@ -37,15 +39,16 @@ class _Listing:
     def __init__(self, given: list[Value]) -> None:
         self.nodes: list[_Node] = []
         self._arguments = len(given)
-        # By depth, to keep the search short: torch.compile has no id() of an object that it made.
+        # torch.compile has no id() for an object that it made, so values are found by a search.
+        # Keeping them by depth makes it short.
         self._seen = {1: [(value, position) for position, value in enumerate(given)]}
 
     def add(self, result: Value) -> int:
-        """Returns its position. Recursion would overflow the compiler's own stack."""
+        """List a value and return its position. Recursion would overflow the compiler's stack."""
         waiting = [result]
         while (position := self._find(result)) is None:
             value = waiting[-1]
-            operands = tuple([self._find(each) for each in value.operands])
+            operands = tuple([self._find(operand) for operand in value.operands])
             missing = [value.operands[at] for at, found in enumerate(operands) if found is None]
             if missing:
                 waiting.append(missing[0])
@@ -68,7 +71,7 @@ def _text_of(arguments: int, nodes: tuple[_Node, ...], result: int) -> str:
     def function(*given: Value) -> Value:
         values = list(given)
         for opcode, operands, detail in nodes:
-            values.append(Value(opcode, tuple(values[each] for each in operands), detail))
+            values.append(Value(opcode, tuple(values[position] for position in operands), detail))
         return values[result]
 
     return trace(function, arguments).text
@@ -77,5 +80,5 @@ def _text_of(arguments: int, nodes: tuple[_Node, ...], result: int) -> str:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _leaves_of(text: str, arguments: int) -> tuple[tuple[int, tuple[int, ...]], ...]:
     return tuple(
-        (each.argument, each.halves) for each in trace(program_from(text), arguments).leaves
+        (leaf.argument, leaf.halves) for leaf in trace(program_from(text), arguments).leaves
     )

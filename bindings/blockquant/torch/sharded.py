@@ -14,13 +14,16 @@ from torch import Tensor
 
 from blockquant_spec import Quantized, Recipe
 from blockquant_spec._support import cast_arguments, checks
-from blockquant_spec.casts.geometry import Geometry
+from blockquant_spec._support.cast_arguments import CastOptions
+from blockquant_spec._support.docstrings import shares_arguments_with
+from blockquant_spec.casts.geometry import Direction, Geometry
+from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
 from blockquant_spec.casts.stochastic import POSITION_LIMIT
 
 from . import casts
-from .schema import flatten_options
 
 
+@shares_arguments_with(casts.quantize)
 def quantize_sharded(
     shard: Tensor,
     recipe: str | Recipe,
@@ -30,10 +33,16 @@ def quantize_sharded(
     out: Any = None,
     **options: Any,
 ) -> Any:
-    """This rank's part of `quantize(torch.cat(shards), recipe, **options)`. All ranks call it.
+    """Do this rank's part of `quantize(torch.cat(shards), recipe, **options)`. All ranks call it.
 
-    `shard_rows` lists every rank's rows. Without it the ranks exchange their shapes first, which
-    synchronizes the host.
+    Args:
+        shard: This rank's rows of the tensor.
+        group: The process group, or None for the default one.
+        shard_rows: The rows of every rank's shard. Without it the ranks exchange their shapes
+            first, which synchronizes the host.
+
+    Returns:
+        The `Quantized` of this rank's rows, or a pair of them for a pair of directions.
     """
     rows, cols = cast_arguments.matrix_shape(casts.checked_tensor("shard", shard).shape)
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
@@ -41,25 +50,33 @@ def quantize_sharded(
         shapes = _exchange_shapes(shard.shape, str(shard.dtype), group)
         shard_rows = [math.prod(shape[:-1]) for shape in shapes]
     else:
-        shard_rows = [checks.integer("shard_rows", each, POSITION_LIMIT) for each in shard_rows]
+        shard_rows = [checks.integer("shard_rows", size, POSITION_LIMIT) for size in shard_rows]
         if len(shard_rows) != ranks or shard_rows[rank] != rows:
             raise ValueError(
                 f"shard_rows is {shard_rows}; expected {ranks} entries, with {rows} for rank {rank}"
             )
-    wanted, _ = flatten_options((sum(shard_rows), cols), shard.device, recipe, **options)
+    wanted, _ = casts.flatten((sum(shard_rows), cols), shard.device, recipe, options)
     for geometry in wanted:
         _check_boundaries(geometry, shard_rows)
 
     if wanted[0].recipe.tensor_rule is not None:
-        options.update(_whole_amax(shard, wanted, group, options))
-    if rows:
+        options.update(_whole_amax(shard, wanted, group, CastOptions(recipe, **options)))
+    if rows and options.get("rounding") == "stochastic":
         row, col = options.get("origin", (0, 0))
         options["origin"] = (row + sum(shard_rows[:rank]), col)
     return casts.quantize(shard, recipe, out=out, **options)
 
 
+@shares_arguments_with(quantize_sharded)
 def gather(q: Quantized, *, group: Any = None) -> Quantized:
-    """The whole tensor's result, on every rank, from each rank's `quantize_sharded` result."""
+    """Join the ranks' results from `quantize_sharded`. All ranks call it.
+
+    Args:
+        q: This rank's result.
+
+    Returns:
+        The whole tensor's `Quantized`, with the bytes that one process would have made.
+    """
     local = casts.convert_scales(q, "linear")
     kind = f"{q.recipe}, {q.direction}, {q.scale_layout}, hadamard_signs={q.hadamard_signs}"
     if q.tensor_scale is not None:
@@ -79,7 +96,7 @@ def gather(q: Quantized, *, group: Any = None) -> Quantized:
 
 
 def _exchange_shapes(shape: Sequence[int], kind: str, group: Any) -> list[tuple[int, ...]]:
-    """Every rank's shape, once they are seen to be shards of one tensor."""
+    """Return every rank's shape, after checking that they are shards of one tensor."""
     shards: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(shards, (tuple(shape), kind), group)
     first_shape, first_kind = shards[0]
@@ -97,7 +114,10 @@ def _exchange_shapes(shape: Sequence[int], kind: str, group: Any) -> list[tuple[
 
 
 def _check_boundaries(whole: Geometry, shard_rows: Sequence[int]) -> None:
-    """Blocks are multiples of 16, so whole blocks also keep Hadamard and random runs whole."""
+    """Refuse shards that split a block.
+
+    A block is a multiple of 16 elements, so no Hadamard transform or Philox call is split either.
+    """
     recipe = whole.recipe
     if whole.direction == "row" and not recipe.square:
         return
@@ -113,38 +133,40 @@ def _check_boundaries(whole: Geometry, shard_rows: Sequence[int]) -> None:
 
 
 def _whole_amax(
-    shard: Tensor, wanted: Sequence[Geometry], group: Any, options: dict[str, Any]
+    shard: Tensor, wanted: Sequence[Geometry], group: Any, options: CastOptions
 ) -> dict[str, Any]:
-    """The `amax` option, with one all-reduce for the directions that were given no scale."""
-    scales = [options.get(name) for name in ("amax", "encode_scale", "decode_scale")]
-    given = cast_arguments.given_scales(wanted[0].recipe, len(wanted), *scales)
-    named = [each.argument for each in given if each is not None]
+    """Return the `amax` option, with one all-reduce for the directions that have no given scale."""
+    given = options.given_scales(wanted)
+    named = [scale.argument for scale in given if scale is not None]
     if len(named) == len(wanted):
         return {}
     if named and named[0] != "amax":
         raise ValueError(f"{named[0]} was given for one direction; on shards, expected both")
 
     # Directions without a transform have the same amax, and "col" and "transpose" one transform.
-    transforms = [
-        None if each.hadamard_signs is None else "row" if each.direction == "row" else "col"
-        for each in wanted
+    transforms: list[Direction | None] = [
+        None if geometry.hadamard_signs is None else "row" if geometry.direction == "row" else "col"
+        for geometry in wanted
     ]
-    needed: list[str | None] = []
+    needed: list[Direction | None] = []
     for transform, scale in zip(transforms, given, strict=True):
         if scale is None and transform not in needed:
             needed.append(transform)
-    passed = {name: options[name] for name in ("hadamard_signs", "threads") if name in options}
-    maxima = torch.stack([casts.amax(shard, hadamard=each, **passed) for each in needed])
+    signs, threads, own = options.hadamard_signs, options.threads, []
+    for transform in needed:
+        used = signs if transform else DEFAULT_SIGNS
+        own.append(casts.amax(shard, hadamard=transform, hadamard_signs=used, threads=threads))
+    maxima = torch.stack(own)
     dist.all_reduce(maxima, dist.ReduceOp.MAX, group)
     values = [
         maxima[needed.index(transform)] if scale is None else scale.value
         for transform, scale in zip(transforms, given, strict=True)
     ]
-    return {"amax": tuple(values) if len(values) == 2 else values[0]}
+    return {"amax": cast_arguments.one_or_pair(values)}
 
 
 def _concatenate(own: Tensor, shapes: Sequence[Sequence[int]], axis: int, group: Any) -> Tensor:
-    """Broadcasts, because gloo gathers only tensors of one size."""
+    """Join every rank's piece. Each is broadcast, since gloo gathers only tensors of one size."""
     pieces = []
     for rank, shape in enumerate(shapes):
         pieces.append(own.contiguous() if rank == dist.get_rank(group) else own.new_empty(shape))
