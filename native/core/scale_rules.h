@@ -14,8 +14,8 @@ typedef enum bq_scale_format { BQ_SCALES_E8M0, BQ_SCALES_E4M3, BQ_SCALES_FLOAT32
   ROW(BQ_SCALE_CEIL,             BQ_SCALES_E8M0)    /* torchao's CEIL */ \
   ROW(BQ_SCALE_EVEN,             BQ_SCALES_E8M0)    /* torchao's EVEN */ \
   ROW(BQ_SCALE_EVEN1,            BQ_SCALES_E8M0)    /* compressed-tensors */ \
-  ROW(BQ_SCALE_RFLOOR,           BQ_SCALES_E8M0)    /* RCEIL's counterpart, in no named recipe */ \
-  ROW(BQ_SCALE_RCEIL,            BQ_SCALES_E8M0)    /* Triton's reference */ \
+  ROW(BQ_SCALE_RFLOOR,           BQ_SCALES_E8M0)    /* Triton's reference, ROUND_DOWN */ \
+  ROW(BQ_SCALE_RCEIL,            BQ_SCALES_E8M0)    /* Triton's reference, ROUND_UP */ \
   ROW(BQ_SCALE_RCEIL_LOG,        BQ_SCALES_E8M0)    /* ModelOpt, and torchao's RCEIL */ \
   ROW(BQ_SCALE_RCEIL_RECIPROCAL, BQ_SCALES_E8M0)    /* TransformerEngine's MXFP8 */ \
   ROW(BQ_SCALE_A_TIMES_GR,       BQ_SCALES_E4M3)    /* TransformerEngine's NVFP4 */ \

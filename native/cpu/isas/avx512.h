@@ -1,4 +1,4 @@
-// AVX-512. portable.h and matmul/vectors.h say what each name means.
+// AVX-512. portable.h and vector_products.h say what each name means.
 #pragma once
 
 #ifndef BQ_FOR_PRODUCTS

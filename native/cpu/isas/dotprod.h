@@ -1,4 +1,4 @@
-// NEON with the dot product. matmul/vectors.h says what each name means.
+// NEON with the dot product. vector_products.h says what each name means.
 #pragma once
 
 #define NIBBLE_OPERANDS 2

@@ -1,4 +1,4 @@
-// NEON. portable.h and matmul/vectors.h say what each name means.
+// NEON. portable.h and vector_products.h say what each name means.
 #pragma once
 
 #ifndef BQ_FOR_PRODUCTS

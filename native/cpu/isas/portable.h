@@ -1,5 +1,5 @@
 // Plain C, and the model for the other instruction sets. A file has two parts: lanes, and under
-// BQ_FOR_PRODUCTS the vocabulary of matmul/vectors.h.
+// BQ_FOR_PRODUCTS the vocabulary of vector_products.h.
 //
 // The lanes are those of math/scalar_lanes.h, and the ways in which they meet memory and each
 // other, which this file defines. A bq_u32 also serves as a bag of 2 * BQ_LANES halves or
@@ -147,7 +147,7 @@ BQ_INLINE void bytes_store_parts(uint8_t *to, int64_t stride, bq_u32 bytes) {
 #define NIBBLE_OPERANDS 4
 #define ONLY_NIBBLES
 
-#include "cpu/matmul/vectors.h"
+#include "cpu/isas/common/vector_products.h"
 
 BQ_INLINE lanes nibble_operand(lanes codes, int index) { return code_pair(codes, index); }
 

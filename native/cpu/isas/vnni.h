@@ -1,4 +1,4 @@
-// AVX-512 VNNI. matmul/vectors.h says what each name means.
+// AVX-512 VNNI. vector_products.h says what each name means.
 #pragma once
 
 #define LANES 16

@@ -1,4 +1,4 @@
-// The part of the vocabulary of matmul/vectors.h that is the same with the NEON dot product and
+// The part of the vocabulary of vector_products.h that is the same with the NEON dot product and
 // without. Define STEP_ORDER first: the bytes that arrange_step takes, in its order.
 #pragma once
 
@@ -7,7 +7,7 @@
 #define LANES 4
 #define MAX_SUMS 8
 
-#include "cpu/matmul/vectors.h"
+#include "cpu/isas/common/vector_products.h"
 
 // Lanes 0 and 1 are summed in `low` and lanes 2 and 3 in `high`, each in two halves.
 BQ_INLINE sum add_pairs(sum s, lanes pairs, const uint8_t *step, int word) {

@@ -1,10 +1,10 @@
-// The vocabulary of matmul/vectors.h on x86. Define LANES first, and HAS_DOT_PRODUCTS if the
+// The vocabulary of vector_products.h on x86. Define LANES first, and HAS_DOT_PRODUCTS if the
 // instruction set brings its own add_pairs and add_octets.
 #pragma once
 
 #include <immintrin.h>
 
-#include "cpu/matmul/vectors.h"
+#include "cpu/isas/common/vector_products.h"
 
 #if LANES == 8
 #define MAX_SUMS 8
