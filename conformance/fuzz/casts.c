@@ -129,7 +129,7 @@ void fuzz_quantize(void) {
   cast call;
   const shape shape = start_cast(&call, 1 + one_in(3), one_in(2));
   call.x = draw_matrix(shape, INPUT);
-  draw_outputs(&call, OUTPUT);
+  draw_quantized(&call, OUTPUT);
   draw_options(&call, bq_workspace_size(call.groups.members));
   seal_cast(&call);
   if (run_trial((trial){"quantize", quantize, &call, .takes_plan = true,
@@ -183,7 +183,7 @@ void fuzz_dequantize(void) {
   cast call;
   const shape shape = start_cast(&call, 1, one_in(2));
   call.x = draw_matrix(shape, OUTPUT);
-  draw_outputs(&call, INPUT);
+  draw_quantized(&call, INPUT);
   draw_options(&call, bq_workspace_size(call.groups.members));
   seal_cast(&call);
   if (run_trial((trial){"dequantize", dequantize, &call, .leaves_bytes = true})) {

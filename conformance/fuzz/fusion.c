@@ -315,7 +315,7 @@ void fuzz_quantize_fused(void) {
     cast->x.rows = times(cast->x.rows, cast->x.cols);
     cast->x.cols = shape.sizes[axis];
   }
-  draw_outputs(cast, OUTPUT);
+  draw_quantized(cast, OUTPUT);
   const bq_fused_outputs outputs = draw_outputs(cast, shape.elements);
   int64_t workspace_bytes = 0;
   if (ACCEPTED(bq_fused_workspace_size(&x, cast->grouped ? &cast->groups : NULL,

@@ -199,7 +199,7 @@ static void draw_scale_source(const cast *call, bq_quantized *q) {
   q->given = place_floats(times(q->given_count, 4), BQ_FLOAT32);
 }
 
-void draw_outputs(cast *call, role role) {
+void draw_quantized(cast *call, role role) {
   const int64_t members = member_count(call);
   for (bq_quantized *q = call->quantized; q < call->quantized + call->output_count; q++) {
     draw_sizes(call, q);

@@ -43,7 +43,7 @@ int32_t draw_layout(const bq_recipe *recipe);
 // A cast is drawn in this order. The first step returns the shape that x should have, and the
 // caller sets x before the second.
 shape start_cast(cast *call, int output_count, bool grouped);
-void draw_outputs(cast *call, role role);
+void draw_quantized(cast *call, role role);
 void draw_options(cast *call, int64_t workspace_bytes);
 void seal_cast(cast *call);
 
