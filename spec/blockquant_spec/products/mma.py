@@ -163,7 +163,7 @@ def mma(a: Array, b: Array, c: Array | None = None, unit: UnitName = "sm90") -> 
     step = _checked_step(a, b, unit)
     d = _checked_accumulators(c, (len(a), len(b)))
     if d.size and a.size:
-        row_bands, col_bands = tiles(*d.shape, a.shape[1])
+        row_bands, col_bands = tiles(len(a), len(b), a.shape[1])
         for cols in col_bands:
             right = Inputs.of(b[cols])
             for rows in row_bands:

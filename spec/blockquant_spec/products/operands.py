@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .._support.arrays import Array, host_array
+from .._support.arrays import Array, host_array, indices
 from .._support.cast_arguments import matrix_shape
 from .._support.floats import ONE, Floats
 from ..casts import scales
@@ -102,7 +102,7 @@ class Int4Lines:
         levels = nearest(nearest(np.arange(16) - zeros, dtype) * scale, dtype)
         levels[~np.isfinite(levels[..., [0, 15]]).all(axis=-1)] = np.nan
         codes = self.codes[lines]
-        line, column = np.indices(codes.shape, sparse=True)
+        line, column = indices(*codes.shape)
         return np.asarray(levels.astype(dtype)[line, column // self.group_size, codes])
 
     def factor(self, divisor: np.float32 = ONE) -> np.float32:
