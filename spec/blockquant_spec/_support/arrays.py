@@ -17,6 +17,16 @@ Array: TypeAlias = Any
 BAND_ELEMENTS = 1 << 18
 
 
+def is_torch(array: Array) -> bool:
+    """Return whether an array is a torch tensor."""
+    return hasattr(array, "detach")
+
+
+def is_cupy(array: Array) -> bool:
+    """Return whether an array is CuPy's."""
+    return hasattr(array, "get") and hasattr(array, "__cuda_array_interface__")
+
+
 def to_numpy(argument: str, array: Array) -> tuple[NDArray[Any], str]:
     """Return an array on the host, and the name of its own dtype. Errors name `argument`.
 
@@ -27,13 +37,12 @@ def to_numpy(argument: str, array: Array) -> tuple[NDArray[Any], str]:
         raise TypeError(f"{argument} is a {type(array).__name__}; expected an array")
     checks.element_count(argument, array.shape)
     name = type_name(array.dtype)
-    if hasattr(array, "detach"):
+    if is_torch(array):
         torch, tensor = sys.modules["torch"], array.detach().cpu().resolve_neg()
         if name == "bfloat16":
             return tensor.view(torch.int16).numpy().view(name), name
         return (tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor).numpy(), name
-    is_cupy = hasattr(array, "get") and hasattr(array, "__cuda_array_interface__")
-    return np.asarray(array.get() if is_cupy else array), name
+    return np.asarray(array.get() if is_cupy(array) else array), name
 
 
 def host_array(argument: str, values: Array) -> NDArray[Any]:

@@ -8,7 +8,7 @@ from .._support import checks
 from .._support.arrays import Array
 from ..casts.geometry import Geometry
 from ..casts.partition import Partition
-from .quantized import HasGeometry, Quantized
+from .quantized import HasBytes, Quantized
 
 # The values of `status`, which says why sizes that lived on a device were refused.
 STATUS_MESSAGES = {
@@ -20,7 +20,7 @@ STATUS_MESSAGES = {
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Grouped(HasGeometry):
+class Grouped(HasBytes):
     """A group of quantized matrices, as `quantize_grouped` returns it.
 
     Every array is on the input's device. `g[i]` is member i, as a Quantized that views the shared
@@ -55,6 +55,11 @@ class Grouped(HasGeometry):
     status: Array
     unquantized: Array = None
     dbias: Array = None
+
+    _ARRAYS = (
+        *HasBytes._ARRAYS,
+        *("data_offsets", "scale_offsets", "member_rows", "member_cols", "status"),
+    )
 
     def __repr__(self) -> str:
         return (

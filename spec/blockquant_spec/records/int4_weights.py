@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .._support import checks
 from .._support.arrays import Array, host_array
 from .._support.checks import MAX_ELEMENTS
-from .._support.floats import Bytes, Floats
+from .devices import device_of, moved
 
 GROUP_SIZES = (32, 64, 128, 256)
 CODE_TILE = (32, 8)
@@ -32,7 +32,8 @@ _CACHE_LINE = 64
 class Int4Weights:
     """An [N, K] matrix whose element is (code - zero) * scale, with one such pair for each group.
 
-    The three arrays are held as numpy arrays, and are copied if they do not start on a cache line.
+    The constructor takes arrays from any device and holds them as numpy arrays, which are copied if
+    they do not start on a cache line. `to` gives weights whose arrays are on a GPU.
 
     Attributes:
         shape: N and K.
@@ -44,9 +45,9 @@ class Int4Weights:
 
     shape: tuple[int, int]
     group_size: int
-    data: Bytes
-    scales: Floats
-    zeros: Floats
+    data: Array
+    scales: Array
+    zeros: Array
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", weights_shape("shape", self.shape))
@@ -60,6 +61,35 @@ class Int4Weights:
         layouts = array_layouts(shape, group_size)
         return cls(shape, group_size, *(_empty_aligned(*layout) for layout in layouts))
 
+    @classmethod
+    def of(
+        cls, shape: tuple[int, int], group_size: int, data: Array, scales: Array, zeros: Array
+    ) -> "Int4Weights":
+        """Wrap arrays that were made for this shape. On a GPU they stay there, unchecked."""
+        if device_of(data) == "cpu":
+            return cls(shape, group_size, data, scales, zeros)
+        weights = cls.__new__(cls)
+        vars(weights).update(shape=shape, group_size=group_size)
+        vars(weights).update(data=data, scales=scales, zeros=zeros)
+        return weights
+
+    @property
+    def device(self) -> str:
+        """Where the arrays are: "cpu", or a GPU such as "cuda:0"."""
+        return device_of(self.data)
+
+    def to(self, device: Any) -> "Int4Weights":
+        """Move the arrays to a device. If they are already there they are shared, not copied.
+
+        Args:
+            device: "cpu", "cuda", a name such as "cuda:1", or a torch.device.
+
+        Returns:
+            The weights there. On a GPU they hold torch tensors, or CuPy arrays if these are CuPy's
+            or torch is not installed. On the CPU they hold numpy arrays, as the CPU kernels need.
+        """
+        return self.of(self.shape, self.group_size, **moved(self, _ARRAYS, device))
+
     @property
     def groups(self) -> int:
         """The number of groups in a row."""
@@ -68,7 +98,7 @@ class Int4Weights:
     @property
     def nbytes(self) -> int:
         """The bytes of the three arrays together."""
-        return self.data.nbytes + self.scales.nbytes + self.zeros.nbytes
+        return int(self.data.nbytes + self.scales.nbytes + self.zeros.nbytes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights as a numpy .npz archive.
@@ -86,9 +116,9 @@ class Int4Weights:
                     version=np.int64(FORMAT_VERSION),
                     shape=np.array(self.shape, np.int64),
                     group_size=np.int64(self.group_size),
-                    data=self.data,
-                    scales=self.scales,
-                    zeros=self.zeros,
+                    data=host_array("data", self.data),
+                    scales=host_array("scales", self.scales),
+                    zeros=host_array("zeros", self.zeros),
                 )
                 file.flush()
                 os.fsync(file.fileno())
@@ -132,7 +162,8 @@ class Int4Weights:
         return cls(field("shape").tolist(), field("group_size").tolist(), *map(field, _ARRAYS))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Int4Weights, (self.shape, self.group_size, self.data, self.scales, self.zeros)
+        build = Int4Weights if self.device == "cpu" else Int4Weights.of
+        return build, (self.shape, self.group_size, self.data, self.scales, self.zeros)
 
     def __repr__(self) -> str:
         return f"Int4Weights(shape={self.shape}, group_size={self.group_size})"

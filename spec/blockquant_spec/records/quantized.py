@@ -1,8 +1,9 @@
 """The result of quantizing: bytes, and what is needed to read them."""
 
+import copy
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from ..casts.geometry import RUN, Direction, Geometry
 from ..casts.layouts import ScaleLayoutName
 from ..casts.recipes import Recipe
 from ..casts.rules import TensorScaleKind
+from .devices import device_of, moved
+
+_Record = TypeVar("_Record", bound="HasBytes")
 
 NibbleOrder = Literal["low_first", "high_first"]
 
@@ -55,7 +59,34 @@ class HasGeometry:
 Described = HasGeometry  # the name by which the bindings import it
 
 
-class Quantized(HasGeometry):
+class HasBytes(HasGeometry):
+    """A record of codes and scales, whose arrays may be of any kind and on any device."""
+
+    data: Array
+    _ARRAYS: tuple[str, ...] = ("data", "scales", "tensor_scale", "unquantized", "dbias")
+
+    @property
+    def device(self) -> str:
+        """Where the codes are: "cpu", or a GPU such as "cuda:0"."""
+        return device_of(self.data)
+
+    def to(self: _Record, device: Any) -> _Record:
+        """Move every array to a device. One that is already there is shared, not copied.
+
+        Args:
+            device: "cpu", "cuda", a name such as "cuda:1", or a torch.device.
+
+        Returns:
+            A record of the same class. On a GPU it holds torch tensors, or CuPy arrays if these
+            are CuPy's or torch is not installed. On the CPU tensors stay tensors, and any other
+            array becomes numpy's.
+        """
+        record = copy.copy(self)
+        vars(record).update(moved(self, self._ARRAYS, device))
+        return record
+
+
+class Quantized(HasBytes):
     """Codes and scales in arrays of any kind (numpy, torch, CuPy), on any device.
 
     `quantize` returns one. Construct one to wrap bytes that were made elsewhere, which are checked
