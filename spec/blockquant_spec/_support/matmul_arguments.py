@@ -117,12 +117,10 @@ def describe_group_rows(group_rows: Any, cumulative: Any) -> ArrayType | None:
             if not isinstance(count, (int, np.integer)):
                 raise TypeError(f"group_rows holds {count!r}; expected integers")
         return ArrayType("int64", (len(group_rows),))
-    dtype = type_name(group_rows.dtype) if hasattr(group_rows, "dtype") else None
-    if dtype is None or dtype not in ("int32", "int64"):
-        raise TypeError(
-            f"group_rows is {dtype or f'a {type(group_rows).__name__}'}; expected a list, or an "
-            "int32 or int64 array"
-        )
+    if not hasattr(group_rows, "dtype"):
+        raise TypeError(f"group_rows is {group_rows!r}; expected a list or an array")
+    if (dtype := type_name(group_rows.dtype)) not in ("int32", "int64"):
+        raise TypeError(f"group_rows is {dtype}; expected int32 or int64")
     return ArrayType(dtype, tuple(group_rows.shape))
 
 

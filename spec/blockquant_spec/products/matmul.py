@@ -93,14 +93,17 @@ def _multiply(
     """Write a span of y's rows, from those rows of x and one matrix of weights."""
     method = _METHODS[product.recipe.method]
     w_factor, x_factor = w.factor(method.divisor), x.factor(method.divisor)
-    row_bands, col_bands = tiles(len(span), y.shape[1], length)
-    for cols, band in itertools.product(col_bands, row_bands):
-        rows = slice(span.start + band.start, span.start + band.stop)
-        total = method.total(product, x, rows, w, cols) if length else np.zeros(1, np.float32)
+
+    def epilogue(total: Floats, cols: slice) -> NDArray[Any]:
         result = (total * w_factor) * x_factor
-        if bias is not None:
-            result = result + bias[cols]
-        y[rows, cols] = with_canonical_nan(result.astype(y.dtype))
+        return with_canonical_nan((result if bias is None else result + bias[cols]).astype(y.dtype))
+
+    if length == 0:
+        y[span.start : span.stop] = epilogue(np.zeros(1, np.float32), slice(None))
+        return
+    for band, cols in itertools.product(*tiles(len(span), y.shape[1], length)):
+        rows = slice(span.start + band.start, span.start + band.stop)
+        y[rows, cols] = epilogue(method.total(product, x, rows, w, cols), cols)
 
 
 def _decoded(product: Product, x: Operand, rows: slice, w: Operand, cols: slice) -> Floats:
