@@ -39,16 +39,19 @@ class StoredTensor:
 
     @property
     def array_dtype(self) -> np.dtype[Any]:
-        """Dtypes that we do no arithmetic on, FP8 among them, are handled as bytes."""
+        """The dtype of `bands`. Types that we do no arithmetic on, FP8 among them, are bytes."""
         return FLOAT_DTYPES.get(self.dtype, np.dtype(np.uint8))
 
     def read(self) -> NDArray[Any]:
-        """A copy in memory, by the safetensors numpy reader, which refuses FP8."""
+        """Read the tensor into memory with the safetensors library, which refuses FP8."""
         with safe_open(self.path, "numpy") as file:
             return file.get_tensor(self.name)
 
     def bands(self, length: int) -> Iterator[NDArray[Any]]:
-        """Flat read-only views of the file, `length` elements each. Their pages go with them."""
+        """Yield the tensor as flat, read-only mappings of the file, of `length` elements each.
+
+        Each is unmapped when it is dropped, which bounds the resident memory.
+        """
         dtype = self.array_dtype
         count = self.nbytes // dtype.itemsize
         for first in range(0, count, length):
@@ -69,7 +72,7 @@ class Entry(NamedTuple):
 
 
 def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """The tensors, in the file's order, and the metadata. safetensors validates the header."""
+    """Return a file's tensors, in its order, and its metadata. safetensors checks the header."""
     with path.open("rb") as file:
         start = file.read(64)
         length = int.from_bytes(start[:_LENGTH_BYTES], "little")
@@ -89,11 +92,13 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
         offset = _LENGTH_BYTES + length + first
         shape = tuple(entry["shape"])
         tensors.append(StoredTensor(name, entry["dtype"], shape, end - first, path, offset))
-    return {each.name: each for each in sorted(tensors, key=lambda each: each.offset)}, metadata
+    return {
+        tensor.name: tensor for tensor in sorted(tensors, key=lambda tensor: tensor.offset)
+    }, metadata
 
 
 def _diagnosis(start: bytes, header: bytes, size: int) -> str | None:
-    """The usual ways in which a file is not what its name says."""
+    """Name the cause if a bad file is truncated, a Git LFS pointer or a pickle."""
     expected = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
     if size <= _LENGTH_BYTES:
         return f"is truncated: it has {size} bytes"
@@ -107,8 +112,10 @@ def _diagnosis(start: bytes, header: bytes, size: int) -> str | None:
         return PICKLE_REFUSAL if is_pickle else "is not a safetensors file"
     if expected <= size:
         try:
-            entries = [each for name, each in json.loads(header).items() if name != "__metadata__"]
-            expected += max(each["data_offsets"][1] for each in entries)
+            entries = [
+                entry for name, entry in json.loads(header).items() if name != "__metadata__"
+            ]
+            expected += max(entry["data_offsets"][1] for entry in entries)
         except (ValueError, LookupError, TypeError, RecursionError):
             return None
     return f"is truncated: it has {size} of {expected} bytes" if size < expected else None
@@ -127,7 +134,9 @@ def write_tensors(
     header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
     end = 0
     # With the widest elements first, every tensor is aligned and there is no gap.
-    for entry in sorted(entries, key=lambda each: -(each.nbytes // (math.prod(each.shape) or 1))):
+    for entry in sorted(
+        entries, key=lambda entry: -(entry.nbytes // (math.prod(entry.shape) or 1))
+    ):
         offsets = [end, end := end + entry.nbytes]
         header[entry.name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -148,7 +157,7 @@ def write_tensors(
 
 @contextmanager
 def durable_file(path: Path) -> Iterator[Any]:
-    """A new file that is on the disk when the block ends. A failed write names it."""
+    """Open a new file, and flush it to the disk when the block ends. A failed write names it."""
     try:
         with path.open("xb") as file:
             yield file

@@ -64,7 +64,7 @@ def write_vectors(
 
 
 def read_cases(path: Path) -> tuple[Cases, dict[str, str]]:
-    """The arrays by case and field, and the metadata. A bare field belongs to the case ""."""
+    """Return the arrays by case and field, and the metadata. A bare field has an empty case."""
     with path.open("rb") as file:
         is_zip = file.read(4) in (b"PK\3\4", b"PK\5\6")
     metadata: dict[str, str] = {}

@@ -24,9 +24,11 @@ _FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": F
 
 
 class Scheme(NamedTuple):
+    """What a config says of a quantized checkpoint, in either dialect."""
+
     layout: Layout
     ignore: Sequence[str]  # the modules that are not quantized
-    heads: Sequence[str] = ()  # quantized, but not of class Linear in a server
+    heads: Sequence[str] = ()  # quantized heads, named because a server's are not of class Linear
     quantizes_inputs: bool = False
     has_fp8_cache: bool = False
 
@@ -34,7 +36,7 @@ class Scheme(NamedTuple):
 def config_files(
     source: Checkpoint, scheme: Scheme | None, dtype: str | None = None
 ) -> dict[str, dict[str, Any]]:
-    """The JSON files of a converted checkpoint. No scheme means a dense one, decoded to `dtype`."""
+    """Return a converted checkpoint's JSON files. Without a scheme it is dense, in `dtype`."""
     config = _dense(source.config, dtype)
     if isinstance(text := config.get("text_config"), dict):
         config["text_config"] = _dense(text, dtype)
@@ -47,7 +49,7 @@ def config_files(
 
 
 def declared_method(source: Checkpoint) -> str | None:
-    """The config's quant_method. One under which we would misread the weights is refused."""
+    """Return the config's quant_method, and refuse one whose weights we would misread."""
     section = _section(source)
     method = section.get("quant_method", MODELOPT if "quant_algo" in section else None)
     where = source.folder / CONFIG_FILE
@@ -61,12 +63,12 @@ def declared_method(source: Checkpoint) -> str | None:
 
 
 def declares_weights_only(source: Checkpoint) -> bool:
-    """Such a ModelOpt checkpoint may still hold input scales, which nothing reads."""
+    """Tell whether a ModelOpt config quantizes no inputs, whatever input scales the files hold."""
     return _section(source).get("quant_algo") == _WEIGHTS_ONLY
 
 
 def has_fp8_cache(source: Checkpoint) -> bool:
-    """Whether the KV cache is quantized, in the one way that both dialects can express."""
+    """Tell whether the KV cache is in static FP8, the one way that both dialects can express."""
     section = _section(source)
     cache = section.get("kv_cache_quant_algo") or section.get("kv_cache_scheme")
     if not cache:
@@ -81,7 +83,7 @@ def has_fp8_cache(source: Checkpoint) -> bool:
 
 
 def _dense(config: dict[str, Any], dtype: str | None) -> dict[str, Any]:
-    """Loaders cast every weight to the config's dtype, so it must be the one that was asked for."""
+    """Return a config without its quantization, and with `dtype`, to which loaders cast weights."""
     dense = {key: value for key, value in config.items() if key != SECTION}
     if dense and dtype:
         keys = [key for key in ("dtype", "torch_dtype") if key in dense] or ["dtype"]

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from blockquant_spec import Recipe, __version__
 from blockquant_spec._support import checks
 from blockquant_spec._support.float_mode import in_default_float_mode
-from blockquant_spec._support.floats import float_type
+from blockquant_spec._support.floats import FloatType, float_type
 
 from .._io.tensor_files import durable_file, write_tensors
 from ..dispatch import open_device
@@ -22,7 +22,7 @@ from .configs import MODELOPT_FILE, SECTION, config_files, declared_method
 from .dialects import COMPRESSED_TENSORS, DENSE, MODELOPT, quantized_layers
 from .inspection import INVALID_TENSOR_SCALE, NAN_SCALE, dialect_of, findings
 from .patterns import Patterns
-from .plans import Plan
+from .plans import ConversionPlan
 from .ranks import Ranks
 from .sources import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, Checkpoint, open_checkpoint
 from .staging import Staging
@@ -36,10 +36,22 @@ Shards = dict[str, list[Step]]
 
 @dataclass(frozen=True)
 class Conversion:
-    action: str  # "quantized", "repacked" or "decoded"
-    recipe: str  # the one used, or the format that was repacked or decoded
+    """What `convert` did.
+
+    Attributes:
+        action: "quantized", "repacked" or "decoded".
+        recipe: The recipe that was used, or the format that was repacked or decoded.
+        layers: The names of the modules that were converted.
+        skipped: For each tensor that was not quantized, the reason.
+        notes: What else the user should know, such as a loader that misreads the result.
+        source_bytes: The size of the source's tensors.
+        written_bytes: The size of the tensors that were written.
+    """
+
+    action: Literal["quantized", "repacked", "decoded"]
+    recipe: str
     layers: list[str]
-    skipped: dict[str, str]  # why each tensor that was not quantized was left as it is
+    skipped: dict[str, str]
     notes: list[str]
     source_bytes: int
     written_bytes: int
@@ -50,41 +62,61 @@ def convert(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     *,
-    to: str = COMPRESSED_TENSORS,
+    to: Literal["compressed-tensors", "modelopt", "dense"] = "compressed-tensors",
     recipe: str | Recipe | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     quantize_head: bool = False,
-    dtype: Any = None,
+    dtype: FloatType | None = None,
     force: bool = False,
     device: str = "cpu",
-    framework: str | None = None,
+    framework: Literal["torch", "cupy"] | None = None,
     threads: int | None = None,
     distributed: bool = False,
     progress: Callable[[int, int], object] | None = None,
 ) -> Conversion:
-    """Quantize, repack or decode a checkpoint. docs/checkpoints.md explains the options.
+    """Quantize a dense checkpoint, or repack or decode a quantized one.
 
-    With `distributed`, every rank of torch.distributed's default group makes the same call.
-    `progress` is told the bytes that this rank has written, and the bytes that it will write.
+    The destination appears whole or not at all. A fault in the files raises `CheckpointError`.
+
+    Args:
+        source: A model folder, a safetensors file, or a hub name such as "owner/model".
+        destination: A new folder or, for a source of one file, a new *.safetensors.
+        to: The dialect to write: "compressed-tensors", "modelopt", or "dense" to decode.
+        recipe: "nvfp4" (the default), "mxfp4", "mxfp6_e2m3" or "mxfp8", computed as the dialect's
+            own library does; or a full name such as "mxfp4:ocp", or a `Recipe`.
+        include: Patterns of the only weights to quantize: globs, or regexes after "re:".
+        exclude: Patterns of weights to leave as they are. They win over `include`.
+        quantize_head: Whether to quantize the output head too, if it is not tied.
+        dtype: The type of decoded weights. It defaults to the config's, or to bfloat16.
+        force: Whether to replace a destination that exists.
+        device: Where the kernels run: "cpu", "cuda" or "cuda:N".
+        framework: What holds a GPU's memory. It defaults to the first that sees a GPU.
+        threads: The most CPU threads to use.
+        distributed: Whether the ranks of torch.distributed's default group divide the shards among
+            them. Every rank then makes the same call.
+        progress: Called with the bytes that this rank has written, and the bytes that it will.
+
+    Returns:
+        A `Conversion`, which says what was done.
     """
     ranks = Ranks(distributed)
     destination = Path(destination)
     staging = Staging(destination, force)
     is_one_file = destination.suffix == ".safetensors"
 
-    def prepare() -> tuple[Checkpoint, Plan, Worker]:
+    def prepare() -> tuple[Checkpoint, ConversionPlan, Worker]:
         request = _Request(to, recipe, Patterns(include, exclude), quantize_head, dtype)
         local_rank = int(os.environ.get("LOCAL_RANK", 0)) if distributed else 0
         worker = Worker(open_device(device, framework, local_rank), threads)
         staging.check_is_free()
         checkpoint = open_checkpoint(source)
-        staging.check_spares(checkpoint)
+        staging.check_keeps_source(checkpoint)
         if is_one_file and checkpoint.path.is_dir():
             raise CheckpointError(f"{destination} names one file, but {source} is a whole model")
         return checkpoint, request.plan(checkpoint), worker
 
-    checkpoint, plan, worker = ranks.each(prepare)
+    checkpoint, plan, worker = ranks.on_all(prepare)
     shards = _output_shards(checkpoint, plan)
     configs = config_files(checkpoint, plan.scheme, plan.dtype)
     metadata = _metadata(checkpoint, plan, configs if is_one_file else {})
@@ -100,9 +132,9 @@ def convert(
         staging.publish(staging.folder / WEIGHTS_FILE if is_one_file else staging.folder)
 
     try:
-        ranks.first(staging.open)
-        ranks.each(write)
-        ranks.first(finish)
+        ranks.on_first(staging.open)
+        ranks.on_all(write)
+        ranks.on_first(finish)
     except OSError as error:
         if str(error.filename).startswith(str(staging.folder)):
             file = "" if is_one_file else Path(error.filename).relative_to(staging.folder)
@@ -128,7 +160,7 @@ def convert(
 
 @dataclass
 class _Request:
-    """Checked when it is made, so that a slip is reported before any download."""
+    """The user's choices. They are checked at once, so that a slip costs no download."""
 
     to: str
     recipe: str | Recipe | None
@@ -147,7 +179,7 @@ class _Request:
         if self.recipe is not None:
             plans.layout_and_recipe(self.to, self.recipe)
 
-    def plan(self, source: Checkpoint) -> Plan:
+    def plan(self, source: Checkpoint) -> ConversionPlan:
         declared_method(source)
         layers = quantized_layers(source)
         if not layers and self.to != DENSE:
@@ -174,8 +206,8 @@ class _Request:
         return plan
 
 
-def _output_shards(source: Checkpoint, plan: Plan) -> Shards:
-    """One for each shard of the source, in whose order its tensors are read."""
+def _output_shards(source: Checkpoint, plan: ConversionPlan) -> Shards:
+    """Group the steps into one output shard for each of the source, in the order of its bytes."""
     by_source: dict[Path, list[Step]] = {}
     names: set[str] = set()
     for step in sorted(plan.steps, key=lambda step: (step.source.path, step.source.offset)):
@@ -192,7 +224,7 @@ def _output_shards(source: Checkpoint, plan: Plan) -> Shards:
 
 
 def _share(shards: Shards, ranks: Ranks) -> Shards:
-    """Largest first, each shard goes to the rank that has least to do."""
+    """Return this rank's shards. Largest first, each goes to the rank that has least to do."""
     loads, mine = [0] * ranks.count, set()
     for name in sorted(shards, key=lambda name: -_size(shards[name])):
         rank = loads.index(min(loads))
@@ -202,8 +234,8 @@ def _share(shards: Shards, ranks: Ranks) -> Shards:
     return {name: steps for name, steps in shards.items() if name in mine}
 
 
-def _metadata(source: Checkpoint, plan: Plan, configs: dict[str, Any]) -> dict[str, str]:
-    """A lone file has nowhere else to keep its quantization_config."""
+def _metadata(source: Checkpoint, plan: ConversionPlan, configs: dict[str, Any]) -> dict[str, str]:
+    """Return each shard's metadata. A lone file keeps its quantization_config there too."""
     metadata = {"format": "pt"} | source.metadata
     metadata.pop(SECTION, None)
     if SECTION in configs.get(CONFIG_FILE, {}):
@@ -253,7 +285,10 @@ def _write_json_files(folder: Path, shards: Shards, configs: dict[str, Any]) -> 
     documents = dict(configs)
     if len(shards) > 1:
         weight_map = {
-            entry.name: name for name, steps in shards.items() for s in steps for entry in s.entries
+            entry.name: name
+            for name, steps in shards.items()
+            for step in steps
+            for entry in step.entries
         }
         documents[INDEX_FILE] = {
             "metadata": {"total_size": sum(map(_size, shards.values()))},

@@ -16,7 +16,10 @@ COMPRESSED_TENSORS, MODELOPT, GPT_OSS, DENSE = "compressed-tensors", "modelopt",
 
 @dataclass(frozen=True)
 class Layout:
-    """Codes are packed low bits first, and scales are row-major. Names follow a layer's prefix."""
+    """How one dialect stores one format. The tensors' names follow a layer's prefix.
+
+    Codes are packed low bits first, and scales are row-major.
+    """
 
     dialect: str
     recipe: Recipe  # the arithmetic of the dialect's own library
@@ -36,7 +39,7 @@ class Layout:
         return "F8_E4M3" if self.recipe.scale_format == "e4m3" else "U8"
 
     def entries(self, prefix: str, shape: tuple[int, ...]) -> list[Entry]:
-        """The codes, the scales and any tensor scale of a [..., rows, columns] weight."""
+        """List the codes, the scales and any tensor scale of a [..., rows, columns] weight."""
         *rows, columns = shape
         blocks, block_bytes = columns // self.recipe.block, self.block_bytes
         line = (blocks, block_bytes) if self.dialect == GPT_OSS else (blocks * block_bytes,)
@@ -115,7 +118,7 @@ class QuantizedLayer:
         return [part for part in parts if part is not None]
 
     def bands(self, rows: int) -> Iterator[Quantized]:
-        """Consecutive runs of this many rows."""
+        """Yield the layer in consecutive bands of this many rows."""
         recipe, columns = self.layout.recipe, self.shape[-1]
         blocks = columns // recipe.block
         width = blocks * self.layout.block_bytes
@@ -131,7 +134,7 @@ def scalar_of(tensor: StoredTensor) -> np.float32:
 
 
 def quantized_layers(checkpoint: Checkpoint) -> list[QuantizedLayer]:
-    """Found from the tensors alone. A scheme that is not one of LAYOUTS is refused."""
+    """Find the quantized layers from the tensors alone, and refuse a scheme not in LAYOUTS."""
     tensors = checkpoint.tensors
     layers = []
     for name in tensors:

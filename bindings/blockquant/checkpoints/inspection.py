@@ -20,15 +20,24 @@ from .dialects import DENSE, GPT_OSS, QuantizedLayer, quantized_layers, scalar_o
 from .roles import fused_groups
 from .sources import CONFIG_FILE, Checkpoint, open_checkpoint
 
-# The kinds of finding with which the weights have no finite values.
+# With a finding of one of these kinds, the weights cannot be decoded to finite values.
 NAN_SCALE, INVALID_TENSOR_SCALE = "nan_scale", "invalid_tensor_scale"
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault of a checkpoint.
+
+    Attributes:
+        kind: Its name, such as "nan_scale". docs/checkpoints.md lists them.
+        file: The file that has it.
+        tensor: The tensor that has it, or "" if it is in the config.
+        message: What is wrong, as the rest of a sentence about the tensor.
+    """
+
     kind: str
     file: str
-    tensor: str  # empty if the fault is in the config
+    tensor: str
     message: str
 
     def __str__(self) -> str:
@@ -37,8 +46,19 @@ class Finding:
 
 @dataclass(frozen=True)
 class Inspection:
-    dialect: str  # "compressed-tensors", "modelopt", "gpt-oss" or "dense"
-    formats: dict[str, int]  # how many layers have each
+    """What `inspect` found.
+
+    Attributes:
+        dialect: "compressed-tensors", "modelopt", "gpt-oss" or "dense".
+        formats: How many layers have each format, such as "nvfp4".
+        other_tensors: How many tensors are not part of a quantized layer.
+        shards: The number of safetensors files.
+        nbytes: The size of all tensors.
+        findings: The faults, if any.
+    """
+
+    dialect: str
+    formats: dict[str, int]
     other_tensors: int
     shards: int
     nbytes: int
@@ -47,7 +67,14 @@ class Inspection:
 
 @in_default_float_mode
 def inspect(source: str | os.PathLike[str]) -> Inspection:
-    """Reads the headers and every scale, but no codes."""
+    """Name a checkpoint's dialect, and look for faults. It reads every scale, but no codes.
+
+    Args:
+        source: A model folder, a safetensors file, or a hub name such as "owner/model".
+
+    Returns:
+        An `Inspection`.
+    """
     checkpoint = open_checkpoint(source)
     declared_method(checkpoint)
     layers = quantized_layers(checkpoint)
@@ -130,7 +157,10 @@ def nan_scale_count(scales: Bytes, scale_format: str) -> int:
 
 
 def is_finite(x: NDArray[Any]) -> bool:
-    """Compares bit patterns, which is many times faster than np.isfinite and allocates nothing."""
+    """Tell whether a float array holds neither NaN nor Inf.
+
+    It compares bit patterns, which is many times faster than np.isfinite and allocates nothing.
+    """
     signed, unsigned = (np.dtype(f"{kind}{x.itemsize}") for kind in "iu")
     infinities = np.array([np.inf, -np.inf], x.dtype)
     return bool(

@@ -8,7 +8,10 @@ MAX_LENGTH = 4096
 
 
 class Patterns:
-    """A glob matches whole dotted parts anywhere in a name. "re:" starts a regex search."""
+    """The patterns of `--include` and `--exclude`.
+
+    A glob matches whole dotted parts anywhere in a name, and a regex after "re:" is searched for.
+    """
 
     def __init__(self, include: Sequence[str], exclude: Sequence[str]) -> None:
         self._include, self._exclude = _compiled(include), _compiled(exclude)
@@ -17,13 +20,14 @@ class Patterns:
         return bool(self._include or self._exclude)
 
     def check_each_matches(self, names: Collection[str]) -> None:
-        """A pattern that matches nothing is a slip, and would go unnoticed in the result."""
+        """Refuse a pattern that matches nothing, which would go unnoticed in the result."""
         for pattern, regex in (self._include | self._exclude).items():
             if not any(_matches(regex, name) for name in names):
                 example = f"; names look like {max(names)}" if names else ""
                 raise ValueError(f"the pattern {pattern!r} matches no tensor{example}")
 
     def refusal(self, name: str) -> str | None:
+        """Say why the patterns leave a weight out, or return None if they take it."""
         for pattern, regex in self._exclude.items():
             if _matches(regex, name):
                 return f"excluded by {pattern!r}"
@@ -50,4 +54,4 @@ def _compiled(patterns: Sequence[str]) -> dict[str, re.Pattern[str]]:
 
 
 def _matches(regex: re.Pattern[str], name: str) -> bool:
-    return any(regex.search(each) for each in (name, name.removesuffix(".weight")))
+    return any(regex.search(form) for form in (name, name.removesuffix(".weight")))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from blockquant_spec import RECIPES, Recipe
 from blockquant_spec._support.floats import type_name
@@ -22,8 +23,10 @@ _CACHE_SCALE = re.compile(r"(.*\.)(?:([kv])_proj\.\2|(?<!_proj\.)([kv]))_scale")
 
 
 @dataclass
-class Plan:
-    action: str  # "quantized", "repacked" or "decoded"
+class ConversionPlan:
+    """What a conversion will do to each tensor, and what it will tell the user."""
+
+    action: Literal["quantized", "repacked", "decoded"]
     recipe: str
     scheme: Scheme | None  # None for a dense result
     layers: list[str]
@@ -34,7 +37,10 @@ class Plan:
 
 
 def layout_and_recipe(dialect: str, wanted: str | Recipe) -> tuple[Layout, Recipe]:
-    """A format's bare name stands for the arithmetic of the dialect's own library."""
+    """Return how a dialect stores a recipe, and the recipe itself.
+
+    A format's bare name, such as "nvfp4", stands for the arithmetic of the dialect's own library.
+    """
     layouts = [layout for layout in LAYOUTS if layout.dialect == dialect]
     for layout in layouts:
         if wanted == layout.format:
@@ -43,7 +49,11 @@ def layout_and_recipe(dialect: str, wanted: str | Recipe) -> tuple[Layout, Recip
     for layout in layouts:
         if _can_store(layout, recipe):
             return layout, recipe
-    others = [each.name for each in RECIPES.values() if any(_can_store(x, each) for x in layouts)]
+    others = [
+        known.name
+        for known in RECIPES.values()
+        if any(_can_store(layout, known) for layout in layouts)
+    ]
     accepted = dict.fromkeys([*(layout.format for layout in layouts), *others])
     raise ValueError(
         f"recipe is {recipe.name!r}, which {dialect} cannot store; expected one of "
@@ -53,12 +63,12 @@ def layout_and_recipe(dialect: str, wanted: str | Recipe) -> tuple[Layout, Recip
 
 def quantizing(
     source: Checkpoint, layout: Layout, recipe: Recipe, patterns: Patterns, quantize_head: bool
-) -> Plan:
+) -> ConversionPlan:
     roles = Roles(source)
     patterns.check_each_matches(source.tensors)
     skipped, linear = {}, []
     for name, tensor in source.tensors.items():
-        reason = roles.why_not_linear(tensor, quantize_head)
+        reason = roles.reason_to_skip(tensor, quantize_head)
         if reason is None:
             linear.append(module_of(name))
             reason = patterns.refusal(name)
@@ -66,7 +76,9 @@ def quantizing(
             reason = f"its width, {tensor.shape[1]}, is not a multiple of {recipe.block}"
         if reason is not None:
             skipped[name] = reason
-    weights = {module_of(name): t for name, t in source.tensors.items() if name not in skipped}
+    weights = {
+        module_of(name): tensor for name, tensor in source.tensors.items() if name not in skipped
+    }
     if not weights:
         raise CheckpointError(f"{source.path} has no linear weight to quantize: {_tally(skipped)}")
 
@@ -74,7 +86,7 @@ def quantizing(
     sharing = {module: [weight] for module, weight in weights.items()}
     for group in fused_groups(linear):
         chosen = [module for module in group if module in weights]
-        sharing |= {module: [weights[each] for each in chosen] for module in chosen}
+        sharing |= {module: [weights[sibling] for sibling in chosen] for module in chosen}
         if 0 < len(chosen) < len(group):
             left = next(module for module in group if module not in weights)
             notes.append(
@@ -89,10 +101,10 @@ def quantizing(
     work = [steps.quantized(weights[name], layout, recipe, sharing[name]) for name in weights]
     scheme = _scheme(layout, roles, list(weights), kept)
     work += map(steps.copied, kept)
-    return Plan("quantized", recipe.name, scheme, list(weights), work, skipped, notes)
+    return ConversionPlan("quantized", recipe.name, scheme, list(weights), work, skipped, notes)
 
 
-def repacking(source: Checkpoint, layers: list[QuantizedLayer], dialect: str) -> Plan:
+def repacking(source: Checkpoint, layers: list[QuantizedLayer], dialect: str) -> ConversionPlan:
     modules, others = [layer.module for layer in layers], _other_tensors(source, layers)
     if declares_weights_only(source):
         layers = [replace(layer, input_scale=None) for layer in layers]
@@ -111,16 +123,18 @@ def repacking(source: Checkpoint, layers: list[QuantizedLayer], dialect: str) ->
         quantizes_inputs=layers[0].input_scale is not None, has_fp8_cache=has_fp8_cache(source)
     )
     work = [steps.repacked(layer, layout) for layer in layers]
-    work += [steps.copied(each, _cache_scale_name(each.name, dialect)) for each in others]
-    return Plan("repacked", "nvfp4", scheme, modules, work, notes=[_inversion_note(layers)])
+    work += [steps.copied(tensor, _cache_scale_name(tensor.name, dialect)) for tensor in others]
+    return ConversionPlan(
+        "repacked", "nvfp4", scheme, modules, work, notes=[_inversion_note(layers)]
+    )
 
 
-def decoding(source: Checkpoint, layers: list[QuantizedLayer], dtype: str | None) -> Plan:
+def decoding(source: Checkpoint, layers: list[QuantizedLayer], dtype: str | None) -> ConversionPlan:
     if not layers:
         raise CheckpointError(f"{source.path} has no quantized layer to decode")
     others = _other_tensors(source, layers)
-    kept = [each for each in others if not _CACHE_SCALE.fullmatch(each.name)]
-    spellings = {type_name(each): spelling for spelling, each in FLOAT_DTYPES.items()}
+    kept = [tensor for tensor in others if not _CACHE_SCALE.fullmatch(tensor.name)]
+    spellings = {type_name(stored): spelling for spelling, stored in FLOAT_DTYPES.items()}
     wanted = dtype or source.config.get("dtype") or source.config.get("torch_dtype")
     work = [steps.decoded(layer, spellings.get(str(wanted), "BF16")) for layer in layers]
     work += map(steps.copied, kept)
@@ -129,11 +143,15 @@ def decoding(source: Checkpoint, layers: list[QuantizedLayer], dtype: str | None
         notes.append(f"dropped {dropped} input and KV cache scales, which a dense model lacks")
     formats = ", ".join(sorted({layer.layout.format for layer in layers}))
     modules = [layer.module for layer in layers]
-    return Plan("decoded", formats, None, modules, work, notes=notes, dtype=dtype)
+    return ConversionPlan("decoded", formats, None, modules, work, notes=notes, dtype=dtype)
 
 
 def _can_store(layout: Layout, recipe: Recipe) -> bool:
-    """Quantizing goes by bands of rows, and finds non-finite weights by their NaN scales."""
+    """Tell whether a recipe's results fit a layout.
+
+    `square` and `non_finite` must match too, since weights are quantized in bands of rows, and
+    those that are not finite are found by their NaN scales.
+    """
     fields = ("element", "block", "scale_format", "tensor_scale_kind", "square", "non_finite")
     return all(getattr(recipe, name) == getattr(layout.recipe, name) for name in fields)
 
@@ -146,13 +164,16 @@ def _other_tensors(source: Checkpoint, layers: list[QuantizedLayer]) -> list[Sto
 def _scheme(
     layout: Layout, roles: Roles, modules: list[str], kept: Sequence[StoredTensor]
 ) -> Scheme:
-    matrices = [each.name for each in kept if len(each.shape) == 2]
+    matrices = [tensor.name for tensor in kept if len(tensor.shape) == 2]
     ignore = {module_of(name) for name in matrices if name.endswith(".weight")} | {roles.head}
     return Scheme(layout, sorted(ignore - set(modules)), sorted(filter(roles.is_head, modules)))
 
 
 def _cache_scale_name(name: str, dialect: str) -> str:
-    """ModelOpt keeps k_scale and v_scale on the projections, compressed-tensors on their parent."""
+    """Return a dialect's name for a KV cache scale, and any other name unchanged.
+
+    ModelOpt keeps k_scale and v_scale on the projections, and compressed-tensors on their parent.
+    """
     match = _CACHE_SCALE.fullmatch(name)
     if match is None:
         return name
@@ -163,7 +184,9 @@ def _cache_scale_name(name: str, dialect: str) -> str:
 def _inversion_note(layers: list[QuantizedLayer]) -> str:
     # The product of two float32 numbers is exact in float64.
     scalars = [part for layer in layers for part in layer.parts[2:]]
-    errors = [abs(float(scalar_of(each)) * float(steps.reciprocal(each)) - 1) for each in scalars]
+    errors = [
+        abs(float(scalar_of(scale)) * float(steps.reciprocal(scale)) - 1) for scale in scalars
+    ]
     if not any(errors):
         return "the dialects store reciprocal tensor scales, and every one inverted exactly"
     return (

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 # A rank with no shard waits for as long as the others work.
-_PATIENCE = timedelta(days=1)
+_TIMEOUT = timedelta(days=1)
 
 
 class Ranks:
@@ -23,7 +23,7 @@ class Ranks:
             self._group = importlib.import_module("torch.distributed")
             self.rank, self.count = self._group.get_rank(), self._group.get_world_size()
 
-    def each(self, work: Callable[[], T]) -> T:
+    def on_all(self, work: Callable[[], T]) -> T:
         """Do some work on every rank, and wait for all. If it fails on one, it fails on all."""
         if self._group is None:
             return work()
@@ -38,12 +38,13 @@ class Ranks:
             raise failure
         return result
 
-    def first(self, work: Callable[[], object]) -> None:
-        self.each(work if self.rank == 0 else lambda: None)
+    def on_first(self, work: Callable[[], object]) -> None:
+        """Do some work on rank 0, while the others wait. If it fails, it fails on all."""
+        self.on_all(work if self.rank == 0 else lambda: None)
 
 
 def launched_rank() -> int | None:
-    """This process's rank, if torchrun or the like started several."""
+    """Return this process's rank, if torchrun or the like started several."""
     if "MASTER_ADDR" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
         return None
     return int(os.environ["RANK"]) if "RANK" in os.environ else None
@@ -51,8 +52,9 @@ def launched_rank() -> int | None:
 
 @contextmanager
 def process_group() -> Iterator[None]:
+    """Join the launched ranks in a gloo process group, for the length of a block."""
     group = importlib.import_module("torch.distributed")
-    group.init_process_group("gloo", timeout=_PATIENCE)
+    group.init_process_group("gloo", timeout=_TIMEOUT)
     try:
         yield
     except Exception:

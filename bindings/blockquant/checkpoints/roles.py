@@ -51,6 +51,7 @@ def module_of(weight: str) -> str:
 
 
 def fused_groups(modules: Iterable[str]) -> list[list[str]]:
+    """Return the sets of sibling modules that a server joins into one matrix."""
     groups = defaultdict(list)
     for module in sorted(modules):
         parent, _, name = module.rpartition(".")
@@ -60,6 +61,8 @@ def fused_groups(modules: Iterable[str]) -> list[list[str]]:
 
 
 class Roles:
+    """Tells the linear layers of one checkpoint from its other tensors."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tensors = checkpoint.tensors
         text_config = checkpoint.config.get("text_config")
@@ -75,8 +78,8 @@ class Roles:
     def is_head(self, module: str) -> bool:
         return module == self.head or _HEAD.fullmatch(module) is not None
 
-    def why_not_linear(self, tensor: StoredTensor, quantize_head: bool) -> str | None:
-        """None for the [outputs, inputs] weight of a linear layer that may be quantized."""
+    def reason_to_skip(self, tensor: StoredTensor, quantize_head: bool) -> str | None:
+        """Say why a tensor stays as it is, or return None for a linear layer's weight."""
         module = module_of(tensor.name)
         if tensor.name.rpartition(".")[2] == "bias":
             return "bias"
@@ -109,6 +112,9 @@ class Roles:
 
 
 def _is_transposed_conv1d(tensor: StoredTensor) -> bool:
-    """c_attn and c_fc widen their input. Some models give true linear layers these names."""
+    """Tell GPT-2's transposed Conv1D weights from the linear layers that share their names.
+
+    c_attn and c_fc widen their input, so only a transposed weight has fewer rows than columns.
+    """
     widens = tensor.name.endswith(("c_attn.weight", "c_fc.weight"))
     return widens and len(tensor.shape) == 2 and tensor.shape[0] < tensor.shape[1]

@@ -36,9 +36,9 @@ class Checkpoint:
         return self.path if self.path.is_dir() else self.path.parent
 
     def other_files(self) -> tuple[list[Path], list[Path]]:
-        """The tokenizer's files and the like, then any other copies of the weights.
+        """List the files to copy, such as the tokenizer's, and any other copies of the weights.
 
-        Hidden files are in neither list, and a subfolder that holds weights is theirs entirely.
+        Hidden files are in neither list, and nothing is copied from a subfolder that holds weights.
         """
         companions: list[Path] = []
         weights: list[Path] = []
@@ -47,13 +47,13 @@ class Checkpoint:
             if self._leads_back(folder):
                 subfolders.clear()
                 continue
-            files = [folder / each for each in sorted(names) if not each.startswith(".")]
+            files = [folder / file for file in sorted(names) if not file.startswith(".")]
             found = [path for path in files if path.name.endswith(_WEIGHT_SUFFIXES)]
             weights += [path for path in found if path.suffix != ".json"]
             if found and folder != self.path:
                 subfolders.clear()
             else:
-                subfolders[:] = sorted(each for each in subfolders if not each.startswith("."))
+                subfolders[:] = sorted(sub for sub in subfolders if not sub.startswith("."))
                 others = [path for path in files if path not in found]
                 for path in others:
                     if not path.exists():
@@ -62,9 +62,11 @@ class Checkpoint:
         return companions, sorted(set(weights) - set(self.shards))
 
     def _leads_back(self, folder: Path) -> bool:
-        """Whether it is a link to a folder that the walk is already inside."""
+        """Tell whether a folder is a link to one that the walk is already inside."""
         above = folder.relative_to(self.path).parents
-        return any((self.path / each).resolve().is_relative_to(folder.resolve()) for each in above)
+        return any(
+            (self.path / parent).resolve().is_relative_to(folder.resolve()) for parent in above
+        )
 
 
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
@@ -99,7 +101,7 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Given bytes, json detects a byte order mark and UTF-16."""
+    """Read a JSON object. It is parsed from bytes, so a byte order mark or UTF-16 is accepted."""
     if (size := path.stat().st_size) > MAX_JSON_BYTES:
         raise CheckpointError(f"{path} has {size} bytes; the limit is {MAX_JSON_BYTES}")
     try:
@@ -128,7 +130,7 @@ def _with_headers(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _index_in(folder: Path) -> Path | None:
-    """As in transformers, a whole model.safetensors wins over an index."""
+    """Find the index of a folder's shards. As in transformers, model.safetensors wins over it."""
     if (folder / WEIGHTS_FILE).exists():
         return None
     indexes = _visible(folder, "*.safetensors.index.json")
@@ -169,18 +171,18 @@ def _unindexed_shards(folder: Path) -> list[Path]:
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:
-    """macOS leaves a hidden ._name beside each file that it copies."""
+    """List the matching files that are not hidden, as the ._name files that macOS leaves are."""
     return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
 
 
 def _is_hub_name(source: str) -> bool:
-    """A mistyped path is not sent to the hub, where it can be told from a name."""
+    """Tell a hub name from a mistyped path, which should not be sent to the hub."""
     is_path = source.endswith(_WEIGHT_SUFFIXES) or Path(source).parent.is_dir()
     return _HUB_NAME.fullmatch(source) is not None and not is_path
 
 
 def _download(name: str) -> Path:
-    """The small files first, since they say which weights are needed."""
+    """Download a model. The small files come first, since they say which weights are needed."""
     from huggingface_hub import snapshot_download
 
     def fetch(**patterns: Any) -> Path:
@@ -193,7 +195,7 @@ def _download(name: str) -> Path:
             ) from None
 
     weights = [f"*{suffix}" for suffix in _WEIGHT_SUFFIXES if suffix != ".index.json"]
-    folder = fetch(ignore_patterns=[*weights, *(f"{each}/*" for each in _EXPORT_FOLDERS)])
+    folder = fetch(ignore_patterns=[*weights, *(f"{export}/*" for export in _EXPORT_FOLDERS)])
     index = _index_in(folder)
     shards = _weight_map(index).values() if index else [folder / WEIGHTS_FILE]
     folder = fetch(allow_patterns=sorted({str(shard.relative_to(folder)) for shard in shards}))

@@ -25,6 +25,7 @@ class Staging:
         self.folder = self._root / "new"
 
     def check_is_free(self) -> None:
+        """Refuse a destination that exists, unless it can and may be replaced."""
         destination = self._destination
         if not os.path.lexists(destination):
             return
@@ -38,14 +39,17 @@ class Staging:
         if not (destination.is_dir() or destination.is_file()):
             raise CheckpointError(f"{self._named} is neither a file nor a folder")
 
-    def check_spares(self, source: Checkpoint) -> None:
-        """Links are followed, since a hub snapshot is a folder of them."""
+    def check_keeps_source(self, source: Checkpoint) -> None:
+        """Refuse a destination whose writing would change the source.
+
+        Links are followed, since a hub snapshot is a folder of them.
+        """
         if self._destination.is_relative_to(source.path.resolve()):
             raise CheckpointError(f"{self._named} is, or is inside, the source {source.path}")
         companions, other_weights = source.other_files()
         for path in (source.path, *source.shards, *companions, *other_weights):
             real = Path(os.path.realpath(path))
-            if any(real.is_relative_to(each) for each in (self._destination, self._root)):
+            if any(real.is_relative_to(doomed) for doomed in (self._destination, self._root)):
                 raise CheckpointError(f"writing {self._named} would delete the source's {path}")
 
     def open(self) -> None:
@@ -64,7 +68,7 @@ class Staging:
         self.folder.mkdir()
 
     def publish(self, result: Path) -> None:
-        """`result` is the folder, or one file in it."""
+        """Move `result`, which is the new folder or one file in it, to the destination."""
         _sync(self.folder)
         self.check_is_free()
         if os.path.lexists(self._destination):

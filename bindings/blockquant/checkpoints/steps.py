@@ -26,6 +26,8 @@ _NOT_FINITE = "holds NaN or Inf"
 
 @dataclass
 class Worker:
+    """Where the kernels run. It keeps each weight's amax, which fused siblings ask for again."""
+
     device: ArrayBackend
     threads: int | None
     _amaxes: dict[str, float] = field(default_factory=dict)
@@ -63,7 +65,7 @@ def copied(tensor: StoredTensor, name: str | None = None) -> Step:
 def quantized(
     weight: StoredTensor, layout: Layout, recipe: Recipe, fused: Sequence[StoredTensor]
 ) -> Step:
-    """`fused` are the weights that share this one's tensor scale, itself among them."""
+    """Quantize a weight. `fused` are those that share its tensor scale, itself among them."""
     entries = layout.entries(weight.name.removesuffix("weight"), weight.shape)
 
     def pieces(worker: Worker) -> Pieces:
@@ -84,7 +86,7 @@ def quantized(
 
 
 def repacked(layer: QuantizedLayer, layout: Layout) -> Step:
-    """Codes and block scales keep their bytes. The dialects' tensor scales are reciprocals."""
+    """Move a layer to the other dialect, which keeps its bytes but inverts its tensor scales."""
     entries = layout.entries(layer.prefix, layer.shape)
     if layer.input_scale:
         entries.append(layout.scalar(f"{layer.prefix}{layout.input_scale}"))
@@ -103,7 +105,7 @@ def reciprocal(tensor_scale: StoredTensor) -> np.float32:
 
 
 def decoded(layer: QuantizedLayer, dtype: str) -> Step:
-    """A dense gpt-oss model holds each expert transposed, as [inputs, outputs]."""
+    """Decode a layer. A dense gpt-oss model holds each expert transposed, as [inputs, outputs]."""
     *experts, rows, columns = layer.shape
     array_dtype = FLOAT_DTYPES[dtype]
     nbytes = math.prod(layer.shape) * array_dtype.itemsize

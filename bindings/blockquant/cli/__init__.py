@@ -22,7 +22,7 @@ USER_ERRORS = (ValueError, OSError, MemoryError, ImportError, UnsupportedError, 
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exits with 0 on success, 1 if a check found a fault, and 2 if the job could not be done."""
+    """Return 0 on success, 1 if a check found a fault, and 2 if the job could not be done."""
     args = _parser().parse_args(arguments)
     if getattr(args, "no_progress", False):
         # The hub reads this when it is imported, which is only for a download.

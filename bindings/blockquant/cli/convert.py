@@ -98,7 +98,7 @@ def _convert(args: argparse.Namespace, rank: int | None) -> Conversion:
 
 @contextmanager
 def _tidy_exit_on_signals() -> Iterator[None]:
-    """Turns a request to stop into an exception, so that the unfinished files are removed."""
+    """Turn a request to stop into an exception, so that the unfinished files are removed."""
 
     def stop(number: int, frame: object) -> None:
         raise SystemExit(128 + number)
@@ -124,7 +124,7 @@ def _summary(result: Conversion, args: argparse.Namespace, seconds: float) -> st
 
 
 def _families(skipped: dict[str, str]) -> Iterator[tuple[str, str, str]]:
-    """Tensors that differ only in their layer's number share a line."""
+    """Yield the table of skipped tensors. Those that differ only in a number share a row."""
     families = defaultdict(list)
     for name in sorted(skipped, key=natural_order):
         families[skipped[name], re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)

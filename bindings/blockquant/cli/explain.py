@@ -79,6 +79,6 @@ def _answers(
             answers[case or "x"] = Answer(
                 given["x"],
                 (fields["data"], fields["scales"], fields.get("tensor_scale")),
-                tuple((given | fields).get(each) for each in GIVEN_SCALES),
+                tuple((given | fields).get(name) for name in GIVEN_SCALES),
             )
     return answers, missing

@@ -12,7 +12,7 @@ from .text import counted, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """This command has none."""
+    """Add nothing, since this command has no arguments."""
 
 
 def run(args: argparse.Namespace) -> int:
@@ -23,8 +23,13 @@ def run(args: argparse.Namespace) -> int:
         ("CUDA", cuda_unsupported_reason() or "ready"),
     ]
     listing = [
-        (each.name, each.op, each.limits or "any call", "yes" if each.runnable else each.reason)
-        for each in kernels()
+        (
+            kernel.name,
+            kernel.op,
+            kernel.limits or "any call",
+            "yes" if kernel.runnable else kernel.reason,
+        )
+        for kernel in kernels()
     ]
     print(table(machine), end="\n\n")
     print(table([("kernel, fastest first", "op", "takes", "runs here"), *listing]), end="\n\n")

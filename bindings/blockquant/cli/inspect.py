@@ -34,5 +34,5 @@ def run(args: argparse.Namespace) -> int:
             ("size", f"{byte_size(result.nbytes)} in {counted(result.shards, 'file')}"),
             ("faults", str(len(result.findings) or "none found")),
         ]
-        print(table(rows), *(printable(str(each)) for each in result.findings), sep="\n")
+        print(table(rows), *(printable(str(finding)) for finding in result.findings), sep="\n")
     return 1 if result.findings else 0

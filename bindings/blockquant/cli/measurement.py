@@ -36,7 +36,7 @@ class Measurement:
 
     @property
     def snr_db(self) -> float:
-        """Infinite if there is no error, and NaN if a value decodes to NaN."""
+        """The signal-to-noise ratio. It is infinite with no error, and NaN if a value is."""
         if self.noise == 0:
             return math.inf
         return 10 * (math.log10(self.signal) - math.log10(self.noise))
@@ -56,8 +56,8 @@ def total(parts: list[Measurement]) -> Measurement:
     )
 
 
-class Subject:
-    """A finite matrix, with what every recipe's measurement needs."""
+class MatrixBenchmark:
+    """Measures recipes on one finite matrix, which it uploads and sums once."""
 
     def __init__(self, x: NDArray[Any], device: ArrayBackend, threads: int | None) -> None:
         self._x, self._device, self._threads = x, device, threads
@@ -117,15 +117,15 @@ class Subject:
         return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
 
     def _samples(self, tile: int) -> Iterator[slice]:
-        """Whole tiles, spread evenly from the first to the last."""
+        """Choose the rows to check against the spec: whole tiles, spread from first to last."""
         rows = len(self._x)
         tiles = np.linspace(0, (rows - 1) // tile, max(_SAMPLED_ROWS // tile, 2)).round()
-        firsts = sorted({int(each) * tile for each in tiles})
+        firsts = sorted({int(index) * tile for index in tiles})
         return (slice(first, min(first + tile, rows)) for first in firsts)
 
 
 def rows_of(q: Quantized, rows: slice) -> Quantized:
-    """Whole tiles of a row-wise result with linear scales."""
+    """Return some rows, which must be whole tiles, of a row-wise result with linear scales."""
     data, lines = q.data[rows], q.geometry.lines_per_scale
     scales = q.scales[rows.start // lines : -(-rows.stop // lines)]
     return Quantized(q.recipe, (len(data), q.shape[-1]), data, scales, q.tensor_scale)

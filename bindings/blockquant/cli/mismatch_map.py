@@ -10,7 +10,7 @@ from blockquant_spec import Report
 
 from .plot import new_figure
 
-_MOST_CELLS = 256  # along an axis, so that a single wrong block still fills some pixels
+_MAX_CELLS = 256  # along an axis, so that a single wrong block still fills some pixels
 _LEGEND = {
     "equal": "#f0f0f0",
     "codes differ": "#0072b2",
@@ -24,7 +24,7 @@ class MismatchPlot:
         self._path, self._figure = path, new_figure("--map", path)
 
     def save(self, report: Report) -> None:
-        """One cell for each block, or for several, placed as in x."""
+        """Draw one cell for each block, or for several, placed as the blocks are in x."""
         from matplotlib.colors import ListedColormap
         from matplotlib.patches import Patch
         from matplotlib.ticker import MaxNLocator
@@ -68,6 +68,6 @@ class MismatchPlot:
 
 
 def _pooled(cells: NDArray[Any], axis: int) -> tuple[NDArray[Any], int]:
-    merged = -(-cells.shape[axis] // _MOST_CELLS)
+    merged = -(-cells.shape[axis] // _MAX_CELLS)
     starts = np.arange(0, cells.shape[axis], merged)
     return np.bitwise_or.reduceat(cells, starts, axis=axis), merged

@@ -8,11 +8,11 @@ from typing import Any
 from .text import printable
 
 _SUFFIXES = (".png", ".svg", ".pdf")
-_MOST_LABELS = 80
+_MAX_LABELS = 80
 
 
 def new_figure(option: str, path: Path) -> Any:
-    """Call this before the work starts, so that a bad path or a missing package costs no time."""
+    """Check a plot's path and make its figure, before the work starts, so a slip costs no time."""
     if path.suffix.lower() not in _SUFFIXES:
         raise ValueError(f"{option} is {path}; expected a name ending in {', '.join(_SUFFIXES)}")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
@@ -29,8 +29,8 @@ class ErrorPlot:
         self._path, self._figure = path, new_figure("--plot", path)
 
     def save(self, title: str, layers: Sequence[str], snr: Mapping[str, Sequence[float]]) -> None:
-        """Layers run down the page, so that their names can be read. Exact ones have no mark."""
-        labelled = range(0, len(layers), -(-len(layers) // _MOST_LABELS))
+        """Plot the layers down the page, so that their names can be read. Exact ones get no mark."""
+        labelled = range(0, len(layers), -(-len(layers) // _MAX_LABELS))
         labels = [printable(layers[index].removesuffix(".weight"))[-60:] for index in labelled]
         self._figure.set_size_inches(10, 2 + 0.17 * len(labels))
         axes = self._figure.subplots()

@@ -25,7 +25,7 @@ from ..checkpoints.patterns import Patterns
 from ..checkpoints.sources import open_checkpoint
 from ..dispatch import get_threads, open_device
 from . import options
-from .measurement import Measurement, Subject, total
+from .measurement import MatrixBenchmark, Measurement, total
 from .plot import ErrorPlot
 from .text import byte_size, counted, natural_order, printable, progress_bar, table
 
@@ -75,36 +75,42 @@ def run(args: argparse.Namespace) -> int:
     title = "built-in data" if args.demo else args.model
     matrices = _chosen_matrices(args, title)
 
-    layers, spoiled = [], []
-    with progress_bar(sum(each.nbytes for each in matrices), not args.no_progress) as bar:
+    layers, non_finite = [], []
+    with progress_bar(sum(matrix.nbytes for matrix in matrices), not args.no_progress) as bar:
         for matrix in matrices:
             x = matrix.read().reshape(-1, matrix.shape[-1])
             if is_finite(x):
-                subject = Subject(x, device, args.threads)
-                results = {each.name: subject.measure(each, args.check_all) for each in recipes}
+                benchmark = MatrixBenchmark(x, device, args.threads)
+                results = {
+                    chosen.name: benchmark.measure(chosen, args.check_all) for chosen in recipes
+                }
                 layers.append(Layer(matrix, x.dtype.name, results))
-                del subject
+                del benchmark
             else:
-                spoiled.append(matrix)
+                non_finite.append(matrix)
             bar.update(matrix.nbytes)
-    for matrix in spoiled:
+    for matrix in non_finite:
         line = f"blockquant report: {matrix.file}: {matrix.name} holds NaN or Inf, and is left out"
         print(printable(line), file=sys.stderr)
     if not layers:
         return 1
 
-    totals = {r.name: total([layer.by_recipe[r.name] for layer in layers]) for r in recipes}
+    totals = {
+        name: total([layer.by_recipe[name] for layer in layers]) for name in layers[0].by_recipe
+    }
     threads = (args.threads or get_threads()) if device.name == "cpu" else None
     if args.json:
         run_fields = {"model": title, "device": device.name, "threads": threads}
-        print(json.dumps(_document(run_fields, layers, totals, spoiled), indent=2, allow_nan=False))
+        print(
+            json.dumps(_document(run_fields, layers, totals, non_finite), indent=2, allow_nan=False)
+        )
     else:
         where = device.name if threads is None else f"the CPU, {counted(threads, 'thread')}"
         print(_tables(title, where, layers, totals))
     if plot:
         snr = {name: [layer.by_recipe[name].snr_db for layer in layers] for name in totals}
         plot.save(title, [layer.matrix.name for layer in layers], snr)
-    return 0 if not spoiled and all(each.matches_spec for each in totals.values()) else 1
+    return 0 if not non_finite and all(measured.matches_spec for measured in totals.values()) else 1
 
 
 def _chosen_matrices(args: argparse.Namespace, title: str) -> list[Matrix]:
@@ -142,7 +148,7 @@ def _is_matrix(tensor: StoredTensor) -> bool:
 
 
 def _built_in_matrices() -> list[Matrix]:
-    """Distributions that tell the formats apart."""
+    """Draw matrices from four distributions, which tell the formats apart."""
     shape = (2048, 4096)
     random = np.random.default_rng(0)
 
@@ -163,23 +169,23 @@ def _tables(title: str, where: str, layers: list[Layer], totals: dict[str, Measu
     per_layer = [("matrix", "shape", "dtype", *(f"{name} dB" for name in totals))]
     for matrix, dtype, by_recipe in layers:
         cells = (
-            f"{'' if each.matches_spec else 'DIFFERS '}{each.snr_db:.2f}"
-            for each in by_recipe.values()
+            f"{'' if measured.matches_spec else 'DIFFERS '}{measured.snr_db:.2f}"
+            for measured in by_recipe.values()
         )
         per_layer.append((matrix.name, " x ".join(map(str, matrix.shape)), dtype, *cells))
 
     per_recipe = [("recipe", "SNR dB", "size", "bits/weight", "GB/s", "kernel", "against the spec")]
-    for name, each in totals.items():
-        rows = counted(each.checked_rows, "row")
+    for name, measured in totals.items():
+        rows = counted(measured.checked_rows, "row")
         per_recipe.append(
             (
                 name,
-                f"{each.snr_db:.2f}",
-                byte_size(each.output_bytes),
-                f"{8 * each.output_bytes / each.elements:.2f}",
-                f"{each.input_bytes / each.seconds / 1e9:.1f}",
-                each.kernel,
-                f"same bytes in {rows}" if each.matches_spec else "BYTES DIFFER",
+                f"{measured.snr_db:.2f}",
+                byte_size(measured.output_bytes),
+                f"{8 * measured.output_bytes / measured.elements:.2f}",
+                f"{measured.input_bytes / measured.seconds / 1e9:.1f}",
+                measured.kernel,
+                f"same bytes in {rows}" if measured.matches_spec else "BYTES DIFFER",
             )
         )
     size = byte_size(sum(layer.matrix.nbytes for layer in layers))
@@ -196,32 +202,32 @@ def _document(
     run_fields: dict[str, Any],
     layers: list[Layer],
     totals: dict[str, Measurement],
-    spoiled: list[Matrix],
+    non_finite: list[Matrix],
 ) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
         **run_fields,
-        "recipes": {name: _figures(each) for name, each in totals.items()},
+        "recipes": {name: _figures(measured) for name, measured in totals.items()},
         "layers": [
             {
                 "name": matrix.name,
                 "shape": matrix.shape,
                 "dtype": dtype,
-                "recipes": {name: _figures(each) for name, each in by_recipe.items()},
+                "recipes": {name: _figures(measured) for name, measured in by_recipe.items()},
             }
             for matrix, dtype, by_recipe in layers
         ],
-        "non_finite": [matrix.name for matrix in spoiled],
+        "non_finite": [matrix.name for matrix in non_finite],
     }
 
 
-def _figures(each: Measurement) -> dict[str, Any]:
+def _figures(measured: Measurement) -> dict[str, Any]:
     return {
-        "snr_db": each.snr_db if math.isfinite(each.snr_db) else None,
-        "input_bytes": each.input_bytes,
-        "output_bytes": each.output_bytes,
-        "gb_per_s": each.input_bytes / each.seconds / 1e9,
-        "kernel": each.kernel,
-        "checked_rows": each.checked_rows,
-        "matches_spec": each.matches_spec,
+        "snr_db": measured.snr_db if math.isfinite(measured.snr_db) else None,
+        "input_bytes": measured.input_bytes,
+        "output_bytes": measured.output_bytes,
+        "gb_per_s": measured.input_bytes / measured.seconds / 1e9,
+        "kernel": measured.kernel,
+        "checked_rows": measured.checked_rows,
+        "matches_spec": measured.matches_spec,
     }

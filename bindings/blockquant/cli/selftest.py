@@ -40,22 +40,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     rows = kernels()
     for pattern in args.kernel or ():
-        if not fnmatch.filter((each.name for each in rows), pattern):
+        if not fnmatch.filter((kernel.name for kernel in rows), pattern):
             raise ValueError(f"--kernel is {pattern!r}; expected a match in `blockquant info`")
     patterns = args.kernel or ["*"]
-    rows = [each for each in rows if any(fnmatch.fnmatch(each.name, p) for p in patterns)]
+    rows = [kernel for kernel in rows if any(fnmatch.fnmatch(kernel.name, p) for p in patterns)]
     # The bar shows only on a terminal.
     with tqdm(unit=" calls", leave=False, disable=None) as bar:
         outcomes = check_kernels(rows, args.device, args.framework, bar.update)
 
-    counts = Counter(each.status for each in outcomes)
+    counts = Counter(outcome.status for outcome in outcomes)
     if args.json:
         machine = {
             "blockquant": __version__,
             "cpu": platform.machine(),
             "no_cuda": cuda_unsupported_reason(),
         }
-        listing = [dataclasses.asdict(each) for each in outcomes]
+        listing = [dataclasses.asdict(outcome) for outcome in outcomes]
         print(json.dumps({"version": JSON_VERSION, **machine, "kernels": listing}, indent=2))
     else:
         _print(outcomes, counts)
@@ -65,7 +65,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print(outcomes: list[Outcome], counts: Counter[str]) -> None:
-    rows = [(each.kernel, str(each.cases), each.status, each.detail) for each in outcomes]
+    rows = [
+        (outcome.kernel, str(outcome.cases), outcome.status, outcome.detail) for outcome in outcomes
+    ]
     print(table([("kernel", "cases", "result", ""), *rows], right_aligned={1}), end="\n\n")
     print("Kernels: " + ", ".join(f"{count} {status}" for status, count in counts.items()) + ".")
     if reason := cuda_unsupported_reason():

@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 
 def printable(text: str) -> str:
-    """Names come from files, so their control characters are shown and not obeyed."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    """Escape control characters, since names come from files and must not steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def table(rows: Iterable[Sequence[str]], right_aligned: Container[int] = ()) -> str:
@@ -42,7 +42,7 @@ def natural_order(name: str) -> list[str]:
 
 
 def progress_bar(total_bytes: int, shown: bool) -> Any:
-    """On stderr. A log gets it only for a long job, and then seldom."""
+    """Make a bar on stderr. If that is not a terminal, it starts after 5 s and changes seldom."""
     delay, interval = (0, 0.1) if sys.stderr.isatty() else (5, 5)
     return tqdm(
         total=total_bytes,

@@ -1,4 +1,4 @@
-"""Holds each kernel to the spec's bytes, with nothing but the installed package."""
+"""Checks each kernel against the spec's bytes, with nothing but the installed package."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -49,14 +49,14 @@ def check_kernels(
     framework: str | None = None,
     progress: Callable[[], object] = lambda: None,
 ) -> list[Outcome]:
-    """An outcome for each kernel, or for each of one device's if that is named."""
+    """Run the cases on these kernels, or only on those of `device`, and return their outcomes."""
     devices: dict[str, ArrayBackend] = {}
     if device is not None:
         devices[device.partition(":")[0]] = open_device(device, framework)
-        kernels = [each for each in kernels if each.backend in devices]
+        kernels = [kernel for kernel in kernels if kernel.backend in devices]
         if not kernels:
             raise ValueError(f"none of these kernels is for device {device!r}")
-    outcomes = {each: Outcome(each.name) for each in kernels}
+    outcomes = {kernel: Outcome(kernel.name) for kernel in kernels}
     for kernel, outcome in outcomes.items():
         if not kernel.runnable:
             outcome.status, outcome.detail = "cannot run here", kernel.reason
@@ -69,14 +69,16 @@ def check_kernels(
                 outcome.status, outcome.detail = "NOT CHECKED", str(error)
 
     for op, cases in CASES.items():
-        pending = [each for each in kernels if each.op == op and outcomes[each].status == "passed"]
+        pending = [
+            kernel for kernel in kernels if kernel.op == op and outcomes[kernel].status == "passed"
+        ]
         for case in cases() if pending else ():
             with np.errstate(all="ignore"):
                 expected = dict(_arrays(case.call(spec, lambda value: value)))
             for kernel in pending:
-                _try(kernel, case, expected, devices[kernel.backend], outcomes[kernel])
+                _check_case(kernel, case, expected, devices[kernel.backend], outcomes[kernel])
                 progress()
-            pending = [each for each in pending if outcomes[each].status == "passed"]
+            pending = [kernel for kernel in pending if outcomes[kernel].status == "passed"]
             if not pending:
                 break
     for outcome in outcomes.values():
@@ -85,12 +87,12 @@ def check_kernels(
     return list(outcomes.values())
 
 
-def _try(
+def _check_case(
     kernel: bq.Kernel, case: Case, expected: dict[str, Any], device: ArrayBackend, outcome: Outcome
 ) -> None:
     def put(value: Any) -> Any:
         if isinstance(value, spec.Quantized):
-            arrays = (None if each is None else put(each) for each in _payload(value).values())
+            arrays = (None if array is None else put(array) for array in _payload(value).values())
             return spec.Quantized.of(value.geometry, value.shape, *arrays)
         return device.upload(value.copy())
 
@@ -124,8 +126,8 @@ def _arrays(result: Any, name: str = "result") -> Iterator[tuple[str, Any]]:
         if hasattr(result, field):
             yield from _arrays(getattr(result, field), f"{name}.{field}")
     if isinstance(result, tuple | spec.Grouped):
-        for index, each in enumerate(result):
-            yield from _arrays(each, f"{name}[{index}]")
+        for index, item in enumerate(result):
+            yield from _arrays(item, f"{name}[{index}]")
     elif hasattr(result, "scales"):
         for field, array in _payload(result).items():
             yield from _arrays(array, f"{name}.{field}")
@@ -140,7 +142,7 @@ def _difference(got: dict[str, NDArray[Any]], expected: dict[str, NDArray[Any]])
         have = got[name]
         if (have.shape, have.dtype) != (want.shape, want.dtype):
             return f"{name} is {have.dtype} {have.shape}; expected {want.dtype} {want.shape}"
-        have, want = (each.view(f"u{each.itemsize}") for each in (have, want))
+        have, want = (array.view(f"u{array.itemsize}") for array in (have, want))
         if (wrong := have != want).any():
             at = tuple(np.argwhere(wrong)[0].tolist())
             return (

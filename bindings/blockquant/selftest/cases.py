@@ -48,7 +48,7 @@ def case(function: str, *arguments: Any, **options: Any) -> Case:
 
 
 def normal(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-    """Normal values whose size changes from row to row."""
+    """Draw normal values whose size changes from row to row."""
     random = np.random.default_rng(0)
     sizes = 2.0 ** random.integers(-6, 6, (*shape[:-1], 1))
     return (random.standard_normal(shape, np.float32) * sizes).astype(FLOAT_TYPES[dtype])

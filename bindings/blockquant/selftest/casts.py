@@ -15,15 +15,17 @@ from blockquant_spec.oracle.probes import DTYPES, probes
 
 from .cases import Case, any_bits, case, normal
 
-# Those that get every direction, layout and option. All recipes get the row direction.
+# These recipes get every direction, layout and option. The others get only the row direction.
 _MAIN_RECIPES = (*(name for name in spec.RECIPES if ":" not in name), "nvfp4:fast")
 _PAIRS = (("row", "col"), ("row", "transpose"))
 _SHAPES = ((256, 384), (131, 203))  # whole tiles, and tails with odd pitches
-_LARGE = (2048, 4096)  # enough tiles that a persistent kernel's thread blocks each take several
+_LARGE = (2048, 4096)  # enough tiles that a persistent kernel's thread blocks recipe take several
 
 
 def _distinct_recipes() -> list[spec.Recipe]:
-    return list({arithmetic(each): each for each in [*spec.RECIPES.values()][::-1]}.values())[::-1]
+    return list({arithmetic(recipe): recipe for recipe in [*spec.RECIPES.values()][::-1]}.values())[
+        ::-1
+    ]
 
 
 def _layouts(recipe: str) -> tuple[ScaleLayoutName, ...]:
@@ -68,7 +70,7 @@ def quantize_cases() -> Iterator[Case]:
 
 
 def _with_any_bytes(name: str, shape: tuple[int, int], **options: Any) -> spec.Quantized:
-    """Every code meets every scale, which no quantizer's output does."""
+    """Return a result of random bytes, so that codes meet scales that no quantizer gives them."""
     q = spec.quantize(normal(shape, "float32"), name, **options)
     q.data = any_bits(q.data.shape, np.uint8)
     q.scales = any_bits(q.scales.shape, q.scales.dtype, seed=1)

@@ -37,7 +37,7 @@ def unpack_cases() -> Iterator[Case]:
 
 
 def mmt4d_cases() -> Iterator[Case]:
-    """M0 = 8 and N0 = 32 are multiples of every kernel's tile."""
+    """Yield products with M0 = 8 and N0 = 32, which are multiples of every kernel's tile."""
     for types, k0, depth in itertools.product(MMT4D_TYPES, (2, 4, 8), (1, 7, 300)):
         lhs_type, rhs_type = MMT4D_TYPES[types]
         stored, width = ("uint8", k0 // 2) if rhs_type.endswith("4") else (rhs_type, k0)
