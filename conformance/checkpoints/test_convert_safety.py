@@ -1,5 +1,6 @@
 """Nothing is lost: bad input gets one line, and the destination is whole or absent."""
 
+import fcntl
 import json
 import pickle
 import resource
@@ -195,6 +196,31 @@ def test_two_conversions_cannot_share_a_destination(capsys, source, tmp_path):
     other.open()
     assert_refused(capsys, source, "another conversion")
     other.close()
+
+
+@pytest.mark.parametrize("is_taken_again", [False, True])
+def test_a_lock_on_a_file_that_its_holder_removed_does_not_count(
+    monkeypatch, tmp_path, is_taken_again
+):
+    """The holder leaves between another's opening of the lock file and its locking of it."""
+    holder, late, third = (Staging(tmp_path / "out", force=False) for _ in range(3))
+    flock = fcntl.flock
+
+    def after_the_holder_has_left(*arguments):
+        monkeypatch.setattr(fcntl, "flock", flock)
+        holder.close()
+        if is_taken_again:
+            third.open()
+        flock(*arguments)
+
+    holder.open()
+    monkeypatch.setattr(fcntl, "flock", after_the_holder_has_left)
+    if not is_taken_again:
+        late.open()
+    with pytest.raises(ValueError, match="another conversion"):
+        (late if is_taken_again else third).open()
+    (third if is_taken_again else late).close()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_full_disk_keeps_the_old_destination(source, tmp_path):

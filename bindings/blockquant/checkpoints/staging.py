@@ -13,6 +13,8 @@ from pathlib import Path
 from ..errors import CheckpointError
 from .sources import Checkpoint
 
+_LOCK_ATTEMPTS = 100
+
 
 class Staging:
     def __init__(self, destination: Path, force: bool) -> None:
@@ -53,19 +55,29 @@ class Staging:
                 raise CheckpointError(f"writing {self._named} would delete the source's {path}")
 
     def open(self) -> None:
-        self._root.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self._root / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(lock)
-            raise CheckpointError(f"another conversion is writing {self._named}") from None
-        except OSError:
-            pass  # Some cluster file systems have no locks.
-        self._lock = lock
+        """Take the lock, and make an empty folder to work in."""
+        # A holder removes the lock file as it leaves. A lock on that file keeps nobody out, so it
+        # counts only if the path still leads to the file that was locked.
+        for _ in range(_LOCK_ATTEMPTS):
+            self._root.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError), (self._root / "lock").open("a") as lock:
+                self._flock(lock.fileno())
+                if os.path.samestat(os.fstat(lock.fileno()), os.stat(lock.name)):
+                    self._lock = os.dup(lock.fileno())
+                    break
+        else:
+            raise CheckpointError(f"the lock file in {self._root} keeps disappearing")
         self._clear()
         self.check_is_free()
         self.folder.mkdir()
+
+    def _flock(self, descriptor: int) -> None:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CheckpointError(f"another conversion is writing {self._named}") from None
+        except OSError:
+            pass  # Some cluster file systems have no locks.
 
     def publish(self, result: Path) -> None:
         """Move `result`, which is the new folder or one file in it, to the destination."""
