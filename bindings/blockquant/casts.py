@@ -12,13 +12,7 @@ import blockquant_spec as spec
 from blockquant_spec import Grouped, Quantized, Recipe
 from blockquant_spec._support import cast_arguments, checks
 from blockquant_spec._support.arrays import Array
-from blockquant_spec._support.cast_arguments import (
-    CastOptions,
-    DirectionPair,
-    Directions,
-    Scale,
-    Sizes,
-)
+from blockquant_spec._support.cast_arguments import CastOptions, Directions, Scale, Sizes
 from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec._support.float_mode import in_default_float_mode
 from blockquant_spec._support.floats import FloatType, float_name
@@ -30,6 +24,7 @@ from blockquant_spec.casts.stochastic import Rounding
 
 from ._arrays import is_on_gpu, resolve_input
 from ._arrays.base import Stream
+from ._graph.outputs import check_result
 from ._native import call_cache, operands
 from ._native.call import Call, float_format, output_matrix
 from ._native.library import ffi, lib
@@ -51,19 +46,23 @@ class RunKeywords(TypedDict, total=False):
     threads: int | None
 
 
-class _Keywords(cast_arguments.CastKeywords, RunKeywords): ...
+class _One(cast_arguments.CastOne, RunKeywords): ...
 
 
-class _GroupKeywords(cast_arguments.GroupKeywords, RunKeywords): ...
+class _Pair(cast_arguments.CastPair, RunKeywords): ...
+
+
+class _GroupOne(cast_arguments.GroupOne, RunKeywords): ...
+
+
+class _GroupPair(cast_arguments.GroupPair, RunKeywords): ...
 
 
 @overload
-def quantize(
-    x: Array, recipe: str | Recipe, *, direction: Direction = ..., **options: Unpack[_Keywords]
-) -> Quantized: ...
+def quantize(x: Array, recipe: str | Recipe, **options: Unpack[_One]) -> Quantized: ...
 @overload
 def quantize(
-    x: Array, recipe: str | Recipe, *, direction: DirectionPair, **options: Unpack[_Keywords]
+    x: Array, recipe: str | Recipe, **options: Unpack[_Pair]
 ) -> tuple[Quantized, Quantized]: ...
 @shares_arguments_with(spec.quantize)
 def quantize(
@@ -130,12 +129,10 @@ def quantize(
 
 
 @overload
-def quantize_grouped(
-    x: Array, recipe: str | Recipe, *, direction: Direction = ..., **options: Unpack[_GroupKeywords]
-) -> Grouped: ...
+def quantize_grouped(x: Array, recipe: str | Recipe, **options: Unpack[_GroupOne]) -> Grouped: ...
 @overload
 def quantize_grouped(
-    x: Array, recipe: str | Recipe, *, direction: DirectionPair, **options: Unpack[_GroupKeywords]
+    x: Array, recipe: str | Recipe, **options: Unpack[_GroupPair]
 ) -> tuple[Grouped, Grouped]: ...
 @shares_arguments_with(spec.quantize_grouped, quantize)
 def quantize_grouped(
@@ -239,8 +236,7 @@ def dequantize(
         An array with the shape and orientation of the tensor that was quantized, on q's device.
         Elements past a group's last member are zero, or are left alone in `out`.
     """
-    if not isinstance(q, Quantized | Grouped):
-        raise TypeError(f"q is a {type(q).__name__}; expected a Quantized or a Grouped")
+    check_result("q", q, Quantized, Grouped)
     codes, backend = resolve_input("q.data", q.data, stream)
     call, geometry = Call("dequantize", backend, threads), q.geometry
     name = None if dtype is None else float_name(dtype, "dtype")
@@ -251,10 +247,8 @@ def dequantize(
     else:
         view = call.output_view("out", out)
     if view.shape != q.shape or view.dtype != (name or view.dtype):
-        raise ValueError(
-            f"out is {view.dtype} of shape {view.shape}; expected {name or 'floats'} of "
-            f"shape {q.shape}"
-        )
+        expected = f"{name or 'floats'} of shape {q.shape}"
+        raise ValueError(f"out is {view.dtype} of shape {view.shape}; expected {expected}")
     matrix = output_matrix(view, *operands.matrix_shape(q.shape, parts))
 
     scale = q.tensor_scale
@@ -300,8 +294,7 @@ def convert_scales(
     Returns:
         A `Quantized` with new scales. It shares q's codes, which are not copied.
     """
-    if not isinstance(q, Quantized):
-        raise TypeError(f"q is a {type(q).__name__}; expected a Quantized")
+    check_result("q", q, Quantized)
     view, backend = resolve_input("q.scales", q.scales, stream)
     call = Call("convert_scales", backend, threads)
     geometry = dataclasses.replace(q.geometry, scale_layout=scale_layout)

@@ -9,17 +9,10 @@ import blockquant_spec as spec
 from blockquant_spec import Grouped, Quantized, Recipe
 from blockquant_spec._support import fused_arguments
 from blockquant_spec._support.arrays import Array
-from blockquant_spec._support.cast_arguments import (
-    CastOptions,
-    DirectionPair,
-    Directions,
-    Scale,
-    Sizes,
-)
+from blockquant_spec._support.cast_arguments import CastOptions, Directions, Scale, Sizes
 from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec._support.floats import FloatType
 from blockquant_spec._support.fused_arguments import Axes, Function, Inputs, Shape
-from blockquant_spec.casts.geometry import Direction
 from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
 from blockquant_spec.casts.layouts import ScaleLayoutName
 from blockquant_spec.casts.stochastic import Rounding
@@ -41,12 +34,20 @@ if TYPE_CHECKING:
 _new_array, _new_outputs = Struct("bq_array"), Struct("bq_fused_outputs")
 
 
-class _Keywords(fused_arguments.FusedKeywords, RunKeywords, total=False):
+class _RunKeywords(RunKeywords, total=False):
     prepare: bool
 
 
-class _GroupKeywords(fused_arguments.FusedGroupKeywords, RunKeywords, total=False):
-    prepare: bool
+class _One(fused_arguments.FusedOne, _RunKeywords): ...
+
+
+class _Pair(fused_arguments.FusedPair, _RunKeywords): ...
+
+
+class _GroupOne(fused_arguments.FusedGroupOne, _RunKeywords): ...
+
+
+class _GroupPair(fused_arguments.FusedGroupPair, _RunKeywords): ...
 
 
 @shares_arguments_with(spec.transpose, quantize)
@@ -121,39 +122,19 @@ def transpose_fused(
 
 @overload
 def quantize_fused(
-    function: Function,
-    inputs: Inputs,
-    recipe: str | Recipe,
-    *,
-    direction: Direction = ...,
-    **options: Unpack[_Keywords],
+    function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[_One]
 ) -> Quantized: ...
 @overload
 def quantize_fused(
-    function: Function,
-    inputs: Inputs,
-    recipe: str | Recipe,
-    *,
-    direction: DirectionPair,
-    **options: Unpack[_Keywords],
+    function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[_Pair]
 ) -> tuple[Quantized, Quantized]: ...
 @overload
 def quantize_fused(
-    function: Function,
-    inputs: Inputs,
-    recipe: str | Recipe,
-    *,
-    direction: Direction = ...,
-    **options: Unpack[_GroupKeywords],
+    function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[_GroupOne]
 ) -> Grouped: ...
 @overload
 def quantize_fused(
-    function: Function,
-    inputs: Inputs,
-    recipe: str | Recipe,
-    *,
-    direction: DirectionPair,
-    **options: Unpack[_GroupKeywords],
+    function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[_GroupPair]
 ) -> tuple[Grouped, Grouped]: ...
 @shares_arguments_with(spec.quantize_fused, quantize, transpose_fused)
 def quantize_fused(
@@ -200,17 +181,8 @@ def quantize_fused(
     call, dbias = x.call, bool(dbias)
     parts = fused_arguments.groups_of(x.shape, grouped, group_rows, group_cols, dbias)
     group = Group(parts, group_rows, group_cols, cumulative) if parts else None
-    job = Quantization(
-        call, options, out, x.shape, group, (x.dtype if unquantized else None, dbias)
-    )
-    extras = _new_outputs()
-    if unquantized:
-        extras.result = job.extra_addresses["unquantized"]
-        extras.result_bytes = math.prod(x.shape) * FLOAT_FORMATS[x.dtype].itemsize
-    if dbias:
-        extras.dbias = job.extra_addresses["dbias"]
-        extras.dbias_bytes = 4 * (parts.members * (parts.cols or 0) if parts else x.shape[-1])
-
+    job = Quantization(call, options, out, x.shape, group, x.dtype if unquantized else None, dbias)
+    extras = _new_outputs(**job.extras) if job.extras else ffi.NULL
     struct = x.struct()
     if parts and parts.arrangement == "packed":
         _flatten(struct, call, threads)

@@ -18,8 +18,7 @@ from blockquant_spec.records import int4_weights
 from blockquant_spec.records.int4_weights import CODE_TILE, PARAMETER_TILE, checked_weights
 
 from ._arrays import resolve_cpu_input
-from ._arrays.numpy import NumpyBackend
-from ._native.call import Call, checked_threads, float_format
+from ._native.call import NUMPY, Call, checked_threads, float_format
 from ._native.library import CData, Struct, lib
 from .tiling import pack, unpack
 
@@ -96,7 +95,7 @@ def dequantize_int4(
     Returns:
         The [N, K] float32 values, (code - zero) * scale.
     """
-    call = Call("dequantize_int4", NumpyBackend(), threads)
+    call = Call("dequantize_int4", NUMPY, threads)
     out, address = call.output("out", out, checked_weights(weights).shape, "float32")
     call.run(lib.bq_dequantize_int4, _struct(weights), address)
     return out
@@ -122,11 +121,9 @@ def matmul_int4(
     rows, cols = math.prod(shape[:-1]), weights.shape[1]
     float_format("x", view)
     out, address = call.output("out", out, shape, "float32")
-    # numpy allocates faster than torch, and this op never leaves the CPU.
-    workspace = np.empty(max(0, lib.bq_matmul_int4_workspace_size(rows, cols)), np.uint8)
+    size = max(0, lib.bq_matmul_int4_workspace_size(rows, cols))
     operands = call.input_matrix("x", view, rows, cols), _struct(weights), address
-    buffer = NumpyBackend.buffer_address(workspace), workspace.size
-    call.run(lib.bq_matmul_int4, INT4_RECIPES.index(recipe), *operands, *buffer)
+    call.run(lib.bq_matmul_int4, INT4_RECIPES.index(recipe), *operands, call.workspace(size), size)
     return out
 
 
@@ -136,10 +133,10 @@ def _struct(weights: Int4Weights) -> CData:
         rows=weights.shape[0],
         cols=weights.shape[1],
         group_size=weights.group_size,
-        data=NumpyBackend.buffer_address(weights.data),
+        data=NUMPY.buffer_address(weights.data),
         data_bytes=weights.data.nbytes,
-        scales=NumpyBackend.buffer_address(weights.scales),
-        zeros=NumpyBackend.buffer_address(weights.zeros),
+        scales=NUMPY.buffer_address(weights.scales),
+        zeros=NUMPY.buffer_address(weights.zeros),
         scales_bytes=weights.scales.nbytes,
     )
 

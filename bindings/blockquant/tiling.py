@@ -13,8 +13,7 @@ from blockquant_spec.products import tiling
 from blockquant_spec.products.mmt4d import MMT4D_TYPES, Mmt4dTypes, product_of
 
 from ._arrays import resolve_cpu_input
-from ._arrays.numpy import NumpyBackend
-from ._native.call import Call
+from ._native.call import NUMPY, Call
 from ._native.library import CData, Struct, check, ffi, lib
 from .casts import quantize
 
@@ -72,7 +71,7 @@ def unpack(
     layout = tiling.tiling_to_unpack(
         view.shape, view.dtype, shape, dtype, transpose_inner, transpose_outer
     )
-    call = Call("unpack", NumpyBackend() if layout.has_nibbles else backend, threads)
+    call = Call("unpack", NUMPY if layout.has_nibbles else backend, threads)
     out, address = call.output("out", out, layout.shape, layout.dtype)
     struct = _tiling_struct(layout, view.array.itemsize, 0)
     call.run(lib.bq_unpack, struct, call.read(view).address, view.array.nbytes, address)

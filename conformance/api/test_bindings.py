@@ -5,6 +5,7 @@ import os
 import pickle
 import threading
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -284,3 +285,24 @@ def test_the_default_thread_count():
     assert bq.get_threads() == 3
     bq.set_threads(None)
     assert bq.get_threads() == len(os.sched_getaffinity(0))
+
+
+@pytest.mark.parametrize("module", ["blockquant_spec", "blockquant", "blockquant.torch"])
+@pytest.mark.parametrize("option", ["seed", "offset", "hadamard_signs"])
+def test_an_option_that_would_be_ignored_gets_a_warning(module, option):
+    library = pytest.importorskip(module)
+    x = X.astype("f4") if library in (spec, bq) else pytest.importorskip("torch").ones(64, 64)
+    calls = [
+        lambda **o: library.quantize(x, "nvfp4", **o),
+        lambda **o: library.quantize_grouped(x[None], "nvfp4", **o),
+        lambda **o: library.quantize_fused(bq.ops.neg, x, "nvfp4", **o),
+    ]
+    for call in calls + [lambda **o: library.amax(x, **o)] * (option == "hadamard_signs"):
+        with pytest.warns(UserWarning, match=f"{option} is ignored without") as caught:
+            call(**{option: 5})
+        assert [warning.filename for warning in caught] == [__file__]
+        needed = {"hadamard": "row"} if option == "hadamard_signs" else {"rounding": "stochastic"}
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            call(**{option: 5}, **needed)
+            call()

@@ -3,7 +3,7 @@
 import json
 import re
 import tracemalloc
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import pytest
@@ -68,8 +68,6 @@ def test_the_page_has_the_numbers_of_the_code():
         "`member`": stochastic.MEMBER_LIMIT - 1,
         "A row's or column's number": stochastic.POSITION_LIMIT - 1,
         "Bytes of a safetensors header": tensor_files.MAX_HEADER_BYTES,
-        "Bytes of a checkpoint's config": sources.MAX_JSON_BYTES,
-        "Characters": patterns.MAX_LENGTH,
         "Changes": search.MOST_CHANGES,
         "A CUDA device": int(devices[1]) - 1,
     }
@@ -169,13 +167,6 @@ def test_a_limit_is_accepted_and_one_more_is_refused(library, name):
         call(library, stated(row))
 
 
-def test_the_longest_pattern():
-    longest = "a" * stated("Characters")
-    assert patterns.Patterns([longest], []).refusal(f"model.{longest}.weight") is None
-    with pytest.raises(ValueError, match="4097 characters; the limit is 4096"):
-        patterns.Patterns([], [longest + "a"])
-
-
 @pytest.mark.parametrize("regex", ["(" * 2000 + ")" * 2000, "a{99999999999}"], ids=len)
 def test_a_regex_past_the_limits_of_python(regex):
     with pytest.raises(ValueError, match="is not a valid regex"):
@@ -192,27 +183,76 @@ def write_with_a_hole(path, start, size):
 def test_too_large_a_header(tmp_path, read):
     size, path = stated("Bytes of a safetensors header") + 1, tmp_path / "a.safetensors"
     write_with_a_hole(path, size.to_bytes(8, "little") + b"{", 8 + size)
-    assert_refused_in_little_memory(lambda: read(path), "100000001 bytes; the limit is 100000000")
+    assert_refused_in_little_memory(lambda: read(path), "header too large")
 
 
-@pytest.mark.parametrize("name", [sources.CONFIG_FILE, sources.INDEX_FILE])
-def test_too_large_a_json_file(tmp_path, name):
-    write_with_a_hole(tmp_path / name, b"{", stated("Bytes of a checkpoint's config") + 1)
-    message = f"{name} has 100000001 bytes; the limit is 100000000"
-    assert_refused_in_little_memory(lambda: inspect(tmp_path), message)
-
-
-def test_the_largest_header_and_config(tmp_path):
+def test_the_largest_header(tmp_path):
     entry = {"x": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}
     header = json.dumps(entry).encode().ljust(stated("Bytes of a safetensors header"))
-    weights, config = tmp_path / sources.WEIGHTS_FILE, tmp_path / sources.CONFIG_FILE
+    weights = tmp_path / sources.WEIGHTS_FILE
     weights.write_bytes(len(header).to_bytes(8, "little") + header + b"\7")
-    config.write_bytes(b'{"a": 1}'.ljust(stated("Bytes of a checkpoint's config")))
-    checkpoint = sources.open_checkpoint(tmp_path)
-    assert (checkpoint.tensors["x"].read().tolist(), checkpoint.config) == ([7], {"a": 1})
-    weights.unlink(), config.unlink()
+    assert sources.open_checkpoint(tmp_path).tensors["x"].read().tolist() == [7]
+    weights.unlink()
 
 
 def test_a_shards_name_that_promises_a_million_more(tmp_path):
     (tmp_path / "model-000002-of-999999.safetensors").touch()
     assert_refused_in_little_memory(lambda: inspect(tmp_path), "000001-of-999999.* is missing")
+
+
+# A view of 2^32 elements in no memory, which a call must copy before a kernel can read it.
+HUGE = np.broadcast_to(np.float32(1), (1 << 16, 1 << 16))
+HUGE_VIEWS = {
+    "broadcast": HUGE,
+    "byte-swapped": np.broadcast_to(np.array(1, ">f4"), HUGE.shape),
+    "reversed": np.broadcast_to(np.ones(1 << 16, "f4")[::-1], HUGE.shape),
+}
+QUANTIZATIONS = {
+    "plain": lambda f, x, **o: f.quantize(x, "nvfp4", **o),
+    "grouped": lambda f, x, **o: f.quantize_grouped(x, "nvfp4", group_rows=[len(x)], **o),
+    "fused": lambda f, x, **o: f.quantize_fused(f.ops.neg, x, "nvfp4", **o),
+}
+OTHER_CALLS = {
+    "amax": bq.amax,
+    "transpose": bq.transpose,
+    "transpose_fused": lambda x, **o: bq.transpose_fused(bq.ops.neg, x, **o),
+    "pack": lambda x, **o: bq.pack(x, (8, 8), **o),
+    "quantize_int4": bq.quantize_int4,
+} | {name: partial(call, bq) for name, call in QUANTIZATIONS.items()}
+
+
+@pytest.mark.parametrize("view", HUGE_VIEWS)
+@pytest.mark.parametrize("call", OTHER_CALLS)
+def test_a_thread_count_is_refused_before_any_copy(call, view):
+    call, x = OTHER_CALLS[call], HUGE_VIEWS[view]
+    assert_refused_in_little_memory(lambda: call(x, threads=1025), "threads is 1025")
+
+
+@pytest.mark.parametrize("library", [spec, bq], ids=["spec", "kernels"])
+@pytest.mark.parametrize("view", HUGE_VIEWS)
+@pytest.mark.parametrize("call", QUANTIZATIONS)
+def test_an_option_is_refused_before_any_copy(library, call, view):
+    call = partial(QUANTIZATIONS[call], library, HUGE_VIEWS[view])
+    for options, message in [
+        ({"seed": 2**64, **RANDOM}, "seed is"),
+        ({"member": 2**19, **RANDOM}, "member is"),
+        ({"origin": (0, 8), **RANDOM}, "multiple of 16"),
+        ({"amax": -1.0}, "amax is -1"),
+        ({"scale_layout": "128"}, "scale_layout is"),
+    ]:
+        assert_refused_in_little_memory(partial(call, **options), message)
+
+
+@pytest.mark.parametrize("library", [spec, bq], ids=["spec", "kernels"])
+@pytest.mark.parametrize("shape", [(2**42, 0), (0, 2**42)], ids=str)
+@pytest.mark.parametrize("direction", ["row", "col", "transpose"])
+def test_an_empty_matrix_with_the_longest_axis_takes_no_time(library, shape, direction):
+    x = empty(*shape)
+    for recipe, layout in [("nvfp4_2d", "128x4"), ("mxfp6_e2m3", "amd"), ("fp8_128x128", "linear")]:
+        q = library.quantize(x, recipe, direction=direction, hadamard=direction)
+        assert q.data.size == q.scales.size == 0
+        assert library.dequantize(library.convert_scales(q, layout)).shape == shape
+    assert library.amax(x, hadamard=direction) == 0
+    assert library.transpose(x).shape == shape[::-1]
+    q = library.quantize_fused(library.ops.neg, x, "nvfp4", dbias=shape[1] == 0)
+    assert q.tensor_scale == 0

@@ -71,9 +71,8 @@ def resolve_cpu_input(op: str, argument: str, array: Array) -> tuple[View, Array
     """Do `resolve_input` for an op that has no GPU kernel."""
     view, backend = resolve_input(argument, array, None)
     if backend.on_gpu:
-        raise UnsupportedError(
-            f"{argument} is on {backend.name}, but {op} runs only on the CPU; copy it there"
-        )
+        where = f"{argument} is on {backend.name}"
+        raise UnsupportedError(f"{where}, but {op} runs only on the CPU; copy it there")
     return view, backend
 
 

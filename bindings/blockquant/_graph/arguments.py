@@ -7,12 +7,13 @@ Python type, the annotation gives it.
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
-from blockquant_spec import Grouped, Quantized
+from blockquant_spec import Grouped, Program, Quantized, trace
 from blockquant_spec._support import cast_arguments, checks
 from blockquant_spec._support.arrays import Array
 from blockquant_spec._support.cast_arguments import CastOptions, GivenScale, Sizes
 from blockquant_spec.casts.geometry import Geometry
 from blockquant_spec.casts.stochastic import MEMBER_LIMIT, OFFSET_LIMIT, POSITION_LIMIT, SEED_LIMIT
+from blockquant_spec.fusion.program_text import program_from
 
 from .recipe_text import recipe_from, recipe_text
 
@@ -32,7 +33,7 @@ class FlatOptions(NamedTuple):
 
     recipe: str
     direction: str  # a pair is joined by a comma
-    scale_layout: Annotated[Any, "str"]
+    scale_layout: str
     hadamard: str  # like `direction`, or empty
     hadamard_signs: int
     scale_argument: str  # "amax", "encode_scale" or "decode_scale"
@@ -85,6 +86,24 @@ class FlatGroups(NamedTuple):
     def sizes(self) -> tuple[Sizes, Sizes]:
         """Return the arguments `group_rows` and `group_cols`."""
         return _either(self.group_rows, self.fixed_rows), _either(self.group_cols, self.fixed_cols)
+
+
+class FlatExpression(NamedTuple):
+    """A program and its inputs. Each None among the tensors stands for the next of the numbers."""
+
+    program: str
+    tensors: Annotated[list[Array], "Tensor?[]"]
+    numbers: Annotated[list[float], "float[]"]
+    dtype: Annotated[Any, "ScalarType"]
+
+    def read(self) -> tuple[Program, list[Any]]:
+        """Return the program and its inputs, as blockquant's fused calls take them."""
+        gaps, count = sum(tensor is None for tensor in self.tensors), len(self.numbers)
+        if gaps != count:
+            raise ValueError(f"there are {count} numbers; the tensors leave room for {gaps}")
+        rest = iter(self.numbers)
+        inputs = [next(rest) if tensor is None else tensor for tensor in self.tensors]
+        return trace(program_from(self.program), len(inputs)), inputs
 
 
 class FlatStorage(NamedTuple):
@@ -151,9 +170,7 @@ def flatten_options(
     )
 
 
-def _scale(
-    given: GivenScale | None, array_type: type, to_array: ToArray
-) -> tuple[float | None, Array]:
+def _scale(given: GivenScale | None, array_type: type, to_array: ToArray) -> tuple[Any, Array]:
     if given is None:
         return None, None
     value = given.value

@@ -20,6 +20,13 @@ class ArraySpec(NamedTuple):
     dtype: str
 
 
+def check_result(argument: str, result: object, *kinds: type) -> None:
+    """Refuse an argument that is not a result of one of these classes."""
+    if not isinstance(result, kinds):
+        expected = " or ".join([f"a {kind.__name__}" for kind in kinds])
+        raise TypeError(f"{argument} is a {type(result).__name__}; expected {expected}")
+
+
 class Outputs:
     """The results of one call.
 
@@ -102,8 +109,7 @@ class Outputs:
         if len(results) != len(self.geometries):
             raise TypeError(f"out is {out!r}; expected a {kind.__name__} for each direction")
         for index, q in enumerate(results):
-            if not isinstance(results[index], kind):
-                raise TypeError(f"out is a {type(q).__name__}; expected a {kind.__name__}")
+            check_result("out", q, kind)
             if not is_stored_as(q, self.geometries[index]):
                 raise ValueError(
                     f"out is {q!r}; expected the result of a call with this shape, recipe, "

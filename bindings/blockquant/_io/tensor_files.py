@@ -102,10 +102,7 @@ def _diagnosis(start: bytes, header: bytes, size: int) -> str | None:
     expected = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
     if size <= _LENGTH_BYTES:
         return f"is truncated: it has {size} bytes"
-    if not header.startswith(b"{"):
-        length = expected - _LENGTH_BYTES
-        if length > MAX_HEADER_BYTES and start[_LENGTH_BYTES:].startswith(b"{"):
-            return f"has a header of {length} bytes; the limit is {MAX_HEADER_BYTES}"
+    if not start.startswith(b"{", _LENGTH_BYTES):
         if start.startswith(b"version https://git-lfs"):
             return "is a Git LFS pointer, not the weights; run `git lfs pull`"
         is_pickle = start.startswith((b"PK\3\4", b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"))

@@ -43,6 +43,7 @@ FLOAT_FORMATS = {
     "bfloat16": FloatFormat(lib.BQ_BFLOAT16, 2),
     "float16": FloatFormat(lib.BQ_FLOAT16, 2),
 }
+NUMPY = NumpyBackend()
 overrides = ContextVar("overrides", default=Overrides())  # noqa: B039
 
 _new_context, _new_matrix = Struct("bq_context"), Struct("bq_matrix")
@@ -118,11 +119,9 @@ class Call:
 
     def output_address(self, argument: str, out: Array, shape: Shape, dtype: str) -> int:
         """Check a contiguous array of the caller's that the kernel will write."""
-        backend = type(self.backend)
-        if BACKENDS_BY_TYPE.get(type(out)) is backend and (
-            address := self.backend.output_address(out, shape, dtype)
-        ):
-            self._overwritten.setdefault(backend, []).append(out)
+        is_own = BACKENDS_BY_TYPE.get(type(out)) is type(self.backend)
+        if is_own and (address := self.backend.output_address(out, shape, dtype)):
+            self._overwritten.setdefault(type(self.backend), []).append(out)
             return address
         view = self.output_view(argument, out)
         if view.strides is not None:
@@ -133,9 +132,8 @@ class Call:
         """Check that the kernel may write an array of the caller's, whatever its strides."""
         backend = backend_of(out)
         if backend is None:
-            raise TypeError(
-                f"{argument} is a {type(out).__name__}; expected a numpy, torch or CuPy array"
-            )
+            kind = type(out).__name__
+            raise TypeError(f"{argument} is a {kind}; expected a numpy, torch or CuPy array")
         view = self.view(argument, backend.view(out))
         if not view.is_plain or (backend is NumpyBackend and not out.flags.writeable):
             fault = "read-only or byte-swapped" if backend is NumpyBackend else "lazily negated"
@@ -149,8 +147,9 @@ class Call:
 
     def workspace(self, size: int) -> int:
         """Allocate this many bytes for the length of the call, and return their address."""
-        self._workspace = self.backend.empty((-(-size // 8),), "int64")
-        return self.backend.address(self._workspace)
+        backend = self.backend if self.backend.on_gpu else NUMPY  # numpy allocates fastest.
+        self._workspace = backend.empty((-(-size // 8),), "int64")
+        return backend.address(self._workspace)
 
 
 @contextmanager
@@ -171,9 +170,8 @@ def checked_threads(threads: int | None) -> int:
 def float_format(argument: str, view: View) -> FloatFormat:
     """Return the format of an operand that must hold floats."""
     if view.dtype not in FLOAT_FORMATS:
-        raise TypeError(
-            f"{argument}'s dtype is {view.dtype}; expected float32, bfloat16 or float16"
-        )
+        expected = "float32, bfloat16 or float16"
+        raise TypeError(f"{argument}'s dtype is {view.dtype}; expected {expected}")
     return FLOAT_FORMATS[view.dtype]
 
 

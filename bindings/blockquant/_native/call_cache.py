@@ -22,7 +22,7 @@ from .call import Call, overrides
 from .library import CData, check, lib
 from .quantization import Quantization
 
-_IMMUTABLE = (type(None), str, int, float, np.number, Recipe, Plan)
+_IMMUTABLE = (type(None), str, int, float, np.integer, Recipe, Plan)
 _attributes = attrgetter(
     "geometry", "shape", "data", "scales", "tensor_scale", "unquantized", "dbias"
 )
@@ -98,7 +98,7 @@ def remember(call: Call, job: Quantization, matrix: CData, x: Array, options: Ca
 def _arrays_among(options: CastOptions) -> list[Array]:
     """Return every mutable value but the stream, including those within a pair."""
     values = [item for value in options for item in (value if type(value) is tuple else (value,))]
-    return [v for v in values if not isinstance(v, _IMMUTABLE) and v is not options.stream]
+    return [item for item in values if not (isinstance(item, _IMMUTABLE) or item is options.stream)]
 
 
 def _is_same(new: Any, old: Any) -> bool:

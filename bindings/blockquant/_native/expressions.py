@@ -1,7 +1,8 @@
 """Turns a function and its inputs into a bq_expression."""
 
-from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 from blockquant_spec._support import fused_arguments
@@ -127,12 +128,8 @@ def _has_usable_strides(view: View, itemsize: int) -> bool:
     return view.is_plain and not (strides and any(step < 0 or step % itemsize for step in strides))
 
 
-def row_major_strides(shape: Sequence[int]) -> Shape:
-    strides, stride = [], 1
-    for size in reversed(shape):
-        strides.append(stride)
-        stride *= size
-    return tuple(reversed(strides))
+def row_major_strides(shape: Shape) -> Shape:
+    return tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1] if shape else ()
 
 
 @lru_cache(maxsize=1024)

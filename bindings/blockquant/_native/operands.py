@@ -1,21 +1,23 @@
 """Turns the options and results of a cast into the structs of blockquant.h."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from blockquant_spec import Recipe
-from blockquant_spec._support import cast_arguments
+from blockquant_spec._support import cast_arguments, checks
 from blockquant_spec._support.arrays import Array
 from blockquant_spec._support.cast_arguments import CastOptions, GivenScale, Sizes
+from blockquant_spec._support.float_mode import in_default_float_mode
 from blockquant_spec.casts import recipes
 from blockquant_spec.casts.geometry import DIRECTIONS, Geometry
 from blockquant_spec.casts.grouped import member_scales
 from blockquant_spec.casts.layouts import SCALE_LAYOUTS
 from blockquant_spec.casts.partition import Partition
-from blockquant_spec.casts.stochastic import RandomStream, random_stream
+from blockquant_spec.casts.stochastic import MEMBER_LIMIT, random_stream
 
 from .._arrays import is_on_gpu
 from .._arrays.base import View
@@ -78,8 +80,10 @@ storage_of = lru_cache(maxsize=1024)(Storage)
 Side = Storage  # the name by which the tests of the C ABI know it
 
 
-def set_rounding(struct: CData, call: Call, options: CastOptions) -> RandomStream | None:
-    """Check the options of rounding, put them in a bq_options, and return the random stream."""
+def set_rounding(
+    struct: CData, call: Call, options: CastOptions, wanted: Sequence[Geometry], members: int | None
+) -> None:
+    """Check the options of rounding for these results, and put them in a bq_options."""
     seed, offset = options.seed, options.offset
     if type(seed) is not int and is_on_gpu("seed", seed):
         seed, struct.seed_at = 0, _scalar(call, "seed", seed, _COUNTER_TYPES).address
@@ -88,9 +92,11 @@ def set_rounding(struct: CData, call: Call, options: CastOptions) -> RandomStrea
     stream = random_stream(options.rounding, seed, offset, options.origin, options.member)
     options.warn_of_ignored_rounding()
     if stream is not None:
+        checks.integer("member", stream.member, MEMBER_LIMIT + 1 - (members or 1))
+        for geometry in wanted:
+            stream.check_covers(geometry)
         struct.rounding, struct.seed, struct.offset = lib.BQ_STOCHASTIC, stream.seed, stream.offset
         (struct.origin_row, struct.origin_col), struct.member = stream.origin, stream.member
-    return stream
 
 
 def set_noop(struct: CData, call: Call, noop: bool | Array) -> None:
@@ -102,6 +108,7 @@ def set_noop(struct: CData, call: Call, noop: bool | Array) -> None:
         struct.noop, struct.noop_dtype = flag.address, _FLAG_TYPES[flag.dtype]
 
 
+@in_default_float_mode  # The scale is rounded to float32 here.
 def set_given_scale(struct: CData, call: Call, given: GivenScale, members: int | None) -> None:
     """Check the caller's tensor scale, and put it or its address in a bq_quantized."""
     name = given.argument
@@ -132,14 +139,11 @@ def groups_struct(call: Call, group: Group, prefix: str = "group") -> CData:
     struct = _new_groups(members=parts.members, rows=parts.rows or 0, cols=parts.cols or 0)
     struct.cumulative = bool(cumulative)
     struct.arrangement = getattr(lib, f"BQ_{parts.arrangement.upper()}")
-    if parts.rows is None:
-        struct.row_sizes, struct.row_sizes_dtype = _sizes(
-            call, f"{prefix}_rows", rows, parts.members
-        )
-    if parts.cols is None:
-        struct.col_sizes, struct.col_sizes_dtype = _sizes(
-            call, f"{prefix}_cols", cols, parts.members
-        )
+    for axis, fixed, sizes in (("row", parts.rows, rows), ("col", parts.cols, cols)):
+        if fixed is None:
+            address, dtype = _sizes(call, f"{prefix}_{axis}s", sizes, parts.members)
+            setattr(struct, f"{axis}_sizes", address)
+            setattr(struct, f"{axis}_sizes_dtype", dtype)
     return struct
 
 

@@ -1,14 +1,13 @@
 """What the plain, grouped and fused quantizations share: all but the C function and its input."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from blockquant_spec._support import cast_arguments, checks
+from blockquant_spec._support import cast_arguments
 from blockquant_spec._support.cast_arguments import CastOptions
-from blockquant_spec._support.float_mode import in_default_float_mode
 from blockquant_spec.casts import recipes
 from blockquant_spec.casts.geometry import Geometry
-from blockquant_spec.casts.stochastic import MEMBER_LIMIT
 
 from .._arrays import is_on_gpu
 from .._graph.outputs import GROUP_ARRAYS, ArraySpec, Outputs
@@ -18,11 +17,16 @@ from .call import Call, Shape
 from .library import CData, ffi
 from .operands import Group, Storage
 
+_EXTRA_FIELDS = {"unquantized": "result", "dbias": "dbias"}
+
 
 class Quantization:
-    """The checked options of one call, its results, and the structs that describe them."""
+    """The checked options of one call, its results, and the structs that describe them.
 
-    @in_default_float_mode
+    Every option is checked before any result is allocated. `unquantized` and `dbias` are a fused
+    call's, as `Outputs` takes them.
+    """
+
     def __init__(
         self,
         call: Call,
@@ -30,58 +34,56 @@ class Quantization:
         out: Any,
         shape: Shape,
         group: Group | None = None,
-        extras: tuple[str | None, bool] = (None, False),
+        unquantized: str | None = None,
+        dbias: bool = False,
     ) -> None:
-        """Check every option, and only then allocate the results, unless `out` holds them.
-
-        `extras` are a fused call's `unquantized` and `dbias`, as `Outputs` takes them.
-        """
         parts, members = (group.parts, group.parts.members) if group else (None, None)
         # A tensor hashes by its identity, so the signs must be an int before they go in a key.
         signs = cast_arguments.checked_signs(options.hadamard, options.hadamard_signs)
-        stored_as: Any = options.direction, options.scale_layout, options.hadamard, signs
+        key: Any = (options.recipe, shape, parts, unquantized, dbias)
+        key += (options.direction, options.scale_layout, options.hadamard, signs)
         try:
-            layout = _cached_layout(options.recipe, stored_as, shape, parts, extras)
+            self._outputs, specs, storage = _cached_layout(*key)
         except TypeError:  # An option is a list, or is wrong and will say so again.
-            layout = None
-        outputs, specs, storage = layout or _layout(options.recipe, stored_as, shape, parts, extras)
-        self.recipe, self.plan = storage[0].recipe, plan_struct(options.plan)
+            self._outputs, specs, storage = _layout(*key)
+        geometries, self.recipe = self._outputs.geometries, storage[0].recipe
 
-        given = options.given_scales(outputs.geometries)
-        self.measures_amax = None in given and outputs.geometries[0].recipe.tensor_rule is not None
+        given = options.given_scales(geometries)
+        self.measures_amax = None in given and geometries[0].recipe.tensor_rule is not None
         structs = [operands.new_quantized.copy(stored.template) for stored in storage]
         self.first, self.second = structs if len(structs) == 2 else (structs[0], ffi.NULL)
         for index, scale in enumerate(given):
             if scale is not None:
                 operands.set_given_scale(structs[index], call, scale, members)
-        self.options = operands.new_options()
-        if not options.has_default_rounding() and (
-            stream := operands.set_rounding(self.options, call, options)
-        ):
-            checks.integer("member", stream.member, MEMBER_LIMIT + 1 - (members or 1))
-            for geometry in outputs.geometries:
-                stream.check_covers(geometry)
+        self.options, self.plan = operands.new_options(), plan_struct(options.plan)
+        if not options.has_default_rounding():
+            operands.set_rounding(self.options, call, options, geometries, members)
         if options.noop is not None:
             operands.set_noop(self.options, call, options.noop)
-        self.groups = _groups_struct(call, group, outputs) if group else ffi.NULL
+        self.groups = _groups_struct(call, group, geometries) if group else ffi.NULL
+        self._bind_outputs(call, specs, structs, out, may_skip=options.noop is not None)
 
-        # Bytes that the kernel may leave alone must not show what the memory held before.
-        may_skip, has_spare = options.noop is not None, parts and None in (parts.rows, parts.cols)
+    def _bind_outputs(
+        self, call: Call, specs: list[ArraySpec], structs: list[CData], out: Any, may_skip: bool
+    ) -> None:
+        """Allocate the results' arrays, or check those of `out`, and give C their addresses."""
+        outputs, parts, backend = self._outputs, self._outputs.parts, call.backend
         self.results = () if out is None else outputs.checked_out(out, _is_stored_as)
-        arrays, backend = [] if out is None else outputs.arrays_of(self.results), call.backend
-        self.extra_addresses: dict[str, int] = {}
-        for position, (owner, name, own_shape, dtype) in enumerate(specs):
+        self.arrays = arrays = [] if out is None else outputs.arrays_of(self.results)
+        self.extras: dict[str, int] = {}  # the fields of a fused call's bq_fused_outputs
+        has_spare = parts is not None and None in (parts.rows, parts.cols)
+        for position, (owner, name, shape, dtype) in enumerate(specs):
             if out is None:
-                zeroed = may_skip or bool(has_spare and name == "unquantized")
-                arrays.append(backend.empty(own_shape, dtype, zeroed))
-                address = backend.address(arrays[-1])
+                # Bytes that the kernel may leave alone must not show what the memory held before.
+                zeroed = may_skip or (has_spare and name == "unquantized")
+                arrays.append(backend.empty(shape, dtype, zeroed))
+                address = backend.address(arrays[position])
             else:
-                address = call.output_address(f"out.{name}", arrays[position], own_shape, dtype)
-            if name in ("unquantized", "dbias"):
-                self.extra_addresses[name] = address
+                address = call.output_address(f"out.{name}", arrays[position], shape, dtype)
+            if field := _EXTRA_FIELDS.get(name):
+                self.extras |= {field: address, f"{field}_bytes": arrays[position].nbytes}
             else:  # The C structs name these arrays as the results do.
                 setattr(self.groups if name in GROUP_ARRAYS else structs[owner], name, address)
-        self.arrays, self._outputs = arrays, outputs
 
     def add_workspace(self, call: Call, size: int) -> None:
         self.options.workspace, self.options.workspace_bytes = call.workspace(size), size
@@ -96,13 +98,16 @@ class Quantization:
 
 
 def _layout(
-    recipe: Any, stored_as: Any, shape: Shape, parts: Any, extras: Any
+    recipe: Any, shape: Shape, parts: Any, unquantized: str | None, dbias: bool, *stored_as: Any
 ) -> tuple[Outputs, list[ArraySpec], list[Storage]]:
-    """Check the options that decide how results are stored, and work out all that follows."""
-    wanted = cast_arguments.geometries(
-        recipes.recipe(recipe), (0, 0) if parts else shape, *stored_as
-    )
-    outputs = Outputs(wanted, shape, parts, *extras)
+    """Check the options that decide how results are stored, and work out all that follows.
+
+    `stored_as` are the last arguments of `cast_arguments.geometries`. The result depends on nothing
+    but the arguments, so a cache of it cannot go stale.
+    """
+    member_shape = (0, 0) if parts else shape
+    wanted = cast_arguments.geometries(recipes.recipe(recipe), member_shape, *stored_as)
+    outputs = Outputs(wanted, shape, parts, unquantized, dbias)
     storage = [Storage(geometry, parts and parts.buffer_sizes(geometry)) for geometry in wanted]
     return outputs, outputs.specs(), storage
 
@@ -114,11 +119,11 @@ def _is_stored_as(result: Any, geometry: Geometry) -> bool:
     return result.geometry is geometry or result.geometry == geometry
 
 
-def _groups_struct(call: Call, group: Group, outputs: Outputs) -> CData:
+def _groups_struct(call: Call, group: Group, geometries: Sequence[Geometry]) -> CData:
     if not (is_on_gpu("group_rows", group.rows) or is_on_gpu("group_cols", group.cols)):
         # Sizes that the host can read get an error now, rather than a status later.
         shapes = group.parts.member_shapes(group.rows, group.cols, group.cumulative)
-        for geometry in outputs.geometries:
+        for geometry in geometries:
             for shape in set(shapes) if geometry.hadamard_signs is not None else ():
                 geometry.resized(*shape)
     return operands.groups_struct(call, group)

@@ -32,6 +32,7 @@ TARGETS = (COMPRESSED_TENSORS, MODELOPT, DENSE)
 PROVENANCE_VERSION = 1
 
 Shards = dict[str, list[Step]]
+Progress = Callable[[int, int], object] | None
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def convert(
     framework: Literal["torch", "cupy"] | None = None,
     threads: int | None = None,
     distributed: bool = False,
-    progress: Callable[[int, int], object] | None = None,
+    progress: Progress = None,
 ) -> Conversion:
     """Quantize a dense checkpoint, or repack or decode a quantized one.
 
@@ -146,16 +147,8 @@ def convert(
     if left_behind:
         names = ", ".join(str(path.relative_to(checkpoint.path)) for path in left_behind)
         plan.notes.append(f"other weight files were not copied: {names}")
-    source_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    return Conversion(
-        plan.action,
-        plan.recipe,
-        plan.layers,
-        plan.skipped,
-        plan.notes,
-        source_bytes,
-        _size(plan.steps),
-    )
+    sizes = sum(tensor.nbytes for tensor in checkpoint.tensors.values()), _size(plan.steps)
+    return Conversion(plan.action, plan.recipe, plan.layers, plan.skipped, plan.notes, *sizes)
 
 
 @dataclass
@@ -240,21 +233,13 @@ def _metadata(source: Checkpoint, plan: ConversionPlan, configs: dict[str, Any])
     metadata.pop(SECTION, None)
     if SECTION in configs.get(CONFIG_FILE, {}):
         metadata[SECTION] = json.dumps(configs[CONFIG_FILE][SECTION])
-    provenance = {
-        "version": PROVENANCE_VERSION,
-        "blockquant": __version__,
-        "action": plan.action,
-        "recipe": plan.recipe,
-    }
+    provenance = {"version": PROVENANCE_VERSION, "blockquant": __version__}
+    provenance |= {"action": plan.action, "recipe": plan.recipe}
     return metadata | {"blockquant": json.dumps(provenance)}
 
 
 def _write_shards(
-    folder: Path,
-    shards: Shards,
-    metadata: dict[str, str],
-    worker: Worker,
-    progress: Callable[[int, int], object] | None,
+    folder: Path, shards: Shards, metadata: dict[str, str], worker: Worker, progress: Progress
 ) -> None:
     written, total = 0, sum(map(_size, shards.values()))
 

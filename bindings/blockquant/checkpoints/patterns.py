@@ -4,8 +4,6 @@ import fnmatch
 import re
 from collections.abc import Collection, Sequence
 
-MAX_LENGTH = 4096
-
 
 class Patterns:
     """The patterns of `--include` and `--exclude`.
@@ -39,8 +37,6 @@ class Patterns:
 def _compiled(patterns: Sequence[str]) -> dict[str, re.Pattern[str]]:
     regexes = {}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if len(pattern) > MAX_LENGTH:
-            raise ValueError(f"a pattern has {len(pattern)} characters; the limit is {MAX_LENGTH}")
         if pattern.startswith("re:"):
             source = pattern.removeprefix("re:")
         else:

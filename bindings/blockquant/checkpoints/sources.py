@@ -13,7 +13,6 @@ from ..errors import CheckpointError
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-MAX_JSON_BYTES = 100_000_000
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _OTHER_FORMATS = (".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite", ".mlmodel")
@@ -102,8 +101,6 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a JSON object. It is parsed from bytes, so a byte order mark or UTF-16 is accepted."""
-    if (size := path.stat().st_size) > MAX_JSON_BYTES:
-        raise CheckpointError(f"{path} has {size} bytes; the limit is {MAX_JSON_BYTES}")
     try:
         value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -24,6 +24,10 @@ from ..dispatch import get_threads
 from . import options
 from .text import byte_size, counted, natural_order, printable, progress_bar, table
 
+# These arguments go to `convert` as they are, under the same names.
+_PASSED_ON = ["source", "destination", "to", "recipe", "include", "exclude", "quantize_head"]
+_PASSED_ON += ["dtype", "force", "device", "framework"]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help=options.MODEL_HELP)
@@ -78,22 +82,9 @@ def _convert(args: argparse.Namespace, rank: int | None) -> Conversion:
                 bars.append(stack.enter_context(progress_bar(total, shown=True)))
             bars[0].update(written - bars[0].n)
 
-        return convert(
-            args.source,
-            args.destination,
-            to=args.to,
-            recipe=args.recipe,
-            include=args.include,
-            exclude=args.exclude,
-            quantize_head=args.quantize_head,
-            dtype=args.dtype,
-            force=args.force,
-            device=args.device,
-            framework=args.framework,
-            threads=threads,
-            distributed=rank is not None,
-            progress=None if rank or args.no_progress else progress,
-        )
+        chosen = {name: getattr(args, name) for name in _PASSED_ON}
+        chosen["progress"] = None if rank or args.no_progress else progress
+        return convert(**chosen, threads=threads, distributed=rank is not None)
 
 
 @contextmanager

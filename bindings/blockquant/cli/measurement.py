@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,10 @@ class Measurement:
     matches_spec: bool
 
     @property
+    def gb_per_s(self) -> float:
+        return self.input_bytes / self.seconds / 1e9
+
+    @property
     def snr_db(self) -> float:
         """The signal-to-noise ratio. It is infinite with no error, and NaN if a value is."""
         if self.noise == 0:
@@ -43,17 +47,11 @@ class Measurement:
 
 
 def total(parts: list[Measurement]) -> Measurement:
-    return Measurement(
-        signal=sum(part.signal for part in parts),
-        noise=sum(part.noise for part in parts),
-        input_bytes=sum(part.input_bytes for part in parts),
-        output_bytes=sum(part.output_bytes for part in parts),
-        elements=sum(part.elements for part in parts),
-        seconds=sum(part.seconds for part in parts),
-        kernel=", ".join(sorted({part.kernel for part in parts})),
-        checked_rows=sum(part.checked_rows for part in parts),
-        matches_spec=all(part.matches_spec for part in parts),
-    )
+    """Pool the measurements of several matrices, by adding up all of their numbers."""
+    numbers = [field.name for field in fields(Measurement) if field.type in (int, float)]
+    sums = {name: sum(getattr(part, name) for part in parts) for name in numbers}
+    kernel = ", ".join(sorted({part.kernel for part in parts}))
+    return Measurement(**sums, kernel=kernel, matches_spec=all(part.matches_spec for part in parts))
 
 
 class MatrixBenchmark:

@@ -29,7 +29,7 @@ class ErrorPlot:
         self._path, self._figure = path, new_figure("--plot", path)
 
     def save(self, title: str, layers: Sequence[str], snr: Mapping[str, Sequence[float]]) -> None:
-        """Plot the layers down the page, so that their names can be read. Exact ones get no mark."""
+        """Plot the layers down the page, so their names can be read. Exact ones get no mark."""
         labelled = range(0, len(layers), -(-len(layers) // _MAX_LABELS))
         labels = [printable(layers[index].removesuffix(".weight"))[-60:] for index in labelled]
         self._figure.set_size_inches(10, 2 + 0.17 * len(labels))

@@ -176,26 +176,15 @@ def _tables(title: str, where: str, layers: list[Layer], totals: dict[str, Measu
 
     per_recipe = [("recipe", "SNR dB", "size", "bits/weight", "GB/s", "kernel", "against the spec")]
     for name, measured in totals.items():
+        size, bits = byte_size(measured.output_bytes), 8 * measured.output_bytes / measured.elements
+        figures = f"{measured.snr_db:.2f}", size, f"{bits:.2f}", f"{measured.gb_per_s:.1f}"
         rows = counted(measured.checked_rows, "row")
-        per_recipe.append(
-            (
-                name,
-                f"{measured.snr_db:.2f}",
-                byte_size(measured.output_bytes),
-                f"{8 * measured.output_bytes / measured.elements:.2f}",
-                f"{measured.input_bytes / measured.seconds / 1e9:.1f}",
-                measured.kernel,
-                f"same bytes in {rows}" if measured.matches_spec else "BYTES DIFFER",
-            )
-        )
+        verdict = f"same bytes in {rows}" if measured.matches_spec else "BYTES DIFFER"
+        per_recipe.append((name, *figures, measured.kernel, verdict))
     size = byte_size(sum(layer.matrix.nbytes for layer in layers))
-    return "\n\n".join(
-        (
-            table(per_layer, range(3, 3 + len(totals))),
-            printable(f"{title}: {counted(len(layers), 'matrix', 'matrices')}, {size}, on {where}"),
-            table(per_recipe, range(1, 5)),
-        )
-    )
+    heading = f"{title}: {counted(len(layers), 'matrix', 'matrices')}, {size}, on {where}"
+    by_layer = table(per_layer, range(3, 3 + len(totals)))
+    return "\n\n".join((by_layer, printable(heading), table(per_recipe, range(1, 5))))
 
 
 def _document(
@@ -222,12 +211,6 @@ def _document(
 
 
 def _figures(measured: Measurement) -> dict[str, Any]:
-    return {
-        "snr_db": measured.snr_db if math.isfinite(measured.snr_db) else None,
-        "input_bytes": measured.input_bytes,
-        "output_bytes": measured.output_bytes,
-        "gb_per_s": measured.input_bytes / measured.seconds / 1e9,
-        "kernel": measured.kernel,
-        "checked_rows": measured.checked_rows,
-        "matches_spec": measured.matches_spec,
-    }
+    names = ("input_bytes", "output_bytes", "gb_per_s", "kernel", "checked_rows", "matches_spec")
+    snr_db = measured.snr_db if math.isfinite(measured.snr_db) else None
+    return {"snr_db": snr_db} | {name: getattr(measured, name) for name in names}

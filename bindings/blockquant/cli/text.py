@@ -41,15 +41,7 @@ def natural_order(name: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-def progress_bar(total_bytes: int, shown: bool) -> Any:
-    """Make a bar on stderr. If that is not a terminal, it starts after 5 s and changes seldom."""
-    delay, interval = (0, 0.1) if sys.stderr.isatty() else (5, 5)
-    return tqdm(
-        total=total_bytes,
-        unit="B",
-        unit_scale=True,
-        leave=False,
-        disable=not shown,
-        delay=delay,
-        mininterval=interval,
-    )
+def progress_bar(total: int, shown: bool) -> Any:
+    """Make a bar of bytes on stderr. In a log, it starts after 5 s and changes seldom."""
+    timing: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}
+    return tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=not shown, **timing)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 import blockquant as bq
 import blockquant_spec as spec
 
-from .._arrays.base import ArrayBackend
+from .._arrays.base import ArrayBackend, transfer
 from ..dispatch import open_device
 from . import casts, fusion, matmul
 from .cases import Case
@@ -91,10 +91,8 @@ def _check_case(
     kernel: bq.Kernel, case: Case, expected: dict[str, Any], device: ArrayBackend, outcome: Outcome
 ) -> None:
     def put(value: Any) -> Any:
-        if isinstance(value, spec.Quantized):
-            arrays = (None if array is None else put(array) for array in _payload(value).values())
-            return spec.Quantized.of(value.geometry, value.shape, *arrays)
-        return device.upload(value.copy())
+        is_result = isinstance(value, spec.Quantized)
+        return transfer(value, put) if is_result else device.upload(value.copy())
 
     try:
         with bq.use_kernel(kernel):
@@ -116,22 +114,15 @@ def _check_case(
         outcome.status, outcome.detail = "FAILED", f"{case.label}: {fault}"
 
 
-def _payload(result: Any) -> dict[str, Any]:
-    fields = ("data", "scales", "tensor_scale" if isinstance(result, spec.Quantized) else "zeros")
-    return {field: getattr(result, field) for field in fields}
-
-
 def _arrays(result: Any, name: str = "result") -> Iterator[tuple[str, Any]]:
-    for field in ("unquantized", "dbias"):
-        if hasattr(result, field):
-            yield from _arrays(getattr(result, field), f"{name}.{field}")
+    """Yield every array in a result that is not empty, each with the expression that names it."""
+    own = () if isinstance(result, spec.Grouped) else ("data", "scales", "tensor_scale", "zeros")
+    for field in (*own, "unquantized", "dbias") if hasattr(result, "scales") else ():
+        yield from _arrays(getattr(result, field, None), f"{name}.{field}")
     if isinstance(result, tuple | spec.Grouped):
         for index, item in enumerate(result):
             yield from _arrays(item, f"{name}[{index}]")
-    elif hasattr(result, "scales"):
-        for field, array in _payload(result).items():
-            yield from _arrays(array, f"{name}.{field}")
-    elif result is not None and 0 not in result.shape:
+    elif result is not None and not hasattr(result, "scales") and 0 not in result.shape:
         yield name, result
 
 

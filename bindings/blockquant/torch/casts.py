@@ -11,7 +11,7 @@ from torch import Tensor
 import blockquant as bq
 from blockquant_spec import Grouped, Quantized, Recipe
 from blockquant_spec._support import cast_arguments, checks
-from blockquant_spec._support.cast_arguments import CastOptions, DirectionPair, Sizes
+from blockquant_spec._support.cast_arguments import CastOptions, Sizes
 from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec._support.floats import FloatType, float_name
 from blockquant_spec.casts.geometry import DIRECTIONS, Direction, Geometry
@@ -20,7 +20,7 @@ from blockquant_spec.casts.layouts import ScaleLayoutName
 from blockquant_spec.casts.partition import partition
 
 from .._graph.arguments import FlatOptions, flatten_groups, flatten_options, flatten_storage
-from .._graph.outputs import Outputs
+from .._graph.outputs import Outputs, check_result
 from .operators import ops
 
 if TYPE_CHECKING:
@@ -37,19 +37,23 @@ class RunKeywords(TypedDict, total=False):
     threads: int | None
 
 
-class _Keywords(cast_arguments.CastKeywords, RunKeywords): ...
+class _One(cast_arguments.CastOne, RunKeywords): ...
 
 
-class _GroupKeywords(cast_arguments.GroupKeywords, RunKeywords): ...
+class _Pair(cast_arguments.CastPair, RunKeywords): ...
+
+
+class _GroupOne(cast_arguments.GroupOne, RunKeywords): ...
+
+
+class _GroupPair(cast_arguments.GroupPair, RunKeywords): ...
 
 
 @overload
-def quantize(
-    x: Tensor, recipe: str | Recipe, *, direction: Direction = ..., **options: Unpack[_Keywords]
-) -> Quantized: ...
+def quantize(x: Tensor, recipe: str | Recipe, **options: Unpack[_One]) -> Quantized: ...
 @overload
 def quantize(
-    x: Tensor, recipe: str | Recipe, *, direction: DirectionPair, **options: Unpack[_Keywords]
+    x: Tensor, recipe: str | Recipe, **options: Unpack[_Pair]
 ) -> tuple[Quantized, Quantized]: ...
 @shares_arguments_with(bq.quantize)
 def quantize(x: Tensor, recipe: str | Recipe, *, out: Any = None, **options: Any) -> Any:
@@ -107,16 +111,10 @@ class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
 
 
 @overload
-def quantize_grouped(
-    x: Tensor,
-    recipe: str | Recipe,
-    *,
-    direction: Direction = ...,
-    **options: Unpack[_GroupKeywords],
-) -> Grouped: ...
+def quantize_grouped(x: Tensor, recipe: str | Recipe, **options: Unpack[_GroupOne]) -> Grouped: ...
 @overload
 def quantize_grouped(
-    x: Tensor, recipe: str | Recipe, *, direction: DirectionPair, **options: Unpack[_GroupKeywords]
+    x: Tensor, recipe: str | Recipe, **options: Unpack[_GroupPair]
 ) -> tuple[Grouped, Grouped]: ...
 @shares_arguments_with(bq.quantize_grouped, quantize)
 def quantize_grouped(
@@ -155,8 +153,7 @@ def dequantize(
     Returns:
         A tensor with the shape and orientation of the one that was quantized.
     """
-    if not isinstance(q, (Quantized, Grouped)):
-        raise TypeError(f"q is a {type(q).__name__}; expected a Quantized or a Grouped")
+    check_result("q", q, Quantized, Grouped)
     dtype = getattr(torch, float_name(dtype, "dtype"))
     data, scales = checked_tensor("q.data", q.data), checked_tensor("q.scales", q.scales)
     tensor_scale = q.tensor_scale
@@ -177,8 +174,7 @@ def convert_scales(
     Returns:
         A `Quantized` with new scales. It shares q's codes, which are not copied.
     """
-    if not isinstance(q, Quantized):
-        raise TypeError(f"q is a {type(q).__name__}; expected a Quantized")
+    check_result("q", q, Quantized)
     rows, cols = cast_arguments.matrix_shape(q.shape)
     geometry = Geometry(q.recipe, rows, cols, q.direction, scale_layout, q.hadamard_signs)
     scales = checked_tensor("q.scales", q.scales).detach()
@@ -244,11 +240,8 @@ def run_operator(create: Any, overwrite: Any, outputs: Outputs, out: Any, *argum
 
     def is_stored_as(result: Quantized | Grouped, geometry: Geometry) -> bool:
         # torch.compile can compare plain tuples, but not every dataclass.
-        found, expected = (
-            flatten_storage(result.shape, result),
-            flatten_storage(outputs.shape, geometry),
-        )
-        return tuple(found) == tuple(expected)
+        expected = flatten_storage(outputs.shape, geometry)
+        return tuple(flatten_storage(result.shape, result)) == tuple(expected)
 
     arrays = outputs.arrays_of(outputs.checked_out(out, is_stored_as))
     overwrite([checked_tensor("an array of out", array) for array in arrays], *arguments)

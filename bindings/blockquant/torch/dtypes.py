@@ -11,6 +11,7 @@ from blockquant_spec.casts import recipes
 from blockquant_spec.casts.geometry import Direction, Geometry
 from blockquant_spec.casts.layouts import ScaleLayoutName
 
+from .._graph.outputs import check_result
 from .casts import checked_tensor
 
 # A format that torch has no type for stays packed bytes.
@@ -33,8 +34,7 @@ def views(q: Quantized | Grouped) -> tuple[Tensor, Tensor]:
     Returns:
         `q.data` and `q.scales`, with their own shapes and memory.
     """
-    if not isinstance(q, (Quantized, Grouped)):
-        raise TypeError(f"q is a {type(q).__name__}; expected a Quantized or a Grouped")
+    check_result("q", q, Quantized, Grouped)
     return (
         checked_tensor("q.data", q.data).view(_DTYPES[q.recipe.element.name]),
         checked_tensor("q.scales", q.scales).view(_DTYPES[q.recipe.scale_format]),
@@ -102,8 +102,7 @@ def scaled_mm_operands(qa: Quantized, qb: Quantized) -> tuple[Tensor, Tensor, Te
 
 def _gemm_operand(argument: str, q: Quantized) -> tuple[Tensor, Tensor]:
     """Return [lines, length] codes and [lines or tiles, blocks] scales, strided for cuBLAS."""
-    if not isinstance(q, Quantized):
-        raise TypeError(f"{argument} is a {type(q).__name__}; expected a Quantized")
+    check_result(argument, q, Quantized)
     recipe, geometry = q.recipe, q.geometry
     if (recipe.scale_format, recipe.block, recipe.element.has_nan) != ("float32", 128, True):
         raise ValueError(f"{argument}'s recipe is {recipe}; expected fp8_1x128 or fp8_128x128")

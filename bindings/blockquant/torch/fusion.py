@@ -10,18 +10,17 @@ from torch import Tensor
 import blockquant as bq
 from blockquant_spec import Grouped, Quantized, Recipe
 from blockquant_spec._support import fused_arguments
-from blockquant_spec._support.cast_arguments import DirectionPair, Sizes
+from blockquant_spec._support.cast_arguments import Sizes
 from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec._support.float_mode import in_default_float_mode
 from blockquant_spec._support.floats import FloatType, type_name
 from blockquant_spec._support.fused_arguments import Axes, Function, Inputs
-from blockquant_spec.casts.geometry import Direction
 from blockquant_spec.fusion.tracing import is_number
 
-from .._graph.arguments import flatten_groups
+from .._graph.arguments import FlatExpression, flatten_groups
 from .._graph.outputs import Outputs
 from .casts import RunKeywords, checked_tensor, flatten, quantize, run_operator, to_tensor
-from .operators import FlatExpression, ops
+from .operators import ops
 from .programs import leaves_of, program_text
 
 if TYPE_CHECKING:
@@ -31,47 +30,33 @@ if TYPE_CHECKING:
 _exact_float = in_default_float_mode(float)
 
 
-class _Keywords(fused_arguments.FusedKeywords, RunKeywords): ...
+class _One(fused_arguments.FusedOne, RunKeywords): ...
 
 
-class _GroupKeywords(fused_arguments.FusedGroupKeywords, RunKeywords): ...
+class _Pair(fused_arguments.FusedPair, RunKeywords): ...
+
+
+class _GroupOne(fused_arguments.FusedGroupOne, RunKeywords): ...
+
+
+class _GroupPair(fused_arguments.FusedGroupPair, RunKeywords): ...
 
 
 @overload
 def quantize_fused(
-    function: Function,
-    inputs: Inputs,
-    recipe: str | Recipe,
-    *,
-    direction: Direction = ...,
-    **options: Unpack[_Keywords],
+    function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[_One]
 ) -> Quantized: ...
 @overload
 def quantize_fused(
-    function: Function,
-    inputs: Inputs,
-    recipe: str | Recipe,
-    *,
-    direction: DirectionPair,
-    **options: Unpack[_Keywords],
+    function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[_Pair]
 ) -> tuple[Quantized, Quantized]: ...
 @overload
 def quantize_fused(
-    function: Function,
-    inputs: Inputs,
-    recipe: str | Recipe,
-    *,
-    direction: Direction = ...,
-    **options: Unpack[_GroupKeywords],
+    function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[_GroupOne]
 ) -> Grouped: ...
 @overload
 def quantize_fused(
-    function: Function,
-    inputs: Inputs,
-    recipe: str | Recipe,
-    *,
-    direction: DirectionPair,
-    **options: Unpack[_GroupKeywords],
+    function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[_GroupPair]
 ) -> tuple[Grouped, Grouped]: ...
 @shares_arguments_with(bq.quantize_fused, quantize)
 def quantize_fused(

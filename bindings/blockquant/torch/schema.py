@@ -1,55 +1,42 @@
 """Defines operators whose flat arguments reach their kernels gathered into records again."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from .._graph import arguments
 from .._graph.recipe_text import recipe_from as recipe_from
 from .._graph.recipe_text import recipe_text as recipe_text
 
-MUTATED_TENSORS = "Tensor(a!)[]"
 
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Define an operator in torch.ops.blockquant, with a `fake` that gives only shapes.
 
-def define(
-    name: str,
-    returns: str,
-    kernel: Callable[..., Any],
-    fake: Callable[..., Any],
-    /,
-    **parameters: Any,
-) -> Any:
-    """Define torch.ops.blockquant.<name>, with a `fake` that gives only its results' shapes.
-
-    Each parameter is a type in torch's schema language, or a named tuple that stands for its own
-    fields. `kernel` and `fake` are called with one keyword for each parameter.
+    The schema is in torch's language, except that a parameter's type may be a record of
+    _graph/arguments.py, which stands for its fields. `kernel` and `fake` are called with one
+    keyword for each parameter of the schema as it is given here.
     """
+    name, listing, returns = re.split(r"\((.*)\) -> ", schema)
     declared: list[str] = []
-    positions: dict[str, int | slice] = {}
-    for parameter, kind in parameters.items():
-        start = len(declared)
-        if isinstance(kind, str):
-            declared.append(f"{kind} {parameter}")
-        else:
-            for field, hint in kind.__annotations__.items():
-                declared.append(f"{getattr(hint, '__metadata__', [hint.__name__])[0]} {field}")
-        positions[parameter] = start if isinstance(kind, str) else slice(start, len(declared))
+    parameters = []
+    for kind, parameter in map(str.split, listing.split(", ")):
+        record, start = getattr(arguments, kind) if kind.startswith("Flat") else None, len(declared)
+        for field, hint in record.__annotations__.items() if record else ():
+            declared.append(f"{getattr(hint, '__metadata__', [hint.__name__])[0]} {field}")
+        declared += [] if record else [f"{kind} {parameter}"]
+        parameters.append((parameter, record, slice(start, len(declared)) if record else start))
 
     def gathering(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *flat: function(
-            **{
-                parameter: flat[at] if isinstance(at, int) else parameters[parameter](*flat[at])
-                for parameter, at in positions.items()
-            }
+            **{key: record(*flat[at]) if record else flat[at] for key, record, at in parameters}
         )
 
+    flat_schema = f"({', '.join(declared)}) -> {returns}"
+    mutated = ["out"] if "(a!)" in schema else []
     operator = torch.library.custom_op(
-        f"blockquant::{name}",
-        gathering(kernel),
-        mutates_args=[
-            parameter for parameter, kind in parameters.items() if kind == MUTATED_TENSORS
-        ],
-        schema=f"({', '.join(declared)}) -> {returns}",
+        f"blockquant::{name}", gathering(kernel), mutates_args=mutated, schema=flat_schema
     )
     operator.register_fake(gathering(fake))
     return operator

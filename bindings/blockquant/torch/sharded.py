@@ -61,7 +61,7 @@ def quantize_sharded(
 
     if wanted[0].recipe.tensor_rule is not None:
         options.update(_whole_amax(shard, wanted, group, CastOptions(recipe, **options)))
-    if rows and options.get("rounding") == "stochastic":
+    if rows:
         row, col = options.get("origin", (0, 0))
         options["origin"] = (row + sum(shard_rows[:rank]), col)
     return casts.quantize(shard, recipe, out=out, **options)

@@ -100,14 +100,26 @@ class CastOptions(NamedTuple):
         )
 
     def warn_of_ignored_rounding(self) -> None:
-        """Warn of rounding options that do nothing. Call this once they have been checked."""
+        """Warn of a seed or offset that will not be used. Call this once they have been checked.
+
+        `origin` and `member` say where x lies, which a caller may well state for any rounding.
+        """
         if self.rounding == "nearest":
-            for name in ("seed", "offset", "member"):
-                value = getattr(self, name)
+            for name, value in (("seed", self.seed), ("offset", self.offset)):
                 if not isinstance(value, (int, np.integer)) or value:
                     _warn(f"{name} is ignored without rounding='stochastic'")
-            if any(self.origin):
-                _warn("origin is ignored without rounding='stochastic'")
+
+
+class OneDirection(TypedDict, total=False):
+    """The keyword with which a quantization returns one result."""
+
+    direction: Direction
+
+
+class TwoDirections(TypedDict):
+    """The keyword with which a quantization returns a pair."""
+
+    direction: DirectionPair
 
 
 class CastKeywords(TypedDict, total=False):
@@ -132,6 +144,19 @@ class GroupKeywords(CastKeywords, total=False):
     group_rows: Sizes
     group_cols: Sizes
     cumulative: bool
+
+
+# The overloads of every front end take their keywords from these.
+class CastOne(CastKeywords, OneDirection): ...
+
+
+class CastPair(CastKeywords, TwoDirections): ...
+
+
+class GroupOne(GroupKeywords, OneDirection): ...
+
+
+class GroupPair(GroupKeywords, TwoDirections): ...
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:

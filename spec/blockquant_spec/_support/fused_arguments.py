@@ -10,7 +10,14 @@ from ..casts.partition import Partition, partition
 from ..fusion.tracing import Leaf, Program
 from . import checks
 from .arrays import Array
-from .cast_arguments import CastKeywords, GroupKeywords, Sizes, as_sequence
+from .cast_arguments import (
+    CastKeywords,
+    GroupKeywords,
+    OneDirection,
+    Sizes,
+    TwoDirections,
+    as_sequence,
+)
 from .floats import FloatType, float_name
 
 MAX_AXES = 6
@@ -43,6 +50,19 @@ class FusedGroupKeywords(_ExpressionKeywords, GroupKeywords, total=False):
     """The keywords with which `quantize_fused` returns a Grouped, other than `direction`."""
 
     grouped: bool
+
+
+# The overloads of every front end take their keywords from these.
+class FusedOne(FusedKeywords, OneDirection): ...
+
+
+class FusedPair(FusedKeywords, TwoDirections): ...
+
+
+class FusedGroupOne(FusedGroupKeywords, OneDirection): ...
+
+
+class FusedGroupPair(FusedGroupKeywords, TwoDirections): ...
 
 
 class Window(NamedTuple):

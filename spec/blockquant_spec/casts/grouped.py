@@ -12,10 +12,10 @@ from .._support import cast_arguments, checks
 from .._support.arrays import Array
 from .._support.cast_arguments import (
     CastOptions,
-    DirectionPair,
     Directions,
     GivenScale,
-    GroupKeywords,
+    GroupOne,
+    GroupPair,
     Scale,
     Sizes,
 )
@@ -23,7 +23,7 @@ from .._support.docstrings import shares_arguments_with
 from .._support.float_mode import in_default_float_mode
 from ..records.grouped import Grouped
 from ..records.quantized import Quantized
-from .geometry import Direction, Geometry
+from .geometry import Geometry
 from .hadamard import DEFAULT_SIGNS
 from .layouts import ScaleLayoutName
 from .partition import Partition, member_offsets, partition
@@ -36,12 +36,10 @@ if TYPE_CHECKING:
 
 
 @overload
-def quantize_grouped(
-    x: Array, recipe: str | Recipe, *, direction: Direction = ..., **options: Unpack[GroupKeywords]
-) -> Grouped: ...
+def quantize_grouped(x: Array, recipe: str | Recipe, **options: Unpack[GroupOne]) -> Grouped: ...
 @overload
 def quantize_grouped(
-    x: Array, recipe: str | Recipe, *, direction: DirectionPair, **options: Unpack[GroupKeywords]
+    x: Array, recipe: str | Recipe, **options: Unpack[GroupPair]
 ) -> tuple[Grouped, Grouped]: ...
 @shares_arguments_with(quantize)
 @in_default_float_mode

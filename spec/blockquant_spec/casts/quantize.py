@@ -14,14 +14,7 @@ from numpy.typing import NDArray
 
 from .._support import cast_arguments, checks
 from .._support.arrays import Array, host_array
-from .._support.cast_arguments import (
-    CastKeywords,
-    CastOptions,
-    DirectionPair,
-    Directions,
-    GivenScale,
-    Scale,
-)
+from .._support.cast_arguments import CastOne, CastOptions, CastPair, Directions, GivenScale, Scale
 from .._support.float_mode import in_default_float_mode
 from .._support.floats import (
     ONE,
@@ -167,12 +160,10 @@ def element_codes(
 
 
 @overload
-def quantize(
-    x: Array, recipe: str | Recipe, *, direction: Direction = ..., **options: Unpack[CastKeywords]
-) -> Quantized: ...
+def quantize(x: Array, recipe: str | Recipe, **options: Unpack[CastOne]) -> Quantized: ...
 @overload
 def quantize(
-    x: Array, recipe: str | Recipe, *, direction: DirectionPair, **options: Unpack[CastKeywords]
+    x: Array, recipe: str | Recipe, **options: Unpack[CastPair]
 ) -> tuple[Quantized, Quantized]: ...
 @in_default_float_mode
 def quantize(

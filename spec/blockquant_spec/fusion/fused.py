@@ -11,12 +11,19 @@ from numpy.typing import NDArray
 
 from .._support import cast_arguments, fused_arguments
 from .._support.arrays import Array, host_array
-from .._support.cast_arguments import CastOptions, DirectionPair, Sizes
+from .._support.cast_arguments import CastOptions, Sizes
 from .._support.docstrings import shares_arguments_with
 from .._support.float_mode import in_default_float_mode
 from .._support.floats import Floats, FloatType, with_canonical_nan
-from .._support.fused_arguments import Axes, Function, FusedGroupKeywords, FusedKeywords, Inputs
-from ..casts.geometry import Direction
+from .._support.fused_arguments import (
+    Axes,
+    Function,
+    FusedGroupOne,
+    FusedGroupPair,
+    FusedOne,
+    FusedPair,
+    Inputs,
+)
 from ..casts.grouped import quantize_grouped
 from ..casts.quantize import quantize
 from ..casts.recipes import Recipe
@@ -68,39 +75,19 @@ def transpose_fused(
 
 @overload
 def quantize_fused(
-    function: Function,
-    inputs: Inputs,
-    recipe: str | Recipe,
-    *,
-    direction: Direction = ...,
-    **options: Unpack[FusedKeywords],
+    function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[FusedOne]
 ) -> Quantized: ...
 @overload
 def quantize_fused(
-    function: Function,
-    inputs: Inputs,
-    recipe: str | Recipe,
-    *,
-    direction: DirectionPair,
-    **options: Unpack[FusedKeywords],
+    function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[FusedPair]
 ) -> tuple[Quantized, Quantized]: ...
 @overload
 def quantize_fused(
-    function: Function,
-    inputs: Inputs,
-    recipe: str | Recipe,
-    *,
-    direction: Direction = ...,
-    **options: Unpack[FusedGroupKeywords],
+    function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[FusedGroupOne]
 ) -> Grouped: ...
 @overload
 def quantize_fused(
-    function: Function,
-    inputs: Inputs,
-    recipe: str | Recipe,
-    *,
-    direction: DirectionPair,
-    **options: Unpack[FusedGroupKeywords],
+    function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[FusedGroupPair]
 ) -> tuple[Grouped, Grouped]: ...
 @shares_arguments_with(transpose_fused, quantize_grouped)
 @in_default_float_mode
@@ -134,8 +121,12 @@ def quantize_fused(
     """
     # Refuse bad options before the expression is evaluated, which may take a lot of memory.
     record = CastOptions(recipe, **options)
-    record.given_scales(record.geometries((0, 0)))
-    record.random_stream()
+    wanted, stream = record.geometries((0, 0)), record.random_stream()
+    for geometry, given in zip(wanted, record.given_scales(wanted), strict=True):
+        if stream is not None:
+            stream.check_covers(geometry)
+        if given is not None and isinstance(given.value, (int, float)):
+            cast_arguments.scale_number(given)
     values, name = evaluate_unrounded(function, inputs, dtype)
     parts = fused_arguments.groups_of(values.shape, grouped, group_rows, group_cols, dbias)
     x = rounded(values, name)
