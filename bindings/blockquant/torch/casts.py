@@ -229,7 +229,9 @@ def flatten(
     if noop is not None and not isinstance(noop, Tensor):
         noop = torch.ones((), dtype=torch.uint8, device=device) if noop else None
     options = CastOptions(recipe, **{**keywords, "noop": noop})
-    wanted = options.geometries(shape)
+    # torch.compile cannot trace through a cache.
+    is_traced = torch.compiler.is_compiling()
+    wanted = options.geometries(shape) if is_traced else options.cached_geometries(shape)
     return wanted, flatten_options(options, wanted, Tensor, to_tensor)
 
 

@@ -62,7 +62,8 @@ class _Quantization(NamedTuple):
             # A symbolic size that all members share becomes a constant.
             sizes = (int(n) if isinstance(n, torch.SymInt) else n for n in self.groups.sizes())
             parts = partition(x.shape, *sizes)
-        wanted = CastOptions(**self.options.keywords()).geometries((0, 0) if parts else x.shape)
+        options = CastOptions(**self.options.keywords())
+        wanted = options.cached_geometries((0, 0) if parts else x.shape)
         dtype = type_name(x.dtype) if self.unquantized else None
         return Outputs(wanted, x.shape, parts, dtype, self.dbias), x
 

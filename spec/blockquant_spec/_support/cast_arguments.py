@@ -4,6 +4,7 @@ import math
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
@@ -79,6 +80,24 @@ class CastOptions(NamedTuple):
             self.hadamard,
             self.hadamard_signs,
         )
+
+    def cached_geometries(self, shape: Sequence[int]) -> tuple[Geometry, ...]:
+        """Return `geometries(shape)`, from a cache unless something in them cannot be hashed."""
+        # A tensor hashes by its identity, so the signs must be an int before they go in a key.
+        signs = checks.integer("hadamard_signs", self.hadamard_signs, 1 << RUN)
+        key: Any = (
+            self.recipe,
+            tuple(shape),
+            self.direction,
+            self.scale_layout,
+            self.hadamard,
+            signs,
+        )
+        try:
+            return _cached_geometries(*key)
+        except TypeError:  # The key cannot be hashed, or an option is wrong and will say so again.
+            pass
+        return self.geometries(shape)
 
     def given_scales(self, wanted: Sequence[Geometry]) -> tuple[GivenScale | None, ...]:
         """Return the caller's tensor scale for each of these results, or None to measure it."""
@@ -207,6 +226,11 @@ def geometries(
         Geometry(recipe, rows, cols, name, scale_layout, signs if name in transformed else None)
         for name in directions
     )
+
+
+@lru_cache(maxsize=1024)
+def _cached_geometries(recipe: str | Recipe, *arguments: Any) -> tuple[Geometry, ...]:
+    return geometries(recipes.recipe(recipe), *arguments)
 
 
 def checked_signs(hadamard: Directions | None, hadamard_signs: int) -> int:

@@ -19,7 +19,7 @@ Window = tuple[slice, slice]
 class Piece(NamedTuple):
     """A rectangle of a matrix, and where its results lie in those of the whole."""
 
-    geometry: Geometry  # of the piece alone, with linear scales
+    geometry: Geometry  # of the piece alone
     elements: Window  # in x
     data: Window  # in the packed codes
     scales: Window  # in the [lines, blocks] matrix of scales
@@ -28,6 +28,11 @@ class Piece(NamedTuple):
         """Return the piece's first row and column, given those of the whole matrix."""
         rows, cols = self.elements
         return origin[0] + rows.start, origin[1] + cols.start
+
+
+def is_one_piece(whole: Geometry) -> bool:
+    """Tell whether a matrix is small enough to be cast whole, and is not empty."""
+    return 0 < whole.rows * whole.cols <= PIECE_ELEMENTS
 
 
 def windows(rows: int, cols: int) -> Iterator[Window]:
@@ -42,6 +47,10 @@ def windows(rows: int, cols: int) -> Iterator[Window]:
 
 def pieces(whole: Geometry) -> Iterator[Piece]:
     """Cover a quantized matrix with pieces."""
+    if is_one_piece(whole):
+        everything = slice(0, None), slice(0, None)
+        yield Piece(whole, everything, everything, everything)
+        return
     bits = whole.recipe.element.bits
     for rows, cols in windows(whole.rows, whole.cols):
         height, width = rows.stop - rows.start, cols.stop - cols.start

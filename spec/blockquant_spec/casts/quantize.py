@@ -25,7 +25,7 @@ from .._support.floats import (
     round_to,
     with_canonical_nan,
 )
-from .._support.pieces import pieces, windows
+from .._support.pieces import is_one_piece, pieces, windows
 from ..records.grouped import Grouped
 from ..records.quantized import Quantized
 from . import hadamard as hadamard_transform
@@ -324,6 +324,8 @@ def quantize_in_pieces(
     recipe, dtype = geometry.recipe, float_type(x.dtype, "x's dtype")
     if stream is not None:
         stream.check_covers(geometry)
+    if is_one_piece(geometry):
+        return quantize_one(x.astype(dtype, copy=False), geometry, given, stream)
     if given is not None:
         cast_arguments.scale_number(given)  # Refuse a bad one before anything is allocated.
     matrix = x.reshape(geometry.rows, geometry.cols)
