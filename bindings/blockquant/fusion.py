@@ -188,9 +188,7 @@ def quantize_fused(
         _flatten(struct, call, threads)
     if dbias or parts or job.measures_amax:
         size = ffi.new("int64_t *")
-        check(
-            lib.bq_fused_workspace_size(struct, job.groups, dbias, int(ffi.cast("uintptr_t", size)))
-        )
+        check(lib.bq_fused_workspace_size(struct, job.groups, dbias, size))
         job.add_workspace(call, size[0])
     run = lib.bq_prepare_quantize_fused if prepare else lib.bq_quantize_fused
     structs = job.recipe, struct, job.groups, job.options, job.first, job.second, extras, job.plan

@@ -122,10 +122,9 @@ def mmt4d_tile(types: Mmt4dTypes, rows: int) -> tuple[int, int, int]:
     """
     checks.choice("types", types, MMT4D_TYPES)
     rows = checks.integer("rows", rows, lib.BQ_MAX_ELEMENTS + 1)
-    tile = ffi.new("int32_t[3]")
-    addresses = (int(ffi.cast("uintptr_t", tile + axis)) for axis in range(3))
-    check(lib.bq_mmt4d_tile(_TYPE_CODES[types], rows, *addresses))
-    return tile[0], tile[1], tile[2]
+    m0, n0, k0 = (ffi.new("int32_t *") for _ in range(3))
+    check(lib.bq_mmt4d_tile(_TYPE_CODES[types], rows, m0, n0, k0))
+    return m0[0], n0[0], k0[0]
 
 
 def _tiling_struct(layout: tiling.Tiling, itemsize: int, padding: int) -> CData:

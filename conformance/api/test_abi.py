@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import blockquant_spec as spec
 from blockquant._native.library import HEADER_PATH, LIBRARY_PATH, Struct, ffi, lib, text
-from blockquant._native.operands import Side, recipe_struct
+from blockquant._native.operands import Storage, recipe_struct
 from blockquant_spec.casts.geometry import DIRECTIONS, Geometry
 from blockquant_spec.casts.partition import Partition
 from blockquant_spec.casts.recipes import CHOICES
@@ -36,6 +36,11 @@ def abi_lines():
     for name in ffi.list_types()[1]:
         for field, place in ffi.typeof(f"struct {name}").fields or []:
             lines.append(f"{name}.{field} at {place.offset}: {place.type.cname}")
+    # abi.txt spells every pointer to numbers as an address, out-parameters included.
+    lines = [
+        line if "bq_context" in line else re.sub(r"int\d+_t \*", "uintptr_t", line)
+        for line in lines
+    ]
     return {line for line in lines if not line.startswith("BQ_VERSION_MINOR")}
 
 
@@ -74,9 +79,13 @@ def test_the_named_recipes_are_the_specs():
     assert '"%s%n"' in text(lib.bq_last_error())
 
 
+def out_parameters(sizes):
+    return [ffi.cast("int64_t *", sizes.ctypes.data) + index for index in range(len(sizes))]
+
+
 def c_takes(recipe):
     q, sizes = Struct("bq_quantized")(), np.zeros(2, np.int64)
-    status = lib.bq_quantized_size(recipe, 1, 1, q, sizes.ctypes.data, sizes.ctypes.data + 8)
+    status = lib.bq_quantized_size(recipe, 1, 1, q, *out_parameters(sizes))
     return status == lib.BQ_OK
 
 
@@ -113,11 +122,11 @@ def test_c_and_the_spec_take_the_same_combinations_of_fields(fields):
 )
 def test_size_queries_agree_with_the_spec(recipe, rows, cols, direction, data):
     layout = data.draw(st.sampled_from(strategies.scale_layouts(recipe)))
-    side = Side(Geometry(recipe, rows, cols, direction, layout))
-    q, c_recipe, sizes = side.struct(0, 0, 0), recipe_struct(recipe), np.zeros(2, np.int64)
-    answers = sizes.ctypes.data, sizes.ctypes.data + 8
+    storage = Storage(Geometry(recipe, rows, cols, direction, layout))
+    q, c_recipe, sizes = storage.struct(0, 0, 0), recipe_struct(recipe), np.zeros(2, np.int64)
+    answers = out_parameters(sizes)
     assert lib.bq_quantized_size(c_recipe, rows, cols, q, *answers) == lib.BQ_OK
-    assert sizes.tolist() == [side.data_bytes, side.scales_bytes]
+    assert sizes.tolist() == [storage.data_bytes, storage.scales_bytes]
 
     members = data.draw(st.integers(1, 40))
     for arrangement, shape, parts in [
@@ -138,8 +147,8 @@ def test_size_queries_agree_with_the_spec(recipe, rows, cols, direction, data):
         )
         x = Struct("bq_matrix")(lib.BQ_FLOAT32, 0, *shape)
         assert lib.bq_grouped_size(c_recipe, x, groups, q, *answers) == lib.BQ_OK
-        data_size, scales_size = parts.buffer_sizes(side.geometry)
-        assert sizes.tolist() == [data_size, scales_size * side.scale_bytes]
+        data_size, scales_size = parts.buffer_sizes(storage.geometry)
+        assert sizes.tolist() == [data_size, scales_size * storage.scale_bytes]
 
 
 class Call:

@@ -97,7 +97,7 @@ def test_the_workspace_is_as_large_as_the_query_says(arrangement, offset):
     stacked = arrangement == "BQ_STACKED"
     groups = Struct("bq_groups")(getattr(lib, arrangement), 2, 0, 150, 32)
     size = np.zeros((), np.int64)
-    check(lib.bq_fused_workspace_size(expression(), groups, 1, size.ctypes.data))
+    check(lib.bq_fused_workspace_size(expression(), groups, 1, ffi.from_buffer("int64_t *", size)))
     workspace = Guarded(Host(), (int(size),), np.uint8, offset=offset)
     address, outputs = workspace.array.ctypes.data, (0, 0, D, 512)
     with pytest.raises(ValueError, match=f"with dbias, expected {size}"):

@@ -47,10 +47,11 @@ def matmul(recipe=0, x=None, workspace=E, size=1 << 16, **changes):
 
 def test_the_size_queries_agree_with_the_spec():
     sizes = np.zeros(2, np.int64)
-    check(lib.bq_int4_size(weights(), sizes.ctypes.data, sizes[1:].ctypes.data))
+    answers = ffi.from_buffer("int64_t[]", sizes)
+    check(lib.bq_int4_size(weights(), answers, answers + 1))
     packed = spec.quantize_int4(X, group_size=32)
     assert sizes.tolist() == [packed.data.nbytes, packed.scales.nbytes]
-    check(lib.bq_packed_size(Struct("bq_tiling")(4, 3, 5, 7, 2, 4), sizes.ctypes.data))
+    check(lib.bq_packed_size(Struct("bq_tiling")(4, 3, 5, 7, 2, 4), answers))
     assert sizes[0] == spec.pack(np.zeros((3, 5, 7), "uint4"), (2, 4)).nbytes
     assert lib.bq_matmul_int4_workspace_size(-1, 8) < 0
 
@@ -92,7 +93,7 @@ def test_weights_and_the_workspace_stay_inside_their_sizes(cols, offset):
         (lambda: mmt4d(m1=-1), "m1 is -1"),
         (lambda: mmt4d(m1=1 << 30, n1=1 << 30), "out has more elements"),
         (lambda: mmt4d(acc=C + 4), "out overlaps acc"),
-        (lambda: lib.bq_mmt4d_tile(0, 1, A, 0, B), "null"),
+        (lambda: lib.bq_mmt4d_tile(0, 1, [0], ffi.NULL, [0]), "null"),
         (lambda: matmul(recipe=2), "recipe is 2"),
         (lambda: matmul(version=2), "version is 2; expected 1"),
         (lambda: matmul(group_size=96), "group_size is 96"),

@@ -19,6 +19,7 @@ from safetensors.numpy import save_file
 import blockquant as bq
 import blockquant_spec as spec
 from blockquant import checkpoints
+from blockquant._graph.recipe_text import recipe_from, recipe_text
 from support import models
 from support.models import command
 
@@ -134,9 +135,6 @@ def test_a_shards_provenance(model, tmp_path):
 
 
 def test_a_composed_recipe_in_a_saved_graph():
-    pytest.importorskip("torch")
-    from blockquant.torch.schema import recipe_from, recipe_text
-
     text = (
         "1;element=E2M1,block=32,scale_rule=even1,square=False,tensor_rule=None,apply=x*m,"
         "min_scale=0.0,zero_scale=keep,ties=away,zero_sign=keep,work_dtype=float32,"

@@ -111,6 +111,7 @@ def c_calls(rows, cols):
     """Each function that takes a shape, with buffers that claim to be large enough."""
     memory = np.zeros((4, 1 << 16), np.uint8)
     a, b, c, d = (row.ctypes.data for row in memory)
+    size_c, size_d = (ffi.cast("int64_t *", address) for address in (c, d))
     null, plenty, recipe = ffi.NULL, 2**63 - 1, recipe_struct(spec.recipe("mxfp8"))
     x = Struct("bq_matrix")(lib.BQ_FLOAT32, a, rows, cols)
     q = Struct("bq_quantized")(0, 0, 0, 0, 0, b, plenty, c, plenty)
@@ -126,25 +127,25 @@ def c_calls(rows, cols):
     turned = null, expression, null, b, plenty, null
     fused = null, recipe, expression, null, options, q, null, null, null
     return (memory, program), {
-        "bq_quantized_size": (recipe, rows, cols, q, c, d),
+        "bq_quantized_size": (recipe, rows, cols, q, size_c, size_d),
         "bq_quantize": (null, recipe, x, null, q, null),
         "bq_dequantize": (null, recipe, q, x),
         "bq_amax": (null, x, null, b),
         "bq_convert_scales": (null, recipe, rows, cols, q, q),
-        "bq_grouped_size": (recipe, x, groups, q, c, d),
+        "bq_grouped_size": (recipe, x, groups, q, size_c, size_d),
         "bq_quantize_grouped": (null, recipe, x, groups, options, q, null),
         "bq_dequantize_grouped": (null, recipe, q, groups, options, x),
         "bq_transpose": (null, array, null, b, plenty, null),
         "bq_transpose_fused": turned,
         "bq_prepare_transpose_fused": turned,
-        "bq_fused_workspace_size": (expression, null, 1, d),
+        "bq_fused_workspace_size": (expression, null, 1, size_d),
         "bq_quantize_fused": fused,
         "bq_prepare_quantize_fused": fused,
-        "bq_packed_size": (tiling, d),
+        "bq_packed_size": (tiling, size_d),
         "bq_pack": (null, tiling, a, b, plenty),
         "bq_unpack": (null, tiling, b, plenty, a),
         "bq_mmt4d": (null, product, a, b, 0, c),
-        "bq_int4_size": (weights, c, d),
+        "bq_int4_size": (weights, size_c, size_d),
         "bq_quantize_int4": (null, x, 0, weights),
         "bq_dequantize_int4": (null, weights, a),
         "bq_matmul_int4": (null, 0, x, weights, a, d, plenty),

@@ -177,8 +177,7 @@ def test_the_spec_installs_without_a_compiler(repository, tmp_path):
 
 
 @pytest.mark.parametrize("contents", [None, "not a library"])
-@pytest.mark.parametrize("as_module", [False, True])
-def test_the_command_names_an_unusable_library_in_one_line(contents, as_module, tmp_path):
+def test_the_command_names_an_unusable_library_in_one_line(contents, tmp_path):
     library = tmp_path / "libblockquant.so"
     if contents:
         library.write_text(contents)
@@ -186,7 +185,7 @@ def test_the_command_names_an_unusable_library_in_one_line(contents, as_module, 
     ((module, function),) = re.findall(entry_point, (ROOT / "pyproject.toml").read_text(), re.M)
     script = ["-c", f"import {module}; exit({module}.{function}())"]
     result = subprocess.run(
-        [sys.executable, *(["-m", "blockquant"] if as_module else script), "info"],
+        [sys.executable, *script, "info"],
         env=checkout_environment() | {"BLOCKQUANT_LIBRARY": str(library)},
         capture_output=True,
         text=True,

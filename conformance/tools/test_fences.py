@@ -13,8 +13,9 @@ from support.models import ROOT, checkout_environment
 
 # Takes the amax of a matrix that is said to lie `shift` elements from where it does.
 PROGRAM = """
-import resource, numpy as np, devices
-from blockquant.library import Struct, check, ffi, lib
+import resource, numpy as np
+from support import devices
+from blockquant._native.library import Struct, check, ffi, lib
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 devices.Host.fence = {side!r}

@@ -34,8 +34,17 @@ def _declarations(header: str) -> str:
     text = re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL)
     text = re.sub(r"#ifdef __cplusplus.*?#endif", "", text, flags=re.DOTALL)
     text = re.sub(r"^#(?!define \w+ +\w).*$", "", text, flags=re.MULTILINE)
-    # Frameworks give addresses as integers. Declaring data pointers so saves a cast for each.
-    return re.sub(r"(?:const )?\b(?:void|float|u?int\d+_t) \*(?=\w)", "uintptr_t ", text)
+    return ";".join(map(_with_integer_addresses, text.split(";")))
+
+
+def _with_integer_addresses(declaration: str) -> str:
+    """Declare pointers to array data as integers, as frameworks give them, to save a cast each.
+
+    A function that takes no context runs no kernel, so its pointers are ordinary out-parameters.
+    """
+    if "(" in declaration and "bq_context" not in declaration:
+        return declaration
+    return re.sub(r"(?:const )?\b(?:void|float|u?int\d+_t) \*(?=\w)", "uintptr_t ", declaration)
 
 
 def _load(path: Path) -> Any:

@@ -77,7 +77,6 @@ class Storage:
 
 
 storage_of = lru_cache(maxsize=1024)(Storage)
-Side = Storage  # the name by which the tests of the C ABI know it
 
 
 def set_rounding(

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 
 from .._graph import arguments
-from .._graph.recipe_text import recipe_from as recipe_from
-from .._graph.recipe_text import recipe_text as recipe_text
 
 
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
