@@ -194,6 +194,13 @@ def test_fp8_blocks_are_summed_in_the_fp8_unit_and_scaled_afterwards():
     # The scales' product is rounded. The multiplication by it and the addition are fused.
     assert total([3], [0.3], [0.7]) == F32(3) * (F32(0.3) * F32(0.7))
     assert total([-1, *[0] * 127, 3], [1, 1 / 3], [1, 1]) == 2.0**-25
+    # With no square blocks, x's scale is applied first.
+    x, w = line("fp8_1x128:fp32", [3], [0.3]), line("fp8_1x128:fp32", [1], [0.9])
+    assert (
+        y(x, w, recipe="sm90:fp8")
+        == (F32(3) * F32(0.3)) * F32(0.9)
+        != F32(3) * (F32(0.3) * F32(0.9))
+    )
 
 
 def test_blackwell_scales_inside_the_instruction():

@@ -124,7 +124,10 @@ def _fp8_blocks(product: Product, x: BlockLines, rows: slice, w: BlockLines, col
     x_scales, w_scales = x.block_scales(rows).T[:, :, None], w.block_scales(cols).T[:, None, :]
     total: Floats = np.zeros_like(blocks[0])
     for block, x_scale, w_scale in zip(blocks, x_scales, w_scales, strict=True):
-        total = fma(block, x_scale * w_scale, total)
+        if x.recipe.square or w.recipe.square:
+            total = fma(block, x_scale * w_scale, total)
+        else:
+            total = fma(block * x_scale, w_scale, total)
     return total
 
 
