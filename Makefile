@@ -95,6 +95,7 @@ $(BUILD)/embedded.o: $(BUILD)/embedded.c $(BUILD)/c.flags
 
 # ---- CUDA ----
 
+COMMA := ,
 ifneq ($(NVCC),)
 ifeq ($(origin CUDA_ARCHS),undefined)
 PRESENT_ARCHS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
@@ -106,7 +107,10 @@ endif
 PTX_ARCH := $(patsubst %a,%,$(lastword $(CUDA_ARCHS)))
 CODE_FLAGS := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	-gencode arch=compute_$(PTX_ARCH),code=compute_$(PTX_ARCH)
-REQUIRED_NVCCFLAGS := -std=c++17 -Inative -O3 --fmad=false --ftz=false --prec-div=true $(CODE_FLAGS) \
+# wgmma exists only in sm_90a. For any other target its kernels are empty, and are never launched.
+$(BUILD)/native/gpu/matmul/wgmma_%: CODE_FLAGS := $(if $(filter 90 90a,$(CUDA_ARCHS)), \
+	-gencode arch=compute_90a$(COMMA)code=sm_90a,-gencode arch=compute_80$(COMMA)code=compute_80)
+REQUIRED_NVCCFLAGS := -std=c++17 -Inative -O3 --fmad=false --ftz=false --prec-div=true \
 	$(addprefix -Xcompiler=,-fPIC -fvisibility=hidden -fno-exceptions $(WARNINGS)) \
 	$(if $(WERROR),-Werror all-warnings)
 # nvcc may be a wrapper script, so ask it where its toolkit is.
@@ -117,7 +121,7 @@ endif
 
 $(BUILD)/%.cu.o: %.cu $(BUILD)/cuda.flags
 	@mkdir -p $(@D)
-	$(NVCC) $(NVCCFLAGS) $(REQUIRED_NVCCFLAGS) -MMD -MP -c $< -o $@
+	$(NVCC) $(NVCCFLAGS) $(REQUIRED_NVCCFLAGS) $(CODE_FLAGS) -MMD -MP -c $< -o $@
 
 # ---- The library ----
 
@@ -136,7 +140,7 @@ $(LIBRARY): $(OBJECTS) native/exports.map
 
 # A flags file changes only with its command line, and then its objects are rebuilt.
 COMMAND_c = $(CC) $(CFLAGS) $(REQUIRED_CFLAGS) $(WARNINGS) $(LDFLAGS)
-COMMAND_cuda = $(NVCC) $(NVCCFLAGS) $(REQUIRED_NVCCFLAGS)
+COMMAND_cuda = $(NVCC) $(NVCCFLAGS) $(REQUIRED_NVCCFLAGS) $(CUDA_ARCHS)
 $(BUILD)/c.flags $(BUILD)/cuda.flags: $(BUILD)/%.flags: FORCE
 	@mkdir -p $(@D)
 	@echo '$(COMMAND_$*)' | cmp -s - $@ || echo '$(COMMAND_$*)' > $@

@@ -37,7 +37,7 @@ extern "C" {
 /* A program built for one major version runs with any library of that major version whose minor
  * version is at least as large. */
 #define BQ_VERSION_MAJOR 0
-#define BQ_VERSION_MINOR 1
+#define BQ_VERSION_MINOR 2
 
 /* The library's major version times 1000, plus its minor version. */
 int32_t bq_version(void);
@@ -661,6 +661,117 @@ int64_t bq_matmul_int4_workspace_size(int64_t rows, int64_t cols);
 bq_status bq_matmul_int4(const bq_context *context, int32_t recipe, const bq_matrix *x,
                          const bq_int4_weights *weights, float *out, void *workspace,
                          int64_t workspace_bytes);
+
+/* ---- Matrix products of block-scaled and int4 weights ---- */
+
+#define BQ_MAX_MATMUL_SIZE 0x40000000 /* 2^30: M, K, and N times the experts */
+
+/* The arithmetic of a product. docs/matmul-numerics.md defines each. A GPU runs only the recipe of
+ * its own tensor cores. */
+typedef enum bq_matmul_recipe {
+  BQ_MATMUL_DEFAULT, /* that of the context's device */
+  BQ_MATMUL_SM90,    /* Hopper's and Blackwell's 16-bit tensor cores */
+  BQ_MATMUL_SM80,    /* Ampere's and Ada's */
+  BQ_MATMUL_I16,
+  BQ_MATMUL_I8,
+  BQ_MATMUL_SM90_FP8,
+  BQ_MATMUL_SM100_MX
+} bq_matmul_recipe;
+
+/* The bq_matmul_recipe that BQ_MATMUL_DEFAULT means in this context. Negative if the context has no
+ * usable device, and bq_last_error() then says why. */
+int32_t bq_default_matmul_recipe(const bq_context *context);
+
+/* Weights in the order that one backend's product reads them. They are a cache, not a format to
+ * store: the layout may change with the library's version. */
+typedef struct bq_prepacked {
+  uint32_t size;
+  int32_t backend;         /* bq_backend */
+  const bq_recipe *recipe; /* null for int4 weights */
+  int32_t group_size;      /* of int4 weights; otherwise 0 */
+  int32_t experts;         /* matrices of this shape; 1 for a plain one */
+  int64_t rows;            /* of one matrix: the product's outputs, N */
+  int64_t cols;            /* its inputs, K, along which the blocks run */
+  int32_t hadamard;        /* as in bq_quantized; x must agree */
+  uint32_t hadamard_signs;
+  void *data; /* aligned to 16 bytes on a GPU, and read fastest from a multiple of 128 */
+  int64_t data_bytes;
+} bq_prepacked;
+
+/* The bytes that weights->data needs. The buffer's own fields are not read. */
+bq_status bq_prepacked_size(const bq_prepacked *weights, int64_t *data_bytes);
+
+/* Fills weights->data from q, in any direction and scale layout. A BQ_ROW q is a rows x cols
+ * matrix, and any other was quantized from a cols x rows one. Several experts lie in q as
+ * bq_quantize_grouped lays out members of one shape. */
+bq_status bq_prepack(const bq_context *context, const bq_quantized *q, const bq_prepacked *weights);
+
+/* The inverse, into any direction and scale layout. */
+bq_status bq_unprepack(const bq_context *context, const bq_prepacked *weights,
+                       const bq_quantized *q);
+
+/* The same for int4 weights, of which there is one expert. On a GPU, int4->data must be aligned to
+ * 8 bytes. */
+bq_status bq_prepack_int4(const bq_context *context, const bq_int4_weights *int4,
+                          const bq_prepacked *weights);
+bq_status bq_unprepack_int4(const bq_context *context, const bq_prepacked *weights,
+                            const bq_int4_weights *int4);
+
+typedef enum bq_matmul_kernel {
+  BQ_MATMUL_AUTO,
+  BQ_MATMUL_MMA,  /* mma.sync, on any card */
+  BQ_MATMUL_WGMMA /* wgmma and TMA, on Hopper */
+} bq_matmul_kernel;
+
+/* What the two thread blocks of a cluster share. */
+typedef enum bq_cluster {
+  BQ_CLUSTER_AUTO,
+  BQ_CLUSTER_NONE,
+  BQ_CLUSTER_SPLIT_K,  /* one tile of the result, of whose segments each takes every other */
+  BQ_CLUSTER_MULTICAST /* the loads of x */
+} bq_cluster;
+
+/* How a GPU divides a product. As with bq_plan, the planner fills in the fields that are zero, and
+ * results never depend on them. docs/matmul.md gives the values that each kernel takes. */
+typedef struct bq_matmul_plan {
+  uint32_t size;
+  int32_t kernel;      /* bq_matmul_kernel */
+  int32_t x_rows;      /* of a thread block */
+  int32_t weight_rows; /* of a thread block */
+  int32_t teams;       /* groups of its warps, which take different segments of K at once */
+  int32_t cluster;     /* bq_cluster */
+} bq_matmul_plan;
+
+/* out = x times the transpose of the weights, plus the bias. */
+typedef struct bq_matmul_args {
+  uint32_t size;
+  int32_t recipe; /* bq_matmul_recipe */
+  /* x is out->rows x weights->cols. It is either floats, or else quantized by x_recipe, with its
+   * directions meaning what they do in bq_prepack. */
+  const bq_matrix *x;
+  const bq_recipe *x_recipe;
+  const bq_quantized *x_quantized;
+  const bq_prepacked *weights;
+  const bq_matrix *bias; /* null, one row, or one for each expert */
+  const bq_matrix *out;
+  /* If not null, this has a count for each expert, which meets the next that many rows of x. Rows
+   * past the last give zeros. A GPU cannot refuse counts that are negative or exceed x, so there
+   * they make all of `out` NaN. */
+  const void *group_rows;
+  int32_t group_rows_dtype; /* BQ_INT32 or BQ_INT64 */
+  int32_t cumulative;       /* 1 if group_rows holds each member's end rather than its count */
+  void *workspace;          /* at any address; its contents do not matter before or after */
+  int64_t workspace_bytes;
+  const bq_matmul_plan *plan; /* or null */
+  bq_matmul_plan *planned;    /* if not null, gets the plan of a call whose context has a card */
+} bq_matmul_args;
+
+/* The workspace of this call, whose own workspace fields are not read. A GPU needs none for a
+ * bfloat16 or float16 x whose address and pitch are multiples of 16 bytes. Negative if bq_matmul
+ * would refuse the call. */
+int64_t bq_matmul_workspace_size(const bq_context *context, const bq_matmul_args *args);
+
+bq_status bq_matmul(const bq_context *context, const bq_matmul_args *args);
 
 #ifdef __GNUC__
 #pragma GCC visibility pop

@@ -18,7 +18,9 @@ from .dispatch import Kernel, get_threads, kernels, last_kernel, set_threads, us
 from .errors import DeviceError, UnsupportedError
 from .fusion import quantize_fused, transpose, transpose_fused
 from .int4 import dequantize_int4, matmul_int4, pack_int4, quantize_int4, unpack_int4
-from .plans import Card, Plan, plan_for
+from .plans import Card, MatmulPlan, Plan, plan_for
+from .prepacking import PackedWeights, prepack
+from .products import matmul, matmul_recipe
 from .tiling import mmt4d, mmt4d_tile, pack, unpack
 
 __all__ = [
@@ -28,6 +30,8 @@ __all__ = [
     "Grouped",
     "Int4Weights",
     "Kernel",
+    "MatmulPlan",
+    "PackedWeights",
     "Plan",
     "Program",
     "Quantized",
@@ -41,13 +45,16 @@ __all__ = [
     "get_threads",
     "kernels",
     "last_kernel",
+    "matmul",
     "matmul_int4",
+    "matmul_recipe",
     "mmt4d",
     "mmt4d_tile",
     "ops",
     "pack",
     "pack_int4",
     "plan_for",
+    "prepack",
     "quantize",
     "quantize_fused",
     "quantize_grouped",

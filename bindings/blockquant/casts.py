@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import TYPE_CHECKING, Any, TypedDict, overload
-
-import numpy as np
 
 import blockquant_spec as spec
 from blockquant_spec import Grouped, Quantized, Recipe
@@ -22,7 +19,7 @@ from blockquant_spec.casts.layouts import ScaleLayoutName
 from blockquant_spec.casts.partition import partition
 from blockquant_spec.casts.stochastic import Rounding
 
-from ._arrays import is_on_gpu, resolve_input
+from ._arrays import resolve_input
 from ._arrays.base import Stream
 from ._graph.outputs import check_result
 from ._native import call_cache, operands
@@ -237,8 +234,8 @@ def dequantize(
         Elements past a group's last member are zero, or are left alone in `out`.
     """
     check_result("q", q, Quantized, Grouped)
-    codes, backend = resolve_input("q.data", q.data, stream)
-    call, geometry = Call("dequantize", backend, threads), q.geometry
+    _, backend = resolve_input("q.data", q.data, stream)
+    call = Call("dequantize", backend, threads)
     name = None if dtype is None else float_name(dtype, "dtype")
     parts = q.partition if isinstance(q, Grouped) else None
     if out is None:
@@ -251,27 +248,15 @@ def dequantize(
         raise ValueError(f"out is {view.dtype} of shape {view.shape}; expected {expected}")
     matrix = output_matrix(view, *operands.matrix_shape(q.shape, parts))
 
-    scale = q.tensor_scale
-    sizes = (math.prod(q.data.shape), math.prod(q.scales.shape)) if parts else None
-    storage = operands.storage_of(geometry, sizes)
-    if scale is not None and not parts:
-        is_on_host = backend.on_gpu and not is_on_gpu("q.tensor_scale", scale)
-        if is_on_host or isinstance(scale, (int, float, np.generic)):
-            scale = call.upload(np.array(scale, np.float32))
-    scale_shape = (parts.members,) if parts else ()
-    source = storage.struct(
-        call.input("q.data", codes, storage.data_shape, "uint8"),
-        call.input("q.scales", q.scales, storage.scales_shape, geometry.scales_dtype),
-        call.input("q.tensor_scale", scale, scale_shape, "float32") if q.tensor_scale_kind else 0,
-    )
+    recipe, source = operands.recipe_struct(q.recipe), operands.quantized_struct(call, "q", q)
     if isinstance(q, Grouped):
         group = Group(q.partition, q.member_rows, q.member_cols)
         groups = operands.groups_struct(call, group, "q.member")
         size = lib.bq_workspace_size(len(q))
         options = operands.new_options(workspace=call.workspace(size), workspace_bytes=size)
-        call.run(lib.bq_dequantize_grouped, storage.recipe, source, groups, options, matrix)
+        call.run(lib.bq_dequantize_grouped, recipe, source, groups, options, matrix)
     else:
-        call.run(lib.bq_dequantize, storage.recipe, source, matrix)
+        call.run(lib.bq_dequantize, recipe, source, matrix)
     return out
 
 

@@ -19,10 +19,9 @@ from blockquant_spec.records.int4_weights import CODE_TILE, PARAMETER_TILE, chec
 
 from ._arrays import resolve_cpu_input
 from ._native.call import NUMPY, Call, checked_threads, float_format
-from ._native.library import CData, Struct, lib
+from ._native.library import lib
+from ._native.operands import int4_struct
 from .tiling import pack, unpack
-
-_new_weights = Struct("bq_int4_weights")
 
 
 @shares_arguments_with(spec.quantize_int4, pack)
@@ -41,7 +40,7 @@ def quantize_int4(
     checks.choice("symmetric", symmetric, (False, True))
     packed = Int4Weights.empty(shape, int4_weights.checked_group_size(group_size))
     matrix = call.input_matrix("weights", view, *shape)
-    call.run(lib.bq_quantize_int4, matrix, symmetric, _struct(packed))
+    call.run(lib.bq_quantize_int4, matrix, symmetric, int4_struct(call, packed))
     return packed
 
 
@@ -97,7 +96,7 @@ def dequantize_int4(
     """
     call = Call("dequantize_int4", NUMPY, threads)
     out, address = call.output("out", out, checked_weights(weights).shape, "float32")
-    call.run(lib.bq_dequantize_int4, _struct(weights), address)
+    call.run(lib.bq_dequantize_int4, int4_struct(call, weights), address)
     return out
 
 
@@ -122,23 +121,9 @@ def matmul_int4(
     float_format("x", view)
     out, address = call.output("out", out, shape, "float32")
     size = max(0, lib.bq_matmul_int4_workspace_size(rows, cols))
-    operands = call.input_matrix("x", view, rows, cols), _struct(weights), address
+    operands = call.input_matrix("x", view, rows, cols), int4_struct(call, weights), address
     call.run(lib.bq_matmul_int4, INT4_RECIPES.index(recipe), *operands, call.workspace(size), size)
     return out
-
-
-def _struct(weights: Int4Weights) -> CData:
-    return _new_weights(
-        version=lib.BQ_INT4_LAYOUT_VERSION,
-        rows=weights.shape[0],
-        cols=weights.shape[1],
-        group_size=weights.group_size,
-        data=NUMPY.buffer_address(weights.data),
-        data_bytes=weights.data.nbytes,
-        scales=NUMPY.buffer_address(weights.scales),
-        zeros=NUMPY.buffer_address(weights.zeros),
-        scales_bytes=weights.scales.nbytes,
-    )
 
 
 def _to_numpy(argument: str, value: Array) -> Array:

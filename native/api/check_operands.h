@@ -4,6 +4,7 @@
 #pragma once
 
 #include "core/cast_job.h"
+#include "core/matmul_jobs.h"
 #include "core/ops.h"
 #include "core/status.h"
 
@@ -17,6 +18,12 @@ bq_status bq_check_shape(int64_t rows, int64_t cols);
 // Messages call the matrix `name`, which must outlive `buffers`. A pitch of zero is filled in.
 bq_status bq_read_matrix(const char *name, const bq_matrix *given, bq_matrix *matrix, bool written,
                          bq_buffers *buffers);
+
+// Checks int4 weights, whose data a GPU needs aligned to 8 bytes.
+bq_status bq_read_int4_weights(const bq_int4_weights *given, bool written, bq_int4_job *job,
+                               bq_buffers *buffers);
+
+bq_status bq_check_group_size(const char *name, int32_t group_size);
 
 // Needs the job's x.
 bq_status bq_read_groups(const bq_groups *given, bq_cast_job *job, bq_buffers *buffers);

@@ -15,6 +15,12 @@ static int64_t scales_size(const bq_int4_job *job) {
   return job->panels * job->groups * BQ_INT4_PANEL_ROWS * 4;
 }
 
+bq_status bq_check_group_size(const char *name, int32_t size) {
+  BQ_REQUIRE(size >= BQ_INT4_MIN_GROUP && size <= BQ_INT4_MAX_GROUP && (size & (size - 1)) == 0,
+             "%s is %d; expected 32, 64, 128 or 256", name, size);
+  return BQ_OK;
+}
+
 static bq_status read_layout(const bq_int4_weights *given, bq_int4_job *job) {
   bq_int4_weights *w = &job->weights;
   BQ_TRY(bq_read_struct("weights", given, w, sizeof *w,
@@ -22,25 +28,22 @@ static bq_status read_layout(const bq_int4_weights *given, bq_int4_job *job) {
   BQ_REQUIRE(w->version == BQ_INT4_LAYOUT_VERSION, "weights->version is %d; expected %d",
              w->version, BQ_INT4_LAYOUT_VERSION);
   BQ_TRY(bq_check_shape(w->rows, w->cols));
-  const int32_t size = w->group_size;
-  BQ_REQUIRE(size >= BQ_INT4_MIN_GROUP && size <= BQ_INT4_MAX_GROUP && (size & (size - 1)) == 0,
-             "weights->group_size is %d; expected 32, 64, 128 or 256", size);
+  BQ_TRY(bq_check_group_size("weights->group_size", w->group_size));
   job->panels = bq_ceil_div(w->rows, BQ_INT4_PANEL_ROWS);
   job->steps = bq_ceil_div(w->cols, BQ_STEP_CODES);
-  job->groups = bq_ceil_div(w->cols, size);
+  job->groups = bq_ceil_div(w->cols, w->group_size);
   return BQ_OK;
 }
 
-static bq_status read_weights(const bq_int4_weights *given, bool written, bq_int4_job *job,
-                              bq_buffers *buffers) {
+bq_status bq_read_int4_weights(const bq_int4_weights *given, bool written, bq_int4_job *job,
+                               bq_buffers *buffers) {
   const bq_int4_weights *w = &job->weights;
   BQ_TRY(read_layout(given, job));
   BQ_REQUIRE(w->data_bytes >= data_size(job) && w->scales_bytes >= scales_size(job),
              "weights->data_bytes is %" PRId64 " and scales_bytes %" PRId64
              "; this shape needs %" PRId64 " and %" PRId64,
              w->data_bytes, w->scales_bytes, data_size(job), scales_size(job));
-  buffers->count = 0;
-  bq_add_buffer(buffers, "weights->data", w->data, data_size(job), 1, written);
+  bq_add_buffer(buffers, "weights->data", w->data, data_size(job), 8, written);
   bq_add_buffer(buffers, "weights->scales", w->scales, scales_size(job), 4, written);
   bq_add_buffer(buffers, "weights->zeros", w->zeros, scales_size(job), 4, written);
   return BQ_OK;
@@ -67,8 +70,9 @@ bq_status bq_quantize_int4(const bq_context *context, const bq_matrix *x, int32_
                            const bq_int4_weights *weights) {
   bq_int4_job job = {.symmetric = symmetric};
   bq_buffers buffers;
+  buffers.count = 0;
   BQ_TRY(bq_require_range("symmetric", symmetric, 0, 1));
-  BQ_TRY(read_weights(weights, true, &job, &buffers));
+  BQ_TRY(bq_read_int4_weights(weights, true, &job, &buffers));
   BQ_TRY(read_x(x, &job, &buffers));
   BQ_REQUIRE(job.x.rows == job.weights.rows,
              "x->rows is %" PRId64 "; expected weights->rows, %" PRId64, job.x.rows,
@@ -80,7 +84,8 @@ bq_status bq_dequantize_int4(const bq_context *context, const bq_int4_weights *w
                              float *out) {
   bq_int4_job job = {.out = (uint8_t *)out};
   bq_buffers buffers;
-  BQ_TRY(read_weights(weights, false, &job, &buffers));
+  buffers.count = 0;
+  BQ_TRY(bq_read_int4_weights(weights, false, &job, &buffers));
   bq_add_buffer(&buffers, "out", out, job.weights.rows * job.weights.cols * 4, 4, true);
   return bq_dispatch(context, &(bq_call){.op = &bq_op_dequantize_int4, .job = &job}, &buffers);
 }
@@ -98,8 +103,9 @@ bq_status bq_matmul_int4(const bq_context *context, int32_t recipe, const bq_mat
                          int64_t workspace_bytes) {
   bq_int4_job job = {.recipe = recipe, .out = (uint8_t *)out};
   bq_buffers buffers;
+  buffers.count = 0;
   BQ_TRY(bq_require_range("recipe", recipe, 0, BQ_I16_IREE));
-  BQ_TRY(read_weights(weights, false, &job, &buffers));
+  BQ_TRY(bq_read_int4_weights(weights, false, &job, &buffers));
   BQ_TRY(read_x(x, &job, &buffers));
   BQ_TRY(bq_check_shape(job.x.rows, job.weights.rows));
   const int64_t needed = bq_matmul_int4_workspace_size(job.x.rows, job.x.cols);

@@ -2,6 +2,7 @@
 #include "core/ops.h"
 
 #include "gpu/jit/codegen.h"
+#include "gpu/plan/matmul.h"
 #include "gpu/plan/plan.h"
 
 const bq_op bq_op_quantize = {
@@ -20,6 +21,11 @@ const bq_op bq_op_quantize_fused = {.name = "quantize_fused",
                                     .plan = bq_plan_quantize_fused,
                                     .precompile = bq_precompile_quantize,
                                     .report = bq_report_plan};
+
+const bq_op bq_op_prepack = {.name = "prepack"};
+const bq_op bq_op_unprepack = {.name = "unprepack"};
+const bq_op bq_op_matmul = {
+    .name = "matmul", .plan = bq_plan_matmul, .report = bq_report_matmul_plan};
 
 const bq_op bq_op_pack = {.name = "pack"};
 const bq_op bq_op_unpack = {.name = "unpack"};

@@ -69,7 +69,7 @@ static bq_status check_buffers(const bq_buffers *buffers) {
   return BQ_OK;
 }
 
-static bq_status read_context(const bq_context *given, bq_context *context) {
+bq_status bq_read_context(const bq_context *given, bq_context *context) {
   *context = (bq_context){0};
   if (given) {
     BQ_TRY(bq_read_struct("context", given, context, sizeof *context,
@@ -84,15 +84,23 @@ static bq_status read_context(const bq_context *given, bq_context *context) {
   return BQ_OK;
 }
 
+bq_status bq_card_of(const bq_context *context, bq_card *card) {
+  if (!context->card) {
+    card->size = sizeof *card;
+    return bq_describe_card(context->device, card);
+  }
+  BQ_TRY(bq_read_struct("card", context->card, card, sizeof *card,
+                        BQ_SIZE_THROUGH(bq_card, shared_per_block)));
+  BQ_TRY(bq_require_range("card.capability", card->capability, 80, 999));
+  BQ_TRY(bq_require_range("card.has_tma", card->has_tma, 0, card->capability >= 90));
+  BQ_TRY(bq_require_range("card.multiprocessors", card->multiprocessors, 1, 65535));
+  return bq_require_range("card.shared_per_block", card->shared_per_block, 48 << 10, 1 << 24);
+}
+
 static bq_status dry_run(const bq_call *call) {
   const bq_op *op = call->op;
   bq_card card;
-  BQ_TRY(bq_read_struct("card", call->context.card, &card, sizeof card,
-                        BQ_SIZE_THROUGH(bq_card, shared_per_block)));
-  BQ_TRY(bq_require_range("card.capability", card.capability, 80, 999));
-  BQ_TRY(bq_require_range("card.has_tma", card.has_tma, 0, card.capability >= 90));
-  BQ_TRY(bq_require_range("card.multiprocessors", card.multiprocessors, 1, 65535));
-  BQ_TRY(bq_require_range("card.shared_per_block", card.shared_per_block, 48 << 10, 1 << 24));
+  BQ_TRY(bq_card_of(&call->context, &card));
   if (op->plan) BQ_TRY(op->plan(&card, call));
   if (op->precompile && call->prepares) BQ_TRY(op->precompile(&card, call));
   return op->report ? op->report(call) : BQ_OK;
@@ -142,7 +150,7 @@ static bq_status choose_kernel(const bq_kernel_table *table, bq_call *call) {
 }
 
 bq_status bq_dispatch(const bq_context *context, bq_call *call, const bq_buffers *buffers) {
-  BQ_TRY(read_context(context, &call->context));
+  BQ_TRY(bq_read_context(context, &call->context));
   BQ_TRY(check_buffers(buffers));
   if (call->context.card) return dry_run(call);
   const bq_kernel_table *table = tables[call->context.backend];

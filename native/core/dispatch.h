@@ -84,6 +84,12 @@ BQ_EXTERN const bq_kernel_table bq_cuda_table;
 BQ_EXTERN void bq_add_buffer(bq_buffers *buffers, const char *name, const void *start,
                              int64_t bytes, int32_t alignment, bool written);
 
+// Copies and checks a caller's context, which may be null.
+BQ_EXTERN bq_status bq_read_context(const bq_context *given, bq_context *context);
+
+// Describes the GPU of a checked context: its own card if it has one, and else its device.
+BQ_EXTERN bq_status bq_card_of(const bq_context *context, bq_card *card);
+
 // Checks the context and the buffers, plans the call if it is for a GPU, and runs the forced kernel
 // or the op's best one. If the context has a card, this is a dry run, which launches nothing.
 BQ_EXTERN bq_status bq_dispatch(const bq_context *context, bq_call *call,

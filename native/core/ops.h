@@ -10,6 +10,10 @@ BQ_EXTERN const bq_op bq_op_quantize, bq_op_dequantize, bq_op_amax, bq_op_conver
 BQ_EXTERN const bq_op bq_op_transpose, bq_op_transpose_fused;
 // bq_fused_job
 BQ_EXTERN const bq_op bq_op_quantize_fused;
+// bq_prepack_job
+BQ_EXTERN const bq_op bq_op_prepack, bq_op_unprepack;
+// bq_matmul_job
+BQ_EXTERN const bq_op bq_op_matmul;
 // bq_pack_job
 BQ_EXTERN const bq_op bq_op_pack, bq_op_unpack;
 // bq_mmt4d_job

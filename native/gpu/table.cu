@@ -2,6 +2,7 @@
 #include "core/ops.h"
 #include "gpu/casts/launchers.h"
 #include "gpu/fusion/launchers.h"
+#include "gpu/matmul/launchers.h"
 
 namespace bq {
 namespace {
@@ -17,6 +18,9 @@ constexpr bq_kernel row(const char *name, const bq_op &op, uint32_t needs,
 // The rows of quantize all launch what the plan says. Forcing one changes the plan.
 constexpr bq_forced_plan kRows = {BQ_PLAN_ROWS, true}, kTiles = {BQ_PLAN_TILES, true},
                          kTilesWithoutTma = {BQ_PLAN_TILES, false};
+
+// Likewise for matmul.
+constexpr bq_matmul_kernel kWgmma = BQ_MATMUL_WGMMA, kMma = BQ_MATMUL_MMA;
 
 constexpr bq_kernel rows[] = {
     row("quantize_cuda_rows", bq_op_quantize, 0, run_quantize,
@@ -40,6 +44,11 @@ constexpr bq_kernel rows[] = {
     row("transpose_cuda", bq_op_transpose, 0, run_transpose),
     row("transpose_fused_cuda", bq_op_transpose_fused, 0, run_transpose),
     row("quantize_fused_cuda", bq_op_quantize_fused, 0, run_quantize_fused),
+    row("prepack_cuda", bq_op_prepack, 0, run_prepack),
+    row("unprepack_cuda", bq_op_unprepack, 0, run_unprepack),
+    row("matmul_cuda_wgmma", bq_op_matmul, kNeedsWgmma, run_matmul, "weights that are not empty",
+        has_weights, is_planned_for_wgmma, &kWgmma),
+    row("matmul_cuda_mma", bq_op_matmul, 0, run_matmul, nullptr, nullptr, nullptr, &kMma),
 };
 
 }  // namespace

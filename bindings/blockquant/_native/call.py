@@ -20,7 +20,7 @@ from blockquant_spec._support.arrays import Array
 from .._arrays import BACKENDS_BY_TYPE, backend_of, view_of
 from .._arrays.base import HOST, ArrayBackend, View
 from .._arrays.numpy import NumpyBackend
-from .library import CData, Struct, check, lib
+from .library import CData, Struct, check, ffi, lib
 
 Shape = tuple[int, ...]
 
@@ -36,6 +36,7 @@ class Overrides(NamedTuple):
     kernels: Mapping[str, CData] = MappingProxyType({})  # the name of the forced kernel, by op
     card: CData = None  # a bq_card, for which calls are planned instead of being run
     planned: CData = None  # the bq_plan that such a dry run fills
+    planned_matmul: CData = ffi.NULL  # the bq_matmul_plan, likewise
 
 
 FLOAT_FORMATS = {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockquant_spec import Recipe
+from blockquant_spec import Grouped, Int4Weights, Quantized, Recipe
 from blockquant_spec._support import cast_arguments, checks
 from blockquant_spec._support.arrays import Array
 from blockquant_spec._support.cast_arguments import CastOptions, GivenScale, Sizes
@@ -19,13 +19,14 @@ from blockquant_spec.casts.layouts import SCALE_LAYOUTS
 from blockquant_spec.casts.partition import Partition
 from blockquant_spec.casts.stochastic import MEMBER_LIMIT, random_stream
 
-from .._arrays import is_on_gpu
+from .._arrays import backend_of, is_on_gpu
 from .._arrays.base import View
+from .._arrays.numpy import NumpyBackend
 from .call import Call
 from .library import CData, Struct, lib
 
 new_options, new_quantized = Struct("bq_options"), Struct("bq_quantized")
-_new_groups = Struct("bq_groups")
+_new_groups, _new_int4_weights = Struct("bq_groups"), Struct("bq_int4_weights")
 
 _COUNTER_TYPES = ("int64", "uint64")
 _INDEX_TYPES = {"int32": lib.BQ_INT32, "int64": lib.BQ_INT64}
@@ -77,6 +78,42 @@ class Storage:
 
 
 storage_of = lru_cache(maxsize=1024)(Storage)
+
+
+def quantized_struct(call: Call, name: str, q: Quantized | Grouped) -> CData:
+    """Return the bq_quantized of an input. Errors call it `name`."""
+    geometry, scale, is_group = q.geometry, q.tensor_scale, isinstance(q, Grouped)
+    sizes = (math.prod(q.data.shape), math.prod(q.scales.shape)) if is_group else None
+    storage = storage_of(geometry, sizes)
+    data = call.input(f"{name}.data", q.data, storage.data_shape, "uint8")
+    scales = call.input(f"{name}.scales", q.scales, storage.scales_shape, geometry.scales_dtype)
+    if not q.tensor_scale_kind:
+        return storage.struct(data, scales)
+    if scale is not None and not is_group:
+        is_on_host = call.backend.on_gpu and not is_on_gpu(f"{name}.tensor_scale", scale)
+        if is_on_host or isinstance(scale, (int, float, np.generic)):
+            scale = call.upload(np.array(scale, np.float32))
+    shape = (len(q),) if isinstance(q, Grouped) else ()
+    return storage.struct(data, scales, call.input(f"{name}.tensor_scale", scale, shape, "float32"))
+
+
+def int4_struct(call: Call, weights: Int4Weights) -> CData:
+    """Return the bq_int4_weights of weights that are on the call's device."""
+    if weights.device != call.backend.name:
+        raise ValueError(f"the weights are on {weights.device}; expected {call.backend.name}")
+    backend = backend_of(weights.data)
+    address = backend.address if backend and call.backend.on_gpu else NumpyBackend.buffer_address
+    return _new_int4_weights(
+        version=lib.BQ_INT4_LAYOUT_VERSION,
+        rows=weights.shape[0],
+        cols=weights.shape[1],
+        group_size=weights.group_size,
+        data=address(weights.data),
+        data_bytes=weights.data.nbytes,
+        scales=address(weights.scales),
+        zeros=address(weights.zeros),
+        scales_bytes=weights.scales.nbytes,
+    )
 
 
 def set_rounding(
@@ -140,7 +177,7 @@ def groups_struct(call: Call, group: Group, prefix: str = "group") -> CData:
     struct.arrangement = getattr(lib, f"BQ_{parts.arrangement.upper()}")
     for axis, fixed, sizes in (("row", parts.rows, rows), ("col", parts.cols, cols)):
         if fixed is None:
-            address, dtype = _sizes(call, f"{prefix}_{axis}s", sizes, parts.members)
+            address, dtype = member_sizes(call, f"{prefix}_{axis}s", sizes, parts.members)
             setattr(struct, f"{axis}_sizes", address)
             setattr(struct, f"{axis}_sizes_dtype", dtype)
     return struct
@@ -152,7 +189,7 @@ def matrix_shape(shape: tuple[int, ...], parts: Partition | None) -> tuple[int, 
     return (1, math.prod(shape)) if is_packed else cast_arguments.matrix_shape(shape)
 
 
-def _sizes(call: Call, argument: str, sizes: Array, members: int) -> tuple[int, int]:
+def member_sizes(call: Call, argument: str, sizes: Array, members: int) -> tuple[int, int]:
     """Return the address and the bq_dtype of the members' sizes along one axis."""
     if not is_on_gpu(argument, sizes):
         listed = sizes.tolist() if hasattr(sizes, "tolist") else sizes

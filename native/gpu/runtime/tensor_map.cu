@@ -12,13 +12,14 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 }
 
 bq_status encode(CUtensorMap *map, const void *data, int rank, const int64_t *sizes,
-                 const int64_t *pitches, int box_rows, int box_bytes) {
+                 const int64_t *pitches, int box_rows, int box_bytes, bool is_swizzled = true) {
   static const auto encode_tiled = find_encoder();
   if (!encode_tiled) return bq_fail(BQ_DEVICE_ERROR, "the driver lacks cuTensorMapEncodeTiled");
   constexpr CUtensorMapDataType kTypes[] = {
       CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_DATA_TYPE_UINT32,
       CU_TENSOR_MAP_DATA_TYPE_UINT64};
-  const CUtensorMapSwizzle swizzle = box_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+  const CUtensorMapSwizzle swizzle = !is_swizzled      ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                     : box_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                      : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                        : CU_TENSOR_MAP_SWIZZLE_128B;
   const cuuint32_t box[] = {cuuint32_t(box_bytes / pitches[0]), cuuint32_t(box_rows), 1, 1, 1};
@@ -37,6 +38,12 @@ bq_status make_tensor_map(CUtensorMap *map, const void *data, int element_bytes,
                           int64_t cols, int64_t pitch, int box_rows, int box_bytes) {
   const int64_t sizes[] = {cols, rows}, pitches[] = {element_bytes, pitch};
   return encode(map, data, 2, sizes, pitches, box_rows, box_bytes);
+}
+
+bq_status make_unswizzled_tensor_map(CUtensorMap *map, const void *data, int64_t rows,
+                                     int64_t pitch, int box_rows, int box_bytes) {
+  const int64_t sizes[] = {pitch / 8, rows}, pitches[] = {8, pitch};
+  return encode(map, data, 2, sizes, pitches, box_rows, box_bytes, false);
 }
 
 bq_status make_tensor_map_5d(CUtensorMap *map, const void *data, const int64_t (&sizes)[5],

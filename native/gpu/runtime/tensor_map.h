@@ -15,6 +15,11 @@ namespace bq {
 bq_status make_tensor_map(CUtensorMap *map, const void *data, int element_bytes, int64_t rows,
                           int64_t cols, int64_t pitch, int box_rows, int box_bytes);
 
+// Describes rows of `pitch` bytes, in units of eight, whose boxes lie in shared memory as they are.
+// A box's row is a multiple of 16 bytes, up to 2048.
+bq_status make_unswizzled_tensor_map(CUtensorMap *map, const void *data, int64_t rows,
+                                     int64_t pitch, int box_rows, int box_bytes);
+
 // Describes five axes, innermost first, that move in boxes of `box_rows` by 128 bytes. The pitches
 // are in bytes, so `pitches[0]` is the element's size.
 bq_status make_tensor_map_5d(CUtensorMap *map, const void *data, const int64_t (&sizes)[5],

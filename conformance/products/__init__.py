@@ -1,0 +1,1 @@
+"""`prepack` and `matmul` against the spec."""

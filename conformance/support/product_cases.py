@@ -1,0 +1,203 @@
+"""Operands for `matmul`, and the check of one product on every kernel and plan."""
+
+import dataclasses
+import itertools
+
+import ml_dtypes
+import numpy as np
+
+import blockquant as bq
+import blockquant_spec as spec
+from blockquant_spec.casts.bit_packing import pack_codes
+from blockquant_spec.casts.geometry import Geometry
+from support.devices import Guarded, assert_same_bits
+from support.harness import each_kernel, on_device
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT_TYPES = [BFLOAT16, np.dtype(np.float16), np.dtype(np.float32)]
+
+# One format for each of the GPU's decoders, and each width of code.
+FORMATS = ["nvfp4", "mxfp4", "mxfp8", "int4", "fp8_128x128:fp32", "mxfp6_e2m3", "mxint8"]
+
+# "gaussian" is what users have. "wide" has any finite code, under scales that span more than a
+# tensor core keeps. "special" adds a few scales and codes from anywhere, NaN and Inf included.
+FLAVOURS = ["gaussian", "wide", "special"]
+
+PLANS = [
+    *(
+        bq.MatmulPlan(kernel="mma", x_rows=rows, weight_rows=weight_rows, teams=teams)
+        for rows in (8, 16, 32)
+        for weight_rows, teams in ((32, 1), (96, 1), (32, 3), (64, 2))
+    ),
+    bq.MatmulPlan(kernel="mma", x_rows=8, weight_rows=32, teams=8),
+    bq.MatmulPlan(kernel="mma", x_rows=32, weight_rows=256, teams=1),
+    *(
+        bq.MatmulPlan(kernel="wgmma", x_rows=rows, teams=teams, cluster=cluster)
+        for rows in (8, 16, 32, 64, 128, 176)
+        for teams, cluster in [
+            (1, "none"),
+            (1, "multicast"),
+            (2, "none"),
+            (1, "split_k"),
+            (2, "split_k"),
+        ]
+        if rows < 176 or (teams == 1 and cluster != "split_k")
+    ),
+]
+
+
+def sprinkled(rng, values, others, count=3):
+    """The values, with a few of them replaced."""
+    values = values.copy()
+    if values.size:
+        values.flat[rng.integers(0, values.size, count)] = rng.choice(others, count)
+    return values
+
+
+def activations(rng, shape, dtype, flavour="gaussian"):
+    x = rng.standard_normal(shape)
+    if flavour != "gaussian":
+        x *= 2.0 ** rng.integers(-12, 8, shape) * (rng.random(shape) < 0.9)
+    if flavour == "special":
+        info = ml_dtypes.finfo(dtype)
+        x = sprinkled(
+            rng, x, [np.nan, np.inf, -np.inf, -0.0, float(info.max), float(info.smallest_subnormal)]
+        )
+    return x.astype(dtype)
+
+
+def from_lines(
+    recipe, codes, scales, tensor_scale=1.0, direction="row", scale_layout="linear", signs=None
+):
+    """A Quantized with these [lines, length] codes and [scale lines, blocks] scales."""
+    recipe = spec.recipe(recipe)
+    shape = codes.shape if direction == "row" else codes.shape[::-1]
+    geometry = Geometry(recipe, *shape, direction, scale_layout, signs)
+    data = pack_codes(
+        np.ascontiguousarray(codes.T if direction == "col" else codes), recipe.element.bits
+    )
+    stored = geometry.layout.store(scales).reshape(geometry.scales_shape)
+    tensor_scale = tensor_scale if recipe.tensor_rule else None
+    return spec.Quantized(recipe, shape, data, stored, tensor_scale, direction, scale_layout, signs)
+
+
+def block_scaled(
+    rng, lines, length, recipe, flavour="gaussian", direction="row", scale_layout="linear"
+):
+    recipe = spec.recipe(recipe)
+    if flavour == "gaussian":
+        w = rng.standard_normal((lines, length), np.float32)
+        return spec.quantize(
+            w if direction == "row" else w.T, recipe, direction=direction, scale_layout=scale_layout
+        )
+    all_codes = np.arange(1 << recipe.element.bits, dtype=np.uint8)
+    is_finite = np.isfinite(recipe.element.values)
+    codes = rng.choice(all_codes[is_finite], (lines, length))
+    tile = recipe.block if recipe.square and recipe.scale_format == "float32" else 1
+    shape = -(-lines // tile), -(-length // recipe.block)
+    if recipe.scale_format == "float32":
+        scales = (rng.standard_normal(shape) * 2.0 ** rng.integers(-20, 0, shape)).astype(
+            np.float32
+        )
+        rare = np.array([np.nan, np.inf, 0, 1e-44, 3e38], np.float32)
+    elif recipe.scale_format == "e8m0":
+        scales, rare = (
+            rng.integers(100, 126, shape, np.uint8),
+            np.array([0, 1, 129, 135, 150, 254, 255], np.uint8),
+        )
+    else:
+        scales = rng.integers(0, 127, shape, np.uint8) | rng.integers(0, 2, shape, np.uint8) << 7
+        rare = np.array([0x7F, 0xFF, 0x80], np.uint8)
+    if flavour == "special":
+        scales = sprinkled(rng, scales, rare)
+        codes = sprinkled(rng, codes, all_codes if is_finite.all() else all_codes[~is_finite], 2)
+    return from_lines(recipe, codes, scales, rng.uniform(0.01, 3), direction, scale_layout)
+
+
+def int4(rng, lines, length, flavour="gaussian", group_size=128):
+    if flavour == "gaussian":
+        return spec.quantize_int4(
+            rng.standard_normal((lines, length), np.float32), group_size=group_size
+        )
+    shape = lines, -(-length // group_size)
+    scales = (rng.standard_normal(shape) * 2.0 ** rng.integers(-20, 4, shape)).astype(np.float32)
+    zeros = rng.uniform(-3, 18, shape).astype(np.float32)
+    if flavour == "special":
+        rare = [np.nan, np.inf, 0, 1e-44, 5000, 3e37, 1e5]
+        scales, zeros = sprinkled(rng, scales, rare), sprinkled(rng, np.rint(zeros), rare)
+    return spec.pack_int4(
+        rng.integers(0, 16, (lines, length), np.uint8), scales, zeros, group_size=group_size
+    )
+
+
+def weights(rng, lines, length, name, flavour="gaussian"):
+    return (
+        int4(rng, lines, length, flavour)
+        if name == "int4"
+        else block_scaled(rng, lines, length, name, flavour)
+    )
+
+
+def placed(device, q, offset=0):
+    """A record of the spec on the device. Block-scaled arrays lie between guards."""
+    return q.to(device.name) if isinstance(q, spec.Int4Weights) else on_device(device, q, offset)
+
+
+def runs_here(plan, *arguments, **options):
+    """Whether this card has the plan's kernel, and the shared memory for it."""
+    try:
+        bq.plan_for(bq.matmul, *arguments, plan=plan, **options)
+    except ValueError as error:
+        if "shared memory" in str(error) or "needs a card" in str(error):
+            return False
+        raise
+    return True
+
+
+@dataclasses.dataclass
+class Placement:
+    """Misalignments, and elements between rows."""
+
+    x_offset: int = 0
+    x_gap: int = 0
+    w_offset: int = 0
+    out_offset: int = 0
+    out_gap: int = 0
+
+
+def check_matmul(
+    device, x, q, bias=None, dtype=None, group_rows=None, cumulative=False, plans=(), at=None
+):
+    """Every kernel, and on a GPU each of `plans` that the card can run, gives the spec's bytes."""
+    at = at or Placement()
+    source = None
+    if isinstance(x, spec.Quantized):
+        x_there = placed(device, x, at.x_offset)
+    else:
+        source = Guarded.holding(device, x, offset=at.x_offset, gap=at.x_gap)
+        x_there = source.array
+    want = spec.matmul(x, q, bias, dtype, bq.matmul_recipe(x_there), group_rows, cumulative)
+    packed = bq.prepack(placed(device, q, at.w_offset))
+    options = {
+        "bias": None if bias is None else Guarded.holding(device, bias, offset=at.w_offset).array,
+        "group_rows": device.put(group_rows) if isinstance(group_rows, np.ndarray) else group_rows,
+        "cumulative": cumulative,
+    }
+
+    def call(**plan):
+        out = Guarded(device, want.shape, want.dtype, offset=at.out_offset, gap=at.out_gap)
+        bq.matmul(x_there, packed, out=out.array, **options, **plan)
+        return out
+
+    runnable = [
+        plan
+        for plan in plans
+        if device.name == "cuda" and runs_here(plan, x_there, packed, **options)
+    ]
+    planned = ((plan, call(plan=plan)) for plan in runnable)
+    forced = ((kernel.name, out) for kernel, out in each_kernel(device, "matmul", call))
+    for how, out in itertools.chain(forced, planned, [("the default", call())]):
+        assert_same_bits(out.read(), want, f"{how}, {q!r}, x of shape {x.shape}")
+    if source:
+        source.assert_untouched()
+    return want

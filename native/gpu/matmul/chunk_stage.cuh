@@ -1,0 +1,135 @@
+// Brings one chunk of an unpacked operand, in any direction and at any address, to a warp's shared
+// memory. Prepacking and the decoding of x then read it in the order that each needs.
+#pragma once
+
+#include "core/product_jobs.h"
+#include "gpu/matmul/decoders.cuh"
+
+namespace bq {
+
+constexpr int kStagingWarps = 8;
+
+// Which chunk of which tile a warp takes.
+struct ChunkPlace {
+  int32_t expert, tile, chunk;
+};
+
+// Numbers the chunks so that neighbouring warps read neighbouring bytes.
+BQ_DEVICE ChunkPlace chunk_place(uint32_t index, uint32_t tiles, uint32_t chunks, bool is_columns) {
+  const uint32_t inner = is_columns ? tiles : chunks, outer = is_columns ? chunks : tiles;
+  const int32_t fast = index % inner, slow = index / inner % outer, expert = index / inner / outer;
+  return is_columns ? ChunkPlace{expert, fast, slow} : ChunkPlace{expert, slow, fast};
+}
+
+// The codes keep their orientation: 16 rows of 128 codes, or for BQ_COL 128 rows of 16. What lies
+// past the operand is zero.
+template <int kBits, bool kIsColumns>
+class ChunkStage {
+ public:
+  static constexpr int kRows = kIsColumns ? BQ_CHUNK_COLS : BQ_TILE_ROWS;
+  static constexpr int kRowCodes = kIsColumns ? BQ_TILE_ROWS : BQ_CHUNK_COLS;
+  static constexpr int kRowBytes = kRowCodes * kBits / 8;
+  // The padding spreads the rows over the banks.
+  static constexpr int kPitch = kIsColumns ? kRowBytes : kRowBytes + 16;
+  alignas(16) uint8_t bytes[kRows * kPitch];
+
+  BQ_DEVICE void load(const bq_lines &lines, const ChunkPlace &place) {
+    const bq_geometry &g = lines.geometry;
+    const int32_t first_line = place.tile * BQ_TILE_ROWS, first_k = place.chunk * BQ_CHUNK_COLS;
+    const int32_t first_row = kIsColumns ? first_k : first_line,
+                  first_code = kIsColumns ? first_line : first_k;
+    const int32_t rows = min(kRows, int32_t(kIsColumns ? g.length : g.lines) - first_row);
+    const int32_t codes = min(kRowCodes, int32_t(kIsColumns ? g.lines : g.length) - first_code);
+    const uint8_t *source = static_cast<const uint8_t *>(lines.q.data) +
+                            place.expert * lines.data_stride + first_row * g.data_pitch +
+                            first_code / 8 * kBits;
+    using Word = std::conditional_t<kRowBytes % 16 == 0, uint4,
+                                    std::conditional_t<kRowBytes % 8 == 0, uint2, uint32_t>>;
+    if (codes == kRowCodes &&
+        (reinterpret_cast<uintptr_t>(source) | g.data_pitch) % sizeof(Word) == 0) {
+      constexpr int kRowWords = kRowBytes / sizeof(Word), kLaneWords = kRows * kRowWords / 32;
+      Word words[kLaneWords] = {};
+#pragma unroll
+      for (int i = 0; i < kLaneWords; i++) {
+        const uint32_t index = 32 * i + threadIdx.x % 32, row = index / kRowWords;
+        if (row < rows)
+          words[i] = __ldg(reinterpret_cast<const Word *>(source + row * g.data_pitch) +
+                           index % kRowWords);
+      }
+#pragma unroll
+      for (int i = 0; i < kLaneWords; i++) {
+        const uint32_t index = 32 * i + threadIdx.x % 32;
+        reinterpret_cast<Word *>(bytes + index / kRowWords * kPitch)[index % kRowWords] = words[i];
+      }
+    } else {
+#pragma unroll 4
+      for (uint32_t index = threadIdx.x % 32; index < kRows * kRowBytes; index += 32) {
+        const int32_t row = index / kRowBytes, byte = index % kRowBytes,
+                      bits = codes * kBits - 8 * byte;
+        bytes[row * kPitch + byte] =
+            row < rows && bits > 0
+                ? __ldg(source + row * g.data_pitch + byte) & ((1 << min(bits, 8)) - 1)
+                : 0;
+      }
+    }
+    __syncwarp();
+  }
+
+  // The codes of line `line` at `k` and `k + 1`, the first in the low bits. `k` is even.
+  BQ_DEVICE uint32_t pair(uint32_t line, uint32_t k) const {
+    if constexpr (kIsColumns) {
+      const auto code = [&](uint32_t row) {
+        return neighbours(row, line & ~1) >> line % 2 * kBits & ((1 << kBits) - 1);
+      };
+      return code(k) | code(k + 1) << kBits;
+    } else {
+      return neighbours(line, k);
+    }
+  }
+
+ private:
+  BQ_DEVICE uint32_t neighbours(uint32_t row, uint32_t even_code) const {
+    const uint8_t *at = bytes + row * kPitch + even_code * kBits / 8;
+    if constexpr (kBits == 6) return (at[0] | at[1] << 8) >> even_code * kBits % 8 & 0xFFF;
+    return kBits == 4 ? *at : *reinterpret_cast<const uint16_t *>(at);
+  }
+};
+
+// Calls visit(Constant<bits>, Constant<is_columns>) for an operand's ChunkStage.
+template <class Visit>
+bq_status with_stage_of(const bq_lines &lines, Visit visit) {
+  const auto with_direction = [&](auto bits) {
+    return lines.q.direction == BQ_COL ? visit(bits, Constant<1>()) : visit(bits, Constant<0>());
+  };
+  const int bits = bq_format_of(lines.recipe.element).bits;
+  return bits == 4   ? with_direction(Constant<4>())
+         : bits == 6 ? with_direction(Constant<6>())
+                     : with_direction(Constant<8>());
+}
+
+// The stored scale of a block, or zero past the operand.
+BQ_DEVICE uint32_t load_block_scale(const bq_lines &lines, int32_t expert, int32_t line,
+                                    int32_t block) {
+  const bq_geometry &g = lines.geometry;
+  if (line >= g.lines || block >= g.blocks) return 0;
+  const char *scales = static_cast<const char *>(lines.q.scales) + expert * lines.scales_stride;
+  const int64_t index = bq_scale_index(&g, line >> g.scale_line_shift, block);
+  if (bq_scale_bytes(&lines.recipe) == 4)
+    return __ldg(reinterpret_cast<const uint32_t *>(scales) + index);
+  return __ldg(reinterpret_cast<const uint8_t *>(scales) + index);
+}
+
+// What multiplies an expert's sums: its tensor's decode factor, which repays BQ_E4M3_SCALE_SHIFT
+// too.
+BQ_DEVICE float tensor_factor(const bq_lines &lines, int32_t expert) {
+  const int32_t rule = lines.recipe.tensor_rule;
+  if (rule == BQ_TENSOR_NONE) return 1.0f;
+  const float stored = lines.q.tensor_scale[expert],
+              range = bq_full_range(bq_format_of(lines.recipe.element));
+  const float decode = rule == BQ_TENSOR_AMAX     ? stored * (1.0f / range)
+                       : rule == BQ_TENSOR_DECODE ? stored
+                                                  : 1.0f / stored;
+  return decode * (1 << BQ_E4M3_SCALE_SHIFT);
+}
+
+}  // namespace bq

@@ -1,0 +1,4 @@
+#include "gpu/matmul/mma.cuh"
+
+template bq_status bq::launch_mma<BQ_FLOAT16>(const bq_context &, const bq_matmul_launch &,
+                                              const Product &);

@@ -1,0 +1,250 @@
+// Rearranges weights into the layout of layout.h. A warp takes one chunk of one tile.
+#include "gpu/matmul/chunk_stage.cuh"
+#include "gpu/matmul/launchers.h"
+#include "gpu/runtime/launch.h"
+
+namespace bq {
+namespace {
+
+struct Prepacking {
+  bq_prepack_job job;
+  bq_gpu_layout layout;
+  uint32_t chunks;  // of all tiles
+  char *packed;
+};
+
+BQ_DEVICE float *row_factors(const Prepacking &call) {
+  return reinterpret_cast<float *>(call.packed + call.layout.row_factors_offset);
+}
+
+// Writes the last three parts as they are for weights with no NaN and no unusual scale.
+__global__ void start_prepacking(const __grid_constant__ Prepacking call) {
+  ptx::pdl_launch_dependents();
+  const bq_weights &weights = call.job.weights;
+  const int64_t expert_rows = call.layout.tiles * BQ_TILE_ROWS, experts = weights.prepacked.experts;
+  const int64_t index = blockIdx.x * int64_t{blockDim.x} + threadIdx.x;
+  const bool has_tensor_scale = !weights.is_int4 && weights.recipe.tensor_rule != BQ_TENSOR_NONE;
+  if (index < experts * expert_rows)
+    row_factors(call)[index] =
+        has_tensor_scale ? tensor_factor(call.job.lines, index / expert_rows) : 1.0f;
+  if (index < experts) {
+    reinterpret_cast<float *>(call.packed + call.layout.tensor_scales_offset)[index] =
+        has_tensor_scale ? call.job.lines.q.tensor_scale[index] : 0.0f;
+  }
+  if (index == 0) *reinterpret_cast<uint32_t *>(call.packed + call.layout.fallback_offset) = 0;
+}
+
+// One warp's chunk on its way out, and what was noticed in it.
+class ChunkWriter {
+ public:
+  BQ_DEVICE ChunkWriter(const Prepacking &call, const ChunkPlace &place)
+      : call_(call), place_(place), tile_(int64_t{place.expert} * call.layout.tiles + place.tile) {}
+
+  // Loads word `word` of the span's scales. A span has at most 128.
+  BQ_DEVICE uint32_t load_block_scales(uint32_t word) {
+    const bq_gpu_layout &layout = call_.layout;
+    const int32_t blocks_shift = 7 - layout.block_shift;
+    uint32_t scales = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < 4; i++) {
+      if (i * layout.entry_bytes >= 4) break;
+      const uint32_t entry = layout.entry_bytes == 4 ? word : 4 * word + i;
+      const uint32_t block = entry / 2 & ((1 << blocks_shift) - 1),
+                     row = (entry / 2 >> blocks_shift) * 2 + entry % 2;
+      scales |= load_block_scale(call_.job.lines, place_.expert, place_.tile * BQ_TILE_ROWS + row,
+                                 (place_.chunk << blocks_shift) + block)
+                << 8 * i;
+    }
+    return scales;
+  }
+
+  BQ_DEVICE void write_block_scales(uint32_t word, uint32_t scales) {
+    const bq_gpu_layout &layout = call_.layout;
+    span()[word] = scales;
+    uint32_t nan_entries;  // a top bit for each
+    if (layout.entry_bytes == 4) {
+      nan_entries = (scales & BQ_EXPONENT_FIELD) == BQ_EXPONENT_FIELD ? 0x80 : 0;
+    } else {
+      nan_entries =
+          magnitudes_all_ones(scales) & (layout.scale_format == BQ_SCALES_E8M0 ? scales : ~0u);
+    }
+    for (; nan_entries; nan_entries &= nan_entries - 1) {
+      const uint32_t entry =
+          layout.entry_bytes == 4 ? word : 4 * word + (__ffs(nan_entries) - 1) / 8;
+      const uint32_t row = (entry / 2 >> (7 - layout.block_shift)) * 2 + entry % 2;
+      nan_rows_ |= layout.row_pair_pitch ? 1 << row : 0xFFFF;
+    }
+    if (layout.decoder == BQ_DECODER_MXFP4 || layout.decoder == BQ_DECODER_MXFP8) {
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        needs_fallback_ |= mx_needs_fallback(layout.bits, scales >> 8 * i & 0xFF);
+    }
+  }
+
+  // Groups of 256 have one span for two chunks, which the first writes.
+  BQ_DEVICE void copy_int4_parameters() {
+    const bq_gpu_layout &layout = call_.layout;
+    const bq_int4_weights &weights = call_.job.int4;
+    if (place_.chunk & layout.span_shift) return;
+    const uint32_t groups = ((weights.cols - 1) >> layout.block_shift) + 1,
+                   groups_shift = max(0, 7 - layout.block_shift);
+    for (uint32_t entry = threadIdx.x % 32; entry < layout.span_bytes / 8; entry += 32) {
+      const uint32_t row = place_.tile * BQ_TILE_ROWS + (entry / 2 >> groups_shift) * 2 + entry % 2;
+      const uint32_t group = (place_.chunk * BQ_CHUNK_COLS >> layout.block_shift) +
+                             (entry / 2 & ((1 << groups_shift) - 1));
+      const int64_t index = (int64_t{row / 32} * groups + group) * 32 + row % 32;
+      const float2 pair = group < groups
+                              ? float2{__ldg(weights.scales + index), __ldg(weights.zeros + index)}
+                              : float2{};
+      reinterpret_cast<float2 *>(span())[entry] = pair;
+      needs_fallback_ |= int4_scale_needs_fallback(pair.x) || int4_zero_needs_fallback(pair.y);
+    }
+  }
+
+  // `pair(line, k)` gives two codes, and `join` turns a step's four pairs into its fragment's bits.
+  template <int kBits, class Pair, class Join>
+  BQ_DEVICE void write_codes(Pair pair, Join join) {
+    const uint32_t lane = threadIdx.x % 32, line = lane / 4 * 2;
+    uint32_t words[2 * kBits] = {}, nan_codes = 0;
+#pragma unroll
+    for (int step = 0; step < BQ_CHUNK_STEPS; step++) {
+      const uint32_t k = step * BQ_STEP_COLS + lane % 4 * 2;
+      const uint64_t fragment =
+          join({pair(line, k), pair(line + 1, k), pair(line, k + 8), pair(line + 1, k + 8)});
+      words[step] = fragment;
+      if constexpr (kBits == 6) words[8 + step / 2] |= uint32_t(fragment >> 32) << step % 2 * 16;
+      if constexpr (kBits == 8) {
+        words[8 + step] = fragment >> 32;
+        nan_codes |= magnitudes_all_ones(words[step]) | magnitudes_all_ones(words[8 + step]);
+      }
+    }
+    if (call_.layout.element == BQ_E4M3)
+      nan_rows_ |= ((nan_codes & 0xFFFF ? 1 : 0) | (nan_codes >> 16 ? 2 : 0)) << line;
+    uint4 *pieces = reinterpret_cast<uint4 *>(call_.packed + tile_ * call_.layout.codes_pitch +
+                                              int64_t{place_.chunk} * (256 * kBits));
+#pragma unroll
+    for (int i = 0; i < kBits / 2; i++)
+      pieces[32 * i + lane] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+  }
+
+  // Overrides what start_prepacking wrote, once that has ended. Any two warps write equal values.
+  BQ_DEVICE void finish() {
+    ptx::pdl_wait();
+    if (needs_fallback_)
+      *reinterpret_cast<uint32_t *>(call_.packed + call_.layout.fallback_offset) = 1;
+    for (; nan_rows_; nan_rows_ &= nan_rows_ - 1)
+      row_factors(call_)[tile_ * BQ_TILE_ROWS + __ffs(nan_rows_) - 1] = bq_nan();
+  }
+
+ private:
+  // The top bit of each byte whose other seven are set.
+  BQ_DEVICE static uint32_t magnitudes_all_ones(uint32_t word) {
+    return ((word & 0x7F7F7F7F) + 0x01010101) & 0x80808080;
+  }
+
+  BQ_DEVICE uint32_t *span() const {
+    const bq_gpu_layout &layout = call_.layout;
+    return reinterpret_cast<uint32_t *>(
+        call_.packed + layout.scales_offset + tile_ * layout.scales_pitch +
+        int64_t{place_.chunk >> layout.span_shift} * layout.span_bytes);
+  }
+
+  const Prepacking &call_;
+  const ChunkPlace place_;
+  const int64_t tile_;
+  uint32_t nan_rows_ = 0;
+  bool needs_fallback_ = false;
+};
+
+// Moves a pair's second nibble to the upper half.
+BQ_DEVICE uint32_t nibbles_apart(uint32_t pair) { return pair * 0x1001 & 0x000F000F; }
+
+template <int kBits, bool kIsColumns>
+__global__ void __launch_bounds__(kStagingWarps * 32)
+    prepack_blocks(const __grid_constant__ Prepacking call) {
+  __shared__ ChunkStage<kBits, kIsColumns> stages[kStagingWarps];
+  const uint32_t index = blockIdx.x * kStagingWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
+  if (index >= call.chunks) return;
+  const ChunkPlace place = chunk_place(index, call.layout.tiles, call.layout.chunks, kIsColumns);
+  const uint32_t words = call.layout.span_bytes / 4;
+  auto &stage = stages[threadIdx.x / 32];
+  ChunkWriter writer(call, place);
+
+  // The first scales are on their way while the codes are.
+  const uint32_t first_scales = lane < words ? writer.load_block_scales(lane) : 0;
+  stage.load(call.job.lines, place);
+  for (uint32_t word = lane; word < words; word += 32)
+    writer.write_block_scales(word, word == lane ? first_scales : writer.load_block_scales(word));
+
+  const auto pair = [&](uint32_t line, uint32_t k) { return stage.pair(line, k); };
+  if (kBits == 4 && call.layout.decoder != BQ_DECODER_TABLE) {
+    writer.write_codes<kBits>(pair, [](const Fragment &pairs) {
+      Fragment spread;
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        spread[i] = nibbles_apart(pairs[i]) * (1 << 6 | 1 << 12) & kE2m1Bits;
+      return interleave_e2m1(spread);
+    });
+  } else {
+    writer.write_codes<kBits>(pair, [](const Fragment &pairs) {
+      return (pairs[0] | pairs[1] << 2 * kBits) | uint64_t{pairs[2] | pairs[3] << 2 * kBits}
+                                                      << 4 * kBits;
+    });
+  }
+  writer.finish();
+}
+
+// The source has tiles of 32 x 8 codes, so a lane finds eight codes of both its rows in one load.
+__global__ void __launch_bounds__(kStagingWarps * 32)
+    prepack_int4(const __grid_constant__ Prepacking call) {
+  const uint32_t index = blockIdx.x * kStagingWarps + threadIdx.x / 32;
+  if (index >= call.chunks) return;
+  const ChunkPlace place = chunk_place(index, call.layout.tiles, call.layout.chunks, false);
+  const int32_t octets = (call.job.int4.cols + 7) / 8,
+                first_octet = place.chunk * (BQ_CHUNK_COLS / 8);
+  const uint2 *source = static_cast<const uint2 *>(call.job.int4.data) +
+                        (int64_t{place.tile / 2} * octets + first_octet) * 16 + place.tile % 2 * 8 +
+                        threadIdx.x % 32 / 4;
+  uint2 rows[BQ_CHUNK_COLS / 8] = {};
+#pragma unroll
+  for (int octet = 0; octet < BQ_CHUNK_COLS / 8; octet++)
+    if (first_octet + octet < octets) rows[octet] = __ldg(source + 16 * octet);
+
+  ChunkWriter writer(call, place);
+  writer.copy_int4_parameters();
+  int pairs_read =
+      0;  // write_codes asks for the pairs in order, so this is a constant at each call
+  writer.write_codes<4>(
+      [&](uint32_t, uint32_t k) {
+        const int nth = pairs_read++;
+        return (nth % 2 ? rows[nth / 2].y : rows[nth / 2].x) >> k % 8 * 4 & 0xFF;
+      },
+      [](const Fragment &pairs) {
+        return nibbles_apart(pairs[0]) | nibbles_apart(pairs[1]) << 4 |
+               nibbles_apart(pairs[2]) << 8 | nibbles_apart(pairs[3]) << 12;
+      });
+  writer.finish();
+}
+
+}  // namespace
+
+bq_status run_prepack(const bq_call *call) {
+  const bq_prepack_job &job = *static_cast<const bq_prepack_job *>(call->job);
+  const bq_gpu_layout layout = bq_gpu_layout_of(&job.weights);
+  const int64_t experts = job.weights.prepacked.experts, tiles = experts * layout.tiles;
+  const Prepacking arguments = {job, layout, uint32_t(tiles * layout.chunks),
+                                static_cast<char *>(job.weights.prepacked.data)};
+  BQ_TRY(launch(start_prepacking, call->context,
+                bq_ceil_div(bq_max(tiles * BQ_TILE_ROWS, experts + 1), 256), 256, arguments));
+  if (!arguments.chunks) return BQ_OK;
+  const auto run = [&](auto kernel) {
+    return launch(kernel, call->context, bq_ceil_div(arguments.chunks, kStagingWarps),
+                  kStagingWarps * 32, arguments, 0, card(call->context.device).has_tma);
+  };
+  if (job.weights.is_int4) return run(prepack_int4);
+  return with_stage_of(job.lines, [&](auto bits, auto is_columns) {
+    return run(prepack_blocks<bits.value, is_columns.value>);
+  });
+}
+
+}  // namespace bq

@@ -1,0 +1,122 @@
+// Numbers the work of a product. An item is some rows of x by one panel of their expert's weights.
+//
+// Each warp works the items out for itself from the row counts in device memory, so experts need
+// no set-up launch and no workspace. All lanes must call together, and get the same answer.
+#pragma once
+
+#include "gpu/common/math.cuh"
+#include "gpu/matmul/product.h"
+
+namespace bq {
+
+// A product may start while the launch before it runs. Each warp calls this just before it first
+// touches global memory, so that as much as possible of its set-up overlaps that launch.
+BQ_DEVICE void await_previous_launch() {
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
+}
+
+struct WorkItem {
+  int32_t expert;
+  int32_t panel;
+  int32_t first_row;  // of x
+  int32_t rows;
+};
+
+template <int kXRows>
+class ProductScheduler {
+ public:
+  int32_t live_rows;  // of x; those past them belong to no member
+  bool refused;       // whether a row count is negative, or their sum exceeds x
+
+  BQ_DEVICE explicit ProductScheduler(const Product &product) {
+    int64_t rows = product.m;
+    x_tiles_ = tiles_of(product.m);
+    refused = false;
+    if (product.is_grouped) {
+      await_previous_launch();
+      rows = x_tiles_ = 0;
+#pragma unroll 4
+      for (int32_t first = 0; first < product.experts; first += 32) {
+        const int32_t count = member_rows(product, first + threadIdx.x % 32);
+        // Summing 16 bits at a time cannot overflow.
+        rows += __reduce_add_sync(kFullMask, count & 0xFFFF) +
+                (int64_t{__reduce_add_sync(kFullMask, count >> 16)} << 16);
+        x_tiles_ += __reduce_add_sync(kFullMask, tiles_of(count));
+      }
+      refused = rows > product.m;
+    }
+    live_rows = refused ? 0 : rows;
+    if (refused) x_tiles_ = 0;
+  }
+
+  // Returns false past the last item. `index` must not decrease from call to call.
+  BQ_DEVICE bool find(const Product &product, uint32_t index, WorkItem &item) {
+    if (index >= x_tiles_ * product.panels) return false;
+    if (product.is_grouped) {
+      item.panel = index % product.panels;
+      find_member(product, index / product.panels, item);
+      return true;
+    }
+    // Every tile of x meets one band of panels before the next band starts, so that the band's
+    // weights stay in L2.
+    const uint32_t band = index / x_tiles_ / kBandPanels, first_panel = band * kBandPanels;
+    const uint32_t width = min(kBandPanels, product.panels - first_panel);
+    const uint32_t place = index - first_panel * x_tiles_;
+    item.expert = 0;
+    item.panel = first_panel + place % width;
+    item.first_row = place / width * kXRows;
+    item.rows = min(kXRows, product.m - item.first_row);
+    return true;
+  }
+
+ private:
+  static constexpr uint32_t kBandPanels = 16;
+
+  BQ_DEVICE static uint32_t tiles_of(uint32_t rows) { return (rows + kXRows - 1) / kXRows; }
+
+  // A count that is negative or too large comes back as one more than x has.
+  BQ_DEVICE static int32_t member_rows(const Product &product, int32_t member) {
+    if (member >= product.experts) return 0;
+    const auto entry = [&](int32_t index) -> int64_t {
+      if (product.group_rows_dtype == BQ_INT64)
+        return static_cast<const int64_t *>(product.group_rows)[index];
+      return static_cast<const int32_t *>(product.group_rows)[index];
+    };
+    const int64_t end = entry(member), start = product.cumulative && member ? entry(member - 1) : 0;
+    return start < 0 || end < start || end > product.m ? product.m + 1 : end - start;
+  }
+
+  BQ_DEVICE static uint32_t inclusive_scan(uint32_t value) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const uint32_t below = __shfl_up_sync(kFullMask, value, distance);
+      if (threadIdx.x % 32 >= distance) value += below;
+    }
+    return value;
+  }
+
+  // Moves a window of 32 members forward until it holds this tile of x.
+  BQ_DEVICE void find_member(const Product &product, uint32_t x_tile, WorkItem &item) {
+    for (;; window_member_ += 32) {
+      const uint32_t rows = member_rows(product, window_member_ + threadIdx.x % 32);
+      const uint32_t end_tile = window_tile_ + inclusive_scan(tiles_of(rows));
+      const uint32_t end_row = window_row_ + inclusive_scan(rows);
+      if (const uint32_t later = __ballot_sync(kFullMask, x_tile < end_tile)) {
+        const int lane = __ffs(later) - 1;
+        const uint32_t first_row = end_row - rows + (x_tile - (end_tile - tiles_of(rows))) * kXRows;
+        item.expert = window_member_ + lane;
+        item.first_row = __shfl_sync(kFullMask, first_row, lane);
+        item.rows = min(kXRows, __shfl_sync(kFullMask, end_row - first_row, lane));
+        return;
+      }
+      window_tile_ = __shfl_sync(kFullMask, end_tile, 31);
+      window_row_ = __shfl_sync(kFullMask, end_row, 31);
+    }
+  }
+
+  uint32_t x_tiles_;
+  uint32_t window_member_ = 0, window_tile_ = 0, window_row_ = 0;
+};
+
+}  // namespace bq

@@ -1,0 +1,97 @@
+// Writes x into the workspace as aligned 16-bit values, when it is not that already.
+#include "gpu/matmul/chunk_stage.cuh"
+#include "gpu/matmul/launchers.h"
+#include "gpu/runtime/launch.h"
+
+namespace bq {
+namespace {
+
+struct FloatStaging {
+  bq_matrix x;
+  StagedX staged;
+};
+
+// A thread takes two neighbours. The 16-bit types are copied as they are.
+__global__ void stage_floats(const __grid_constant__ FloatStaging call) {
+  ptx::pdl_launch_dependents();
+  const bq_matrix &x = call.x;
+  const int64_t column = 2 * (blockIdx.x * int64_t{blockDim.x} + threadIdx.x);
+  if (column >= x.cols) return;
+  const int64_t second = bq_min(column + 1, x.cols - 1);
+#pragma unroll 4
+  for (int64_t row = blockIdx.y; row < x.rows; row += gridDim.y) {
+    const char *source = static_cast<const char *>(x.data) + row * x.pitch;
+    const float *floats = reinterpret_cast<const float *>(source);
+    const uint16_t *halves = reinterpret_cast<const uint16_t *>(source);
+    *reinterpret_cast<uint32_t *>(call.staged.values + row * call.staged.pitch + 2 * column) =
+        x.dtype == BQ_FLOAT32 ? ptx::cvt_bf16x2(__ldg(floats + column), __ldg(floats + second))
+                              : __ldg(halves + column) | uint32_t{__ldg(halves + second)} << 16;
+  }
+}
+
+struct BlockStaging {
+  bq_lines lines;
+  StagedX staged;
+  uint32_t tiles, chunks;
+};
+
+// A warp takes one chunk of 16 rows, and a lane eight neighbours in every other row.
+template <int kBits, bool kIsColumns>
+__global__ void __launch_bounds__(kStagingWarps * 32)
+    stage_blocks(const __grid_constant__ BlockStaging call) {
+  __shared__ ChunkStage<kBits, kIsColumns> stages[kStagingWarps];
+  __shared__ float values[1 << kBits];
+  ptx::pdl_launch_dependents();
+  const bq_lines &lines = call.lines;
+  if (threadIdx.x < 1 << kBits)
+    values[threadIdx.x] = bq_decode(bq_format_of(lines.recipe.element), threadIdx.x);
+  if (blockIdx.x == 0 && threadIdx.x == 0) *call.staged.factor = tensor_factor(lines, 0);
+  __syncthreads();
+  const uint32_t index = blockIdx.x * kStagingWarps + threadIdx.x / 32;
+  if (index >= call.tiles * call.chunks) return;
+
+  const ChunkPlace place = chunk_place(index, call.tiles, call.chunks, kIsColumns);
+  const int32_t first_line = threadIdx.x % 32 / 16, k = threadIdx.x % 16 * 8;
+  const int32_t first_row = place.tile * BQ_TILE_ROWS + first_line,
+                column = place.chunk * BQ_CHUNK_COLS + k;
+  uint32_t scales[BQ_TILE_ROWS / 2];
+#pragma unroll
+  for (int i = 0; i < BQ_TILE_ROWS / 2; i++)
+    scales[i] =
+        load_block_scale(lines, 0, first_row + 2 * i, column >> bq_block_shift(&lines.recipe));
+  auto &stage = stages[threadIdx.x / 32];
+  stage.load(lines, place);
+  if (column >= lines.geometry.length) return;
+#pragma unroll
+  for (int i = 0; i < BQ_TILE_ROWS / 2; i++) {
+    if (first_row + 2 * i >= lines.geometry.lines) break;
+    float scale = block_scale_value(bq_scale_format_of(&lines.recipe), scales[i]);
+    if (isinf(scale)) scale = bq_nan();
+    const auto word = [&](int nth) {
+      const uint32_t pair = stage.pair(first_line + 2 * i, k + 2 * nth);
+      return ptx::cvt_bf16x2(values[pair % (1 << kBits)] * scale, values[pair >> kBits] * scale);
+    };
+    *reinterpret_cast<uint4 *>(call.staged.values + (first_row + 2 * i) * call.staged.pitch +
+                               2 * int64_t{column}) = {word(0), word(1), word(2), word(3)};
+  }
+}
+
+}  // namespace
+
+bq_status stage_x(const bq_context &context, const bq_matmul_job &job, const StagedX &staged) {
+  if (!job.is_x_quantized) {
+    const dim3 grid(bq_ceil_div(job.x.cols, 512), bq_min(bq_ceil_div(job.x.rows, 4), 65535));
+    return launch(stage_floats, context, grid, 256, FloatStaging{job.x, staged});
+  }
+  const BlockStaging arguments = {job.x_lines, staged,
+                                  uint32_t(bq_ceil_div(job.x.rows, BQ_TILE_ROWS)),
+                                  uint32_t(bq_ceil_div(job.x.cols, BQ_CHUNK_COLS))};
+  const dim3 grid =
+      strided_grid(bq_ceil_div(int64_t{arguments.tiles} * arguments.chunks, kStagingWarps));
+  return with_stage_of(job.x_lines, [&](auto bits, auto is_columns) {
+    return launch(stage_blocks<bits.value, is_columns.value>, context, grid, kStagingWarps * 32,
+                  arguments);
+  });
+}
+
+}  // namespace bq
