@@ -5,12 +5,14 @@
 #include "cpu/float_mode.h"
 #include "cpu/fusion/table_rows.h"
 #include "cpu/matmul/table_rows.h"
+#include "cpu/tensor_core/table_rows.h"
 
 // clang-format off
 static const bq_kernel rows[] = {
     BQ_CAST_KERNELS
     BQ_FUSION_KERNELS
     BQ_MATMUL_KERNELS
+    BQ_TENSOR_CORE_KERNELS
 };
 // clang-format on
 

@@ -3,7 +3,7 @@
 //
 // ROW(name, base, lanes, products, tiles, flags, features, test)
 //   base      the set that it extends, whose flags and test apply too
-//   lanes     1 if its file has the lanes of portable.h, for casts, transposes and fused calls
+//   lanes     1 if its file has the lanes of portable.h, for casts, fusion and tensor-core recipes
 //   products  1 if its file has the vocabulary of vector_products.h, for matmul_int4 and mmt4d
 //   tiles     its mmt4d tiles, as tile_list.h takes them: (tallest M0, N0, pairs, quads)
 //   features  what a CPU that fails the test lacks. features.c evaluates the test

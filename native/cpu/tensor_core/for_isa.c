@@ -1,0 +1,2 @@
+// The tensor core's steps, compiled for each instruction set.
+#include BQ_ISA_FILE
