@@ -4,6 +4,7 @@
 #include "api/check_operands.h"
 #include "core/groups.h"
 #include "core/product_jobs.h"
+#include "cpu/matmul/members.h"
 #include "gpu/plan/matmul.h"
 
 static bq_status read_description(const bq_prepacked *given, bq_weights *weights) {
@@ -28,9 +29,9 @@ static bq_status read_description(const bq_prepacked *given, bq_weights *weights
 }
 
 static bq_status prepacked_size(const bq_weights *weights, int64_t *bytes) {
-  if (weights->prepacked.backend == BQ_CPU)
-    return bq_fail(BQ_UNSUPPORTED, "only a GPU has a prepacked layout");
-  return bq_gpu_prepacked_size(weights, bytes);
+  if (weights->prepacked.backend != BQ_CPU) return bq_gpu_prepacked_size(weights, bytes);
+  *bytes = bq_panels_of(weights).bytes;
+  return BQ_OK;
 }
 
 static bq_status read_weights(const bq_context *context, const bq_prepacked *given, bool written,
@@ -199,7 +200,7 @@ static bq_status read_group_rows(const bq_matmul_args *args, bq_matmul_job *job,
   job->cumulative = args->cumulative;
   bq_add_buffer(buffers, "group_rows", args->group_rows, (int64_t)experts * bq_dtype_bytes(dtype),
                 bq_dtype_bytes(dtype), false);
-  return BQ_OK;
+  return job->weights.prepacked.backend == BQ_CPU ? bq_check_group_rows(job) : BQ_OK;
 }
 
 // Reads all but the workspace.
@@ -227,7 +228,8 @@ static bq_status read_product(const bq_context *given_context, const bq_matmul_a
 
 // It has room to align its start.
 static int64_t workspace_size(const bq_matmul_job *job) {
-  const int64_t bytes = bq_gpu_matmul_workspace_size(job);
+  const int64_t bytes =
+      job->weights.prepacked.backend == BQ_CPU ? 0 : bq_gpu_matmul_workspace_size(job);
   return bytes ? bytes + BQ_PRODUCT_ALIGNMENT : 0;
 }
 

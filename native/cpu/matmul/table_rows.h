@@ -6,6 +6,7 @@
 #include "cpu/matmul/int4/int4.h"
 #include "cpu/matmul/mmt4d/mmt4d.h"
 #include "cpu/matmul/mmt4d/pack.h"
+#include "cpu/matmul/prepacked.h"
 
 #define BQ_DEFINE_FITS(isa, types, m0, n0, k0, scheme)                     \
   static bool fits_##isa##_##types##_##m0##_##n0##_##k0(const void *job) { \
@@ -60,6 +61,8 @@ BQ_ISAS(BQ_DEFINE_ALL_FITS)
   BQ_ISAS(BQ_INT4_ROWS) \
   BQ_PORTABLE_ROW(quantize_int4, bq_run_quantize_int4) \
   BQ_PORTABLE_ROW(dequantize_int4, bq_run_dequantize_int4) \
+  BQ_PORTABLE_ROW(prepack, bq_run_prepack) \
+  BQ_PORTABLE_ROW(unprepack, bq_run_unprepack) \
   BQ_PORTABLE_ROW(pack, bq_run_pack) \
   BQ_PORTABLE_ROW(unpack, bq_run_unpack) \
   BQ_ISAS(BQ_TILE_ROWS) \
