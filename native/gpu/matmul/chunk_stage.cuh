@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/product_jobs.h"
+#include "gpu/common/fast_divmod.cuh"
 #include "gpu/matmul/decoders.cuh"
 
 namespace bq {
@@ -15,11 +16,28 @@ struct ChunkPlace {
 };
 
 // Numbers the chunks so that neighbouring warps read neighbouring bytes.
-BQ_DEVICE ChunkPlace chunk_place(uint32_t index, uint32_t tiles, uint32_t chunks, bool is_columns) {
-  const uint32_t inner = is_columns ? tiles : chunks, outer = is_columns ? chunks : tiles;
-  const int32_t fast = index % inner, slow = index / inner % outer, expert = index / inner / outer;
-  return is_columns ? ChunkPlace{expert, fast, slow} : ChunkPlace{expert, slow, fast};
-}
+class ChunkOrder {
+ public:
+  uint32_t count;
+
+  ChunkOrder(int64_t experts, int64_t tiles, int64_t chunks, bool is_columns)
+      : count(experts * tiles * chunks),
+        is_columns_(is_columns),
+        inner_(is_columns ? tiles : chunks),
+        outer_(is_columns ? chunks : tiles) {}
+
+  BQ_DEVICE ChunkPlace place(uint32_t index) const {
+    const FastDivmod::Result inner = inner_(index), outer = outer_(inner.quotient);
+    const int32_t expert = outer.quotient, fast = inner.remainder, slow = outer.remainder;
+    return is_columns_ ? ChunkPlace{expert, fast, slow} : ChunkPlace{expert, slow, fast};
+  }
+
+  dim3 grid() const { return bq_max(bq_ceil_div(count, kStagingWarps), 1); }
+
+ private:
+  bool is_columns_;
+  FastDivmod inner_, outer_;
+};
 
 // The codes keep their orientation: 16 rows of 128 codes, or for BQ_COL 128 rows of 16. What lies
 // past the operand is zero.
@@ -29,9 +47,9 @@ class ChunkStage {
   static constexpr int kRows = kIsColumns ? BQ_CHUNK_COLS : BQ_TILE_ROWS;
   static constexpr int kRowCodes = kIsColumns ? BQ_TILE_ROWS : BQ_CHUNK_COLS;
   static constexpr int kRowBytes = kRowCodes * kBits / 8;
-  // The padding spreads the rows over the banks.
-  static constexpr int kPitch = kIsColumns ? kRowBytes : kRowBytes + 16;
-  alignas(16) uint8_t bytes[kRows * kPitch];
+  // Padding spreads the rows over the banks. Short rows get it after every eighth.
+  static constexpr int kPaddedRows = kIsColumns ? 8 : 1;
+  alignas(16) uint8_t bytes[kRows * kRowBytes + kRows / kPaddedRows * 16];
 
   BQ_DEVICE void load(const bq_lines &lines, const ChunkPlace &place) {
     const bq_geometry &g = lines.geometry;
@@ -59,14 +77,14 @@ class ChunkStage {
 #pragma unroll
       for (int i = 0; i < kLaneWords; i++) {
         const uint32_t index = 32 * i + threadIdx.x % 32;
-        reinterpret_cast<Word *>(bytes + index / kRowWords * kPitch)[index % kRowWords] = words[i];
+        reinterpret_cast<Word *>(bytes + start_of(index / kRowWords))[index % kRowWords] = words[i];
       }
     } else {
 #pragma unroll 4
       for (uint32_t index = threadIdx.x % 32; index < kRows * kRowBytes; index += 32) {
         const int32_t row = index / kRowBytes, byte = index % kRowBytes,
                       bits = codes * kBits - 8 * byte;
-        bytes[row * kPitch + byte] =
+        bytes[start_of(row) + byte] =
             row < rows && bits > 0
                 ? __ldg(source + row * g.data_pitch + byte) & ((1 << min(bits, 8)) - 1)
                 : 0;
@@ -88,8 +106,12 @@ class ChunkStage {
   }
 
  private:
+  BQ_DEVICE static uint32_t start_of(uint32_t row) {
+    return row * kRowBytes + row / kPaddedRows * 16;
+  }
+
   BQ_DEVICE uint32_t neighbours(uint32_t row, uint32_t even_code) const {
-    const uint8_t *at = bytes + row * kPitch + even_code * kBits / 8;
+    const uint8_t *at = bytes + start_of(row) + even_code * kBits / 8;
     if constexpr (kBits == 6) return (at[0] | at[1] << 8) >> even_code * kBits % 8 & 0xFFF;
     return kBits == 4 ? *at : *reinterpret_cast<const uint16_t *>(at);
   }
@@ -107,17 +129,46 @@ bq_status with_stage_of(const bq_lines &lines, Visit visit) {
                      : with_direction(Constant<8>());
 }
 
-// The stored scale of a block, or zero past the operand.
-BQ_DEVICE uint32_t load_block_scale(const bq_lines &lines, int32_t expert, int32_t line,
-                                    int32_t block) {
-  const bq_geometry &g = lines.geometry;
-  if (line >= g.lines || block >= g.blocks) return 0;
-  const char *scales = static_cast<const char *>(lines.q.scales) + expert * lines.scales_stride;
-  const int64_t index = bq_scale_index(&g, line >> g.scale_line_shift, block);
-  if (bq_scale_bytes(&lines.recipe) == 4)
-    return __ldg(reinterpret_cast<const uint32_t *>(scales) + index);
-  return __ldg(reinterpret_cast<const uint8_t *>(scales) + index);
-}
+// Reads the block scales of a tile. In every layout, a scale's place is the sum of a part for its
+// block and a part for each bit of its line, so a lane works out only one index in full.
+class TileScales {
+ public:
+  explicit TileScales(const bq_lines &lines) {
+    const bq_geometry &g = lines.geometry;
+    for (int bit = 0; bit < 4; bit++)
+      line_steps_[bit] =
+          bq_scale_index(&g, 1 << bit >> g.scale_line_shift, 0) * bq_scale_bytes(&lines.recipe);
+  }
+
+  // Loads the scales of one block at the first `count` of these offsets from `line`, or zero past
+  // the operand. An offset must have no bit in common with `line`.
+  template <int kCount>
+  BQ_DEVICE void load(const bq_lines &lines, int32_t expert, int32_t line, int32_t block,
+                      const int (&offsets)[kCount], uint32_t (&scales)[kCount],
+                      int count = kCount) const {
+    const bq_geometry &g = lines.geometry;
+    const int32_t scale_bytes = bq_scale_bytes(&lines.recipe);
+    const int32_t lines_left = block < g.blocks ? g.lines - line : 0;
+    const char *first = static_cast<const char *>(lines.q.scales) + expert * lines.scales_stride +
+                        bq_scale_index(&g, line >> g.scale_line_shift, block) * scale_bytes;
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      const char *scale = first;
+#pragma unroll
+      for (int bit = 0; bit < 4; bit++)
+        if (offsets[i] >> bit & 1) scale += line_steps_[bit];
+      scales[i] = 0;
+      if (i >= count) continue;
+      if (offsets[i] < lines_left && scale_bytes == 4)
+        scales[i] = __ldg(reinterpret_cast<const uint32_t *>(scale));
+      if (offsets[i] < lines_left && scale_bytes == 1)
+        scales[i] = __ldg(reinterpret_cast<const uint8_t *>(scale));
+    }
+  }
+
+ private:
+  int64_t line_steps_[4];  // in bytes
+};
 
 // What multiplies an expert's sums: its tensor's decode factor, which repays BQ_E4M3_SCALE_SHIFT
 // too.

@@ -9,7 +9,8 @@ namespace {
 struct Prepacking {
   bq_prepack_job job;
   bq_gpu_layout layout;
-  uint32_t chunks;  // of all tiles
+  ChunkOrder order;
+  TileScales scales;
   char *packed;
 };
 
@@ -40,44 +41,37 @@ class ChunkWriter {
   BQ_DEVICE ChunkWriter(const Prepacking &call, const ChunkPlace &place)
       : call_(call), place_(place), tile_(int64_t{place.expert} * call.layout.tiles + place.tile) {}
 
-  // Loads word `word` of the span's scales. A span has at most 128.
-  BQ_DEVICE uint32_t load_block_scales(uint32_t word) {
-    const bq_gpu_layout &layout = call_.layout;
-    const int32_t blocks_shift = 7 - layout.block_shift;
-    uint32_t scales = 0;
-#pragma unroll
-    for (uint32_t i = 0; i < 4; i++) {
-      if (i * layout.entry_bytes >= 4) break;
-      const uint32_t entry = layout.entry_bytes == 4 ? word : 4 * word + i;
-      const uint32_t block = entry / 2 & ((1 << blocks_shift) - 1),
-                     row = (entry / 2 >> blocks_shift) * 2 + entry % 2;
-      scales |= load_block_scale(call_.job.lines, place_.expert, place_.tile * BQ_TILE_ROWS + row,
-                                 (place_.chunk << blocks_shift) + block)
-                << 8 * i;
-    }
-    return scales;
+  // A lane takes one block of a pair of rows, in the order of the span. With eight blocks in a
+  // chunk, it also takes that block of the pair eight rows on.
+  BQ_DEVICE void load_block_scales(uint32_t (&scales)[4]) const {
+    const int32_t block =
+        (place_.chunk << blocks_shift()) + (threadIdx.x % 32 & ((1 << blocks_shift()) - 1));
+    call_.scales.load(call_.job.lines, place_.expert,
+                      place_.tile * BQ_TILE_ROWS + scales_row() % BQ_TILE_ROWS, block, {0, 1, 8, 9},
+                      scales, blocks_shift() == 3 ? 4 : 2);
   }
 
-  BQ_DEVICE void write_block_scales(uint32_t word, uint32_t scales) {
+  BQ_DEVICE void write_block_scales(const uint32_t (&scales)[4]) {
     const bq_gpu_layout &layout = call_.layout;
-    span()[word] = scales;
-    uint32_t nan_entries;  // a top bit for each
-    if (layout.entry_bytes == 4) {
-      nan_entries = (scales & BQ_EXPONENT_FIELD) == BQ_EXPONENT_FIELD ? 0x80 : 0;
-    } else {
-      nan_entries =
-          magnitudes_all_ones(scales) & (layout.scale_format == BQ_SCALES_E8M0 ? scales : ~0u);
-    }
-    for (; nan_entries; nan_entries &= nan_entries - 1) {
-      const uint32_t entry =
-          layout.entry_bytes == 4 ? word : 4 * word + (__ffs(nan_entries) - 1) / 8;
-      const uint32_t row = (entry / 2 >> (7 - layout.block_shift)) * 2 + entry % 2;
-      nan_rows_ |= layout.row_pair_pitch ? 1 << row : 0xFFFF;
-    }
-    if (layout.decoder == BQ_DECODER_MXFP4 || layout.decoder == BQ_DECODER_MXFP8) {
+    const uint32_t least_nan = layout.entry_bytes == 4                 ? BQ_EXPONENT_FIELD
+                               : layout.scale_format == BQ_SCALES_E8M0 ? 0xFF
+                                                                       : 0x7F;
 #pragma unroll
-      for (int i = 0; i < 4; i++)
-        needs_fallback_ |= mx_needs_fallback(layout.bits, scales >> 8 * i & 0xFF);
+    for (int half = 0; half < 2; half++) {
+      const uint32_t index = 32 * half + threadIdx.x % 32, first = scales[2 * half],
+                     second = scales[2 * half + 1];
+      if (index * 2 * layout.entry_bytes >= layout.span_bytes) break;
+      if (layout.entry_bytes == 4) {
+        reinterpret_cast<uint2 *>(span())[index] = {first, second};
+      } else {
+        reinterpret_cast<uint16_t *>(span())[index] = first | second << 8;
+      }
+      // An infinite float32 scale counts as NaN too.
+      const uint32_t nans = ((first & least_nan) == least_nan) | ((second & least_nan) == least_nan)
+                                                                     << 1;
+      nan_rows_ |= layout.row_pair_pitch ? nans << (scales_row() + 8 * half) : nans ? 0xFFFF : 0;
+      if (layout.decoder == BQ_DECODER_MXFP4 || layout.decoder == BQ_DECODER_MXFP8)
+        needs_fallback_ |= mx_needs_fallback(layout.bits, max(first, second));
     }
   }
 
@@ -87,7 +81,7 @@ class ChunkWriter {
     const bq_int4_weights &weights = call_.job.int4;
     if (place_.chunk & layout.span_shift) return;
     const uint32_t groups = ((weights.cols - 1) >> layout.block_shift) + 1,
-                   groups_shift = max(0, 7 - layout.block_shift);
+                   groups_shift = blocks_shift();
     for (uint32_t entry = threadIdx.x % 32; entry < layout.span_bytes / 8; entry += 32) {
       const uint32_t row = place_.tile * BQ_TILE_ROWS + (entry / 2 >> groups_shift) * 2 + entry % 2;
       const uint32_t group = (place_.chunk * BQ_CHUNK_COLS >> layout.block_shift) +
@@ -142,6 +136,9 @@ class ChunkWriter {
     return ((word & 0x7F7F7F7F) + 0x01010101) & 0x80808080;
   }
 
+  BQ_DEVICE int32_t blocks_shift() const { return max(0, 7 - call_.layout.block_shift); }
+  BQ_DEVICE int32_t scales_row() const { return (threadIdx.x % 32 >> blocks_shift()) * 2; }
+
   BQ_DEVICE uint32_t *span() const {
     const bq_gpu_layout &layout = call_.layout;
     return reinterpret_cast<uint32_t *>(
@@ -163,18 +160,17 @@ template <int kBits, bool kIsColumns>
 __global__ void __launch_bounds__(kStagingWarps * 32)
     prepack_blocks(const __grid_constant__ Prepacking call) {
   __shared__ ChunkStage<kBits, kIsColumns> stages[kStagingWarps];
-  const uint32_t index = blockIdx.x * kStagingWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
-  if (index >= call.chunks) return;
-  const ChunkPlace place = chunk_place(index, call.layout.tiles, call.layout.chunks, kIsColumns);
-  const uint32_t words = call.layout.span_bytes / 4;
+  const uint32_t index = blockIdx.x * kStagingWarps + threadIdx.x / 32;
+  if (index >= call.order.count) return;
+  const ChunkPlace place = call.order.place(index);
   auto &stage = stages[threadIdx.x / 32];
   ChunkWriter writer(call, place);
 
-  // The first scales are on their way while the codes are.
-  const uint32_t first_scales = lane < words ? writer.load_block_scales(lane) : 0;
+  // The scales are on their way while the codes are.
+  uint32_t scales[4];
+  writer.load_block_scales(scales);
   stage.load(call.job.lines, place);
-  for (uint32_t word = lane; word < words; word += 32)
-    writer.write_block_scales(word, word == lane ? first_scales : writer.load_block_scales(word));
+  writer.write_block_scales(scales);
 
   const auto pair = [&](uint32_t line, uint32_t k) { return stage.pair(line, k); };
   if (kBits == 4 && call.layout.decoder != BQ_DECODER_TABLE) {
@@ -198,8 +194,8 @@ __global__ void __launch_bounds__(kStagingWarps * 32)
 __global__ void __launch_bounds__(kStagingWarps * 32)
     prepack_int4(const __grid_constant__ Prepacking call) {
   const uint32_t index = blockIdx.x * kStagingWarps + threadIdx.x / 32;
-  if (index >= call.chunks) return;
-  const ChunkPlace place = chunk_place(index, call.layout.tiles, call.layout.chunks, false);
+  if (index >= call.order.count) return;
+  const ChunkPlace place = call.order.place(index);
   const int32_t octets = (call.job.int4.cols + 7) / 8,
                 first_octet = place.chunk * (BQ_CHUNK_COLS / 8);
   const uint2 *source = static_cast<const uint2 *>(call.job.int4.data) +
@@ -232,14 +228,16 @@ bq_status run_prepack(const bq_call *call) {
   const bq_prepack_job &job = *static_cast<const bq_prepack_job *>(call->job);
   const bq_gpu_layout layout = bq_gpu_layout_of(&job.weights);
   const int64_t experts = job.weights.prepacked.experts, tiles = experts * layout.tiles;
-  const Prepacking arguments = {job, layout, uint32_t(tiles * layout.chunks),
-                                static_cast<char *>(job.weights.prepacked.data)};
+  const Prepacking arguments = {
+      job, layout,
+      ChunkOrder(experts, layout.tiles, layout.chunks, job.lines.q.direction == BQ_COL),
+      TileScales(job.lines), static_cast<char *>(job.weights.prepacked.data)};
   BQ_TRY(launch(start_prepacking, call->context,
                 bq_ceil_div(bq_max(tiles * BQ_TILE_ROWS, experts + 1), 256), 256, arguments));
-  if (!arguments.chunks) return BQ_OK;
+  if (!arguments.order.count) return BQ_OK;
   const auto run = [&](auto kernel) {
-    return launch(kernel, call->context, bq_ceil_div(arguments.chunks, kStagingWarps),
-                  kStagingWarps * 32, arguments, 0, card(call->context.device).has_tma);
+    return launch(kernel, call->context, arguments.order.grid(), kStagingWarps * 32, arguments, 0,
+                  card(call->context.device).has_tma);
   };
   if (job.weights.is_int4) return run(prepack_int4);
   return with_stage_of(job.lines, [&](auto bits, auto is_columns) {

@@ -96,27 +96,25 @@ class ProductScheduler {
     return value;
   }
 
-  // Moves a window of 32 members forward until it holds this tile of x.
+  // Moves a window of 32 members, one for each lane, forward until it holds this tile of x.
   BQ_DEVICE void find_member(const Product &product, uint32_t x_tile, WorkItem &item) {
-    for (;; window_member_ += 32) {
-      const uint32_t rows = member_rows(product, window_member_ + threadIdx.x % 32);
-      const uint32_t end_tile = window_tile_ + inclusive_scan(tiles_of(rows));
-      const uint32_t end_row = window_row_ + inclusive_scan(rows);
-      if (const uint32_t later = __ballot_sync(kFullMask, x_tile < end_tile)) {
-        const int lane = __ffs(later) - 1;
-        const uint32_t first_row = end_row - rows + (x_tile - (end_tile - tiles_of(rows))) * kXRows;
-        item.expert = window_member_ + lane;
-        item.first_row = __shfl_sync(kFullMask, first_row, lane);
-        item.rows = min(kXRows, __shfl_sync(kFullMask, end_row - first_row, lane));
-        return;
-      }
-      window_tile_ = __shfl_sync(kFullMask, end_tile, 31);
-      window_row_ = __shfl_sync(kFullMask, end_row, 31);
+    uint32_t later;
+    while (!(later = __ballot_sync(kFullMask, x_tile < end_tile_))) {
+      window_ += 32;
+      rows_ = member_rows(product, window_ + threadIdx.x % 32);
+      end_tile_ = __shfl_sync(kFullMask, end_tile_, 31) + inclusive_scan(tiles_of(rows_));
+      end_row_ = __shfl_sync(kFullMask, end_row_, 31) + inclusive_scan(rows_);
     }
+    const int lane = __ffs(later) - 1;
+    const uint32_t first_row = end_row_ - rows_ + (x_tile - (end_tile_ - tiles_of(rows_))) * kXRows;
+    item.expert = window_ + lane;
+    item.first_row = __shfl_sync(kFullMask, first_row, lane);
+    item.rows = min(kXRows, __shfl_sync(kFullMask, end_row_ - first_row, lane));
   }
 
   uint32_t x_tiles_;
-  uint32_t window_member_ = 0, window_tile_ = 0, window_row_ = 0;
+  int32_t window_ = -32;                            // the first member in it
+  uint32_t rows_ = 0, end_tile_ = 0, end_row_ = 0;  // of this lane's member
 };
 
 }  // namespace bq

@@ -32,7 +32,8 @@ __global__ void stage_floats(const __grid_constant__ FloatStaging call) {
 struct BlockStaging {
   bq_lines lines;
   StagedX staged;
-  uint32_t tiles, chunks;
+  ChunkOrder order;
+  TileScales scales;
 };
 
 // A warp takes one chunk of 16 rows, and a lane eight neighbours in every other row.
@@ -48,17 +49,15 @@ __global__ void __launch_bounds__(kStagingWarps * 32)
   if (blockIdx.x == 0 && threadIdx.x == 0) *call.staged.factor = tensor_factor(lines, 0);
   __syncthreads();
   const uint32_t index = blockIdx.x * kStagingWarps + threadIdx.x / 32;
-  if (index >= call.tiles * call.chunks) return;
+  if (index >= call.order.count) return;
 
-  const ChunkPlace place = chunk_place(index, call.tiles, call.chunks, kIsColumns);
+  const ChunkPlace place = call.order.place(index);
   const int32_t first_line = threadIdx.x % 32 / 16, k = threadIdx.x % 16 * 8;
   const int32_t first_row = place.tile * BQ_TILE_ROWS + first_line,
                 column = place.chunk * BQ_CHUNK_COLS + k;
   uint32_t scales[BQ_TILE_ROWS / 2];
-#pragma unroll
-  for (int i = 0; i < BQ_TILE_ROWS / 2; i++)
-    scales[i] =
-        load_block_scale(lines, 0, first_row + 2 * i, column >> bq_block_shift(&lines.recipe));
+  call.scales.load(lines, 0, first_row, column >> bq_block_shift(&lines.recipe),
+                   {0, 2, 4, 6, 8, 10, 12, 14}, scales);
   auto &stage = stages[threadIdx.x / 32];
   stage.load(lines, place);
   if (column >= lines.geometry.length) return;
@@ -83,14 +82,12 @@ bq_status stage_x(const bq_context &context, const bq_matmul_job &job, const Sta
     const dim3 grid(bq_ceil_div(job.x.cols, 512), bq_min(bq_ceil_div(job.x.rows, 4), 65535));
     return launch(stage_floats, context, grid, 256, FloatStaging{job.x, staged});
   }
-  const BlockStaging arguments = {job.x_lines, staged,
-                                  uint32_t(bq_ceil_div(job.x.rows, BQ_TILE_ROWS)),
-                                  uint32_t(bq_ceil_div(job.x.cols, BQ_CHUNK_COLS))};
-  const dim3 grid =
-      strided_grid(bq_ceil_div(int64_t{arguments.tiles} * arguments.chunks, kStagingWarps));
+  const ChunkOrder order(1, bq_ceil_div(job.x.rows, BQ_TILE_ROWS),
+                         bq_ceil_div(job.x.cols, BQ_CHUNK_COLS), job.x_lines.q.direction == BQ_COL);
+  const BlockStaging arguments = {job.x_lines, staged, order, TileScales(job.x_lines)};
   return with_stage_of(job.x_lines, [&](auto bits, auto is_columns) {
-    return launch(stage_blocks<bits.value, is_columns.value>, context, grid, kStagingWarps * 32,
-                  arguments);
+    return launch(stage_blocks<bits.value, is_columns.value>, context, order.grid(),
+                  kStagingWarps * 32, arguments);
   });
 }
 

@@ -92,31 +92,17 @@ class WgmmaWarp {
   BQ_DEVICE void consume() {
     ProductScheduler<kXRows> scheduler(product_);
     fill_dead_rows(product_, scheduler, BQ_WGMMA_CONSUMER_WARPS * 32);
-    Cursor cursor = {team_ * product_.shape.stages, 0};
     WorkItem item;
-    for (uint32_t index = first_item(); scheduler.find(product_, index, item);
-         index += item_step()) {
-      await_previous_launch();
-      const Epilogue epilogue(product_, item.expert, first_tile(item) + tile_in_panel());
-      const bool needs_fallback = read_needs_fallback(product_.layout, product_.weights);
-      Sums totals = {};
-      for (int32_t round = 0; round < product_.layout.chunks; round += round_chunks()) {
-        const int32_t chunks = product_.layout.chunks - round - rank() * BQ_SEGMENT_CHUNKS;
-        Sums sums;
-        if (!kCanSplit || chunks > 0) {
-          with_decoder<Decoder>(needs_fallback, [&](auto decoder) {
-            multiply_segment(decoder, min(chunks, BQ_SEGMENT_CHUNKS), cursor, sums);
-          });
-        }
-        if (ranks() == 1) {
-          add(sums, totals);
-        } else {
-          const int32_t segments = (product_.layout.chunks - round - 1) / BQ_SEGMENT_CHUNKS + 1;
-          add_across_ranks(min(segments, ranks()), sums, totals);
-        }
-      }
-      if (owner() == rank()) epilogue.store<kDtype>(product_, item, totals);
-    }
+    if (!scheduler.find(product_, first_item(), item)) return;
+    await_previous_launch();
+    with_decoder<Decoder>(read_needs_fallback(product_.layout, product_.weights),
+                          [&](auto decoder) {
+                            Cursor cursor = {team_ * product_.shape.stages, 0};
+                            uint32_t index = first_item();
+                            do {
+                              multiply_item(decoder, item, cursor);
+                            } while (scheduler.find(product_, index += item_step(), item));
+                          });
     // A CTA must not exit while the other can still arrive on its barriers.
     if (cluster_split()) ptx::mbarrier_wait(&barriers().sums_empty[warp_], sums_parity_ ^ 1);
   }
@@ -214,6 +200,25 @@ class WgmmaWarp {
       }
     }
     advance(team, cursor);
+  }
+
+  template <class Chosen>
+  BQ_DEVICE void multiply_item(Chosen decoder, const WorkItem &item, Cursor &cursor) {
+    const Epilogue epilogue(product_, item.expert, first_tile(item) + tile_in_panel());
+    Sums totals = {};
+    for (int32_t round = 0; round < product_.layout.chunks; round += round_chunks()) {
+      const int32_t chunks = product_.layout.chunks - round - rank() * BQ_SEGMENT_CHUNKS;
+      Sums sums;
+      if (!kCanSplit || chunks > 0)
+        multiply_segment(decoder, min(chunks, BQ_SEGMENT_CHUNKS), cursor, sums);
+      if (ranks() == 1) {
+        add(sums, totals);
+      } else {
+        const int32_t segments = (product_.layout.chunks - round - 1) / BQ_SEGMENT_CHUNKS + 1;
+        add_across_ranks(min(segments, ranks()), sums, totals);
+      }
+    }
+    if (owner() == rank()) epilogue.store<kDtype>(product_, item, totals);
   }
 
   // One chain of steps, from zero.
