@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blockquant_spec as spec
-from api.test_matmul_abi import struct
+from api.test_mmt4d_and_int4_abi import struct
 from blockquant._native.library import Struct, check, ffi, lib
 from blockquant._native.operands import recipe_struct
 from support.devices import Guarded, Host, assert_same_bits

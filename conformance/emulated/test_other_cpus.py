@@ -18,9 +18,9 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant import dispatch
 from blockquant._native.library import LIBRARY_PATH
-from kernels import test_dequantize, test_grouped, test_mmt4d, test_quantize
-from pitfalls.calls import CALLS, X
+from operations import test_dequantize, test_grouped, test_mmt4d, test_quantize
 from support import cases, fusion_cases, matmul_cases, strategies
+from support.calls import CALLS, X
 from support.devices import Host
 from support.emulation import calls_sent_to
 from support.harness import check_dequantize, check_quantize, check_quantize_grouped

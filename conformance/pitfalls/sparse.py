@@ -14,11 +14,10 @@ import blockquant_spec as spec
 from blockquant import ops
 from blockquant_spec.casts.geometry import Geometry
 from support import cases
+from support.calls import unchanged
 from support.devices import assert_same_bits
 from support.harness import each_kernel
 from support.strategies import as_tuple
-
-from .calls import unchanged
 
 SIDE = 128
 

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from support import cases
+from support.calls import X, arrays_in, each_backends_call
 from support.devices import Guarded
-
-from .calls import X, arrays_in, each_backends_call
 
 
 def moved(device, chosen):

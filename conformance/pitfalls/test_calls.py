@@ -3,8 +3,7 @@
 import inspect
 
 import blockquant as bq
-
-from .calls import CALLS, ON_EVERY_BACKEND, X
+from support.calls import CALLS, ON_EVERY_BACKEND, X
 
 
 def parameters(function):

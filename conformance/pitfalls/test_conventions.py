@@ -9,8 +9,7 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant.checkpoints import convert
 from support import cases, models
-
-from .calls import HOST, Call, X, decoded, quantized_every_way, results_everywhere
+from support.calls import HOST, Call, X, decoded, quantized_every_way, results_everywhere
 
 SIXES, SCALE_448 = np.full((1, 8), 0x77, np.uint8), np.full((1, 1), 0x7E, np.uint8)
 

@@ -10,11 +10,10 @@ import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
-from gpu.test_streams import captured
+from gpu.test_device_arguments import captured
 from support import cases, devices, models
+from support.calls import ON_EVERY_BACKEND, X, arrays_in, each_gpu_call, with_each_array
 from support.harness import assert_same_result, each_kernel
-
-from .calls import ON_EVERY_BACKEND, X, arrays_in, each_gpu_call, with_each_array
 
 TALL = cases.random_values((256, 384), cases.BFLOAT16, 0)
 

@@ -15,10 +15,9 @@ import blockquant_spec as spec
 from blockquant.checkpoints import convert
 from blockquant_spec._support import float_mode
 from support import cases, models
+from support.calls import HOST, Call, each_backends_call
 from support.devices import assert_same_bits
 from support.harness import each_kernel
-
-from .calls import HOST, Call, each_backends_call
 
 LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
 

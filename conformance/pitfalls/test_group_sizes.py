@@ -6,10 +6,9 @@ import pytest
 import blockquant as bq
 import blockquant_spec as spec
 from support import cases
+from support.calls import HOST, Call, each_backends_call, unchanged, with_each_array
 from support.devices import POISON, Guarded, assert_same_bits
 from support.harness import assert_same_result, each_kernel
-
-from .calls import HOST, Call, each_backends_call, unchanged, with_each_array
 
 
 def grouped_calls(x, recipe, rows, **options):

@@ -7,11 +7,11 @@ import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
+from support.calls import HOST
 from support.devices import assert_same_bits
 from support.matmul_cases import random_weights
 
 from . import sparse
-from .calls import HOST
 
 PAST_2_31 = (65537, 32768)  # in elements; in bytes, past 2^32
 PAST_2_32 = (131456, 32768)  # one member of its group is too

@@ -6,8 +6,7 @@ import pytest
 import blockquant as bq
 import blockquant_spec as spec
 from support import cases
-
-from .calls import HOST, Call, each_backends_call, unchanged
+from support.calls import HOST, Call, each_backends_call, unchanged
 
 NAN_SCALE = 0x7F
 

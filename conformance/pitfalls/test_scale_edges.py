@@ -8,8 +8,14 @@ import pytest
 import blockquant_spec as spec
 from blockquant import ops
 from support import cases
-
-from .calls import HOST, Call, decoded, each_backends_call, quantized_every_way, results_everywhere
+from support.calls import (
+    HOST,
+    Call,
+    decoded,
+    each_backends_call,
+    quantized_every_way,
+    results_everywhere,
+)
 
 each_recipe = pytest.mark.parametrize("recipe", cases.DISTINCT_RECIPES, ids=str)
 

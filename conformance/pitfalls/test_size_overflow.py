@@ -8,8 +8,7 @@ import blockquant_spec as spec
 from api.test_limits import assert_refused_in_little_memory
 from blockquant._native.library import Struct, ffi, lib, text
 from blockquant._native.operands import recipe_struct
-
-from .calls import CALLS, X
+from support.calls import CALLS, X
 
 LIMIT = r"2\^42|4398046511104"
 

@@ -10,8 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support import cases
-
-from .calls import CALLS, HOST, ON_EVERY_BACKEND
+from support.calls import CALLS, HOST, ON_EVERY_BACKEND
 
 # Large enough for a call to be shared among the library's own threads.
 SHAPE = (512, 1024)

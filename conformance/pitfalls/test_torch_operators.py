@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from support import cases
+from support.calls import CALLS, X
 from support.devices import Gpu
 
-from .calls import CALLS, X
 from .test_views import every_other_column, left_half, transposed
 
 torch = pytest.importorskip("torch")

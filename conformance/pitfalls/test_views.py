@@ -8,9 +8,8 @@ from numpy.lib.stride_tricks import as_strided
 
 import blockquant_spec as spec
 from support import cases
+from support.calls import CALLS, HOST, X, arrays_in, each_backends_call, each_call, with_each_array
 from support.devices import Guarded
-
-from .calls import CALLS, HOST, X, arrays_in, each_backends_call, each_call, with_each_array
 
 SQUARE = cases.random_values((64, 64), cases.BFLOAT16, 0)
 

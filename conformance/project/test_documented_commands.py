@@ -21,7 +21,7 @@ NOT_RUN = (
     "make test",  # CI's own steps
     "pip install",  # test_install.py
     "blockquant selftest",  # it needs two GPUs; test_oracle_commands.py
-    "examples/train_nvfp4.py",  # test_torch_example.py
+    "examples/train_nvfp4.py",  # test_training_example.py
     "benchmarks/",
 )
 

@@ -8,7 +8,7 @@ import blockquant_spec as spec
 from blockquant_spec.products.int4 import INT4_RECIPES
 from blockquant_spec.products.mmt4d import MMT4D_TYPES
 from emulated.test_other_cpus import arm, arm_command  # noqa: F401
-from kernels import test_int4, test_int4_weights, test_mmt4d
+from operations import test_int4, test_int4_weights, test_mmt4d
 from support.devices import assert_same_bits
 from support.matmul_cases import HOST, random_weights
 

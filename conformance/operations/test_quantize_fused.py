@@ -7,7 +7,7 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant import ops
 from blockquant_spec.fusion.fused import column_sums
-from kernels import test_grouped
+from operations import test_grouped
 from support import cases, fusion_cases
 from support.devices import Host, assert_same_bits
 from support.fusion_cases import check_quantize_fused, for_examples, poisoned_like

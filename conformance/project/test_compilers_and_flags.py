@@ -10,7 +10,7 @@ import pytest
 import blockquant as bq
 from blockquant import selftest
 from emulated.test_other_cpus import require_tools
-from kernels import test_cpu_paths
+from operations import test_cpu_paths
 from support import fusion_cases, models
 
 RECKLESS = "-Ofast -ffast-math -funsafe-math-optimizations -ffp-contract=fast -march=native"
