@@ -12,7 +12,7 @@ INTERPRETER := $(if $(VENV),$(TOOLS)python,$(PYTHON))
 RUN := PYTHONPATH=spec:bindings BLOCKQUANT_LIBRARY=$(LIBRARY) $(INTERPRETER)
 C_FILES = $(shell find native $(wildcard conformance benchmarks examples) -name target -prune -o \
 	\( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \) -print)
-BENCHMARKS ?= cpu_casts cpu_fusion gpu_casts gpu_fusion matmul convert explain
+BENCHMARKS ?= cpu_casts cpu_fusion gpu_casts gpu_fusion gpu_matmul matmul convert explain
 
 # One target for all the goals' extras, so that two pips never run at once.
 NEEDED := $(sort $(EXTRAS) $(if $(filter test sanitize,$(MAKECMDGOALS)),test) \
@@ -69,7 +69,7 @@ SANITIZER_ENVIRONMENT = ASAN_OPTIONS=$(ASAN_SETTINGS):abort_on_error=1 \
 	UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1 \
 	LD_PRELOAD="$(shell gcc -print-file-name=libasan.so) libstdc++.so.6"
 
-KERNEL_TESTS := conformance/api conformance/gpu conformance/operations conformance/tools
+KERNEL_TESTS := $(addprefix conformance/,api gpu operations products tools)
 fenced_tests = EXAMPLES=$${EXAMPLES:-30} $(call pytest_on,$(1)) --fence=$(2) --capture=sys \
 	-m 'not gpu and not slow' $(KERNEL_TESTS) $(PYTEST_FLAGS)
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import blockquant_spec as spec
-from api.test_mmt4d_and_int4_abi import struct
 from blockquant._native.library import Struct, check, ffi, lib
 from blockquant._native.operands import recipe_struct
+from support.c_structs import struct
 from support.devices import Guarded, Host, assert_same_bits
 
 X = np.random.default_rng(0).standard_normal((300, 64), np.float32)

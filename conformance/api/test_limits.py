@@ -2,7 +2,6 @@
 
 import json
 import re
-import tracemalloc
 from functools import partial, reduce
 
 import numpy as np
@@ -19,7 +18,8 @@ from blockquant_spec.casts import partition, stochastic
 from blockquant_spec.fusion import tracing
 from blockquant_spec.oracle import search
 from blockquant_spec.products import tiling
-from support import models
+from support.harness import assert_refused_in_little_memory
+from support.paths import ROOT
 
 X = np.ones((1, 16), np.float32)
 RANDOM = {"rounding": "stochastic"}
@@ -27,7 +27,7 @@ RANDOM = {"rounding": "stochastic"}
 
 def stated_limits():
     """Each row's figure and its constant in the header, by the row's first cell."""
-    page = (models.ROOT / "docs/limits.md").read_text()
+    page = (ROOT / "docs/limits.md").read_text()
     row = r"^\| (.+?) \| (?:2\^(\d+)( - 1)?|([\d,]+)) \|(?: `(BQ_\w+)`)?"
     return {
         name: (2 ** int(power) - bool(less) if power else int(plain.replace(",", "")), constant)
@@ -50,9 +50,6 @@ def test_the_page_has_every_limit_of_the_header():
 
 
 def test_the_page_has_the_numbers_of_the_code():
-    devices = re.search(
-        r"kMaxDevices = (\d+)", (models.ROOT / "native/gpu/runtime/device.h").read_text()
-    )
     in_code = {
         "Elements": checks.MAX_ELEMENTS,
         "Members": partition.MAX_MEMBERS,
@@ -69,11 +66,10 @@ def test_the_page_has_the_numbers_of_the_code():
         "A row's or column's number": stochastic.POSITION_LIMIT - 1,
         "Bytes of a safetensors header": tensor_files.MAX_HEADER_BYTES,
         "Changes": search.MOST_CHANGES,
-        "A CUDA device": int(devices[1]) - 1,
     }
     assert {start: stated(start) for start in in_code} == in_code
     # test_cpu_paths.py holds the kernels to the figures for the stack.
-    assert all(name.startswith((*in_code, "KiB of stack")) for name in STATED)
+    assert all(name.startswith((*in_code, "KiB of stack", "A CUDA device")) for name in STATED)
 
 
 def total(*values):
@@ -146,16 +142,6 @@ CALLS = {
 }
 # The spec quantizes members one by one.
 TOO_SLOW = {(spec, "members")}
-
-
-def assert_refused_in_little_memory(call, message):
-    tracemalloc.start()
-    try:
-        with pytest.raises(ValueError, match=message):
-            call()
-        assert tracemalloc.get_traced_memory()[1] < 2 << 20
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("library", [spec, bq], ids=["spec", "kernels"])

@@ -5,19 +5,13 @@ import pytest
 
 import blockquant_spec as spec
 from blockquant._native.library import Struct, check, ffi, lib
+from support.c_structs import struct
 from support.devices import Guarded, assert_same_bits
 from support.matmul_cases import HOST
 
 X = np.random.default_rng(0).normal(size=(37, 290)).astype(np.float32)
 MEMORY = np.zeros((6, 1 << 16), np.uint8)
 A, B, C, D, E, F = (row.ctypes.data for row in MEMORY)
-
-
-def struct(name, defaults, **changes):
-    made = Struct(name)(*defaults)
-    for field, value in changes.items():
-        setattr(made, field, value)
-    return made
 
 
 def weights(**changes):

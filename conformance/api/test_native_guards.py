@@ -2,11 +2,12 @@
 
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-NATIVE = Path(__file__).parents[2] / "native"
+from support.paths import ROOT
+
+NATIVE = ROOT / "native"
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs cc")
 

@@ -12,6 +12,7 @@ from blockquant._arrays.torch import TorchBackend
 from blockquant.checkpoints import conversion, convert, steps
 from support import models
 from support.models import BF16, command, config_of, described, load, refusal
+from support.paths import run_python
 
 CT = "compressed-tensors"
 OUTPUTS = [
@@ -284,7 +285,7 @@ def test_the_cpu_needs_no_torch(tmp_path):
         assert main(["convert", source, packed, "--recipe=mxfp8"]) == main(["inspect", packed]) == 0
         assert main(["convert", packed, dense, "--to=dense"]) == main(["report", dense]) == 0
     """
-    result = models.python("-c", script, source, tmp_path / "packed", tmp_path / "dense")
+    result = run_python("-c", script, source, tmp_path / "packed", tmp_path / "dense")
     assert result.returncode == 0, result.stderr
 
 
@@ -305,7 +306,7 @@ def test_memory_does_not_grow_with_the_model(tmp_path):
     x = np.random.default_rng(0).standard_normal((2048, 4096), np.float32).astype(BF16)
     for count in (1, 10):
         tensors = {f"layers.{n}.o_proj.weight": x for n in range(count)}
-        result = models.python("-c", script, models.save(tmp_path / str(count), tensors))
+        result = run_python("-c", script, models.save(tmp_path / str(count), tensors))
         assert result.returncode == 0, result.stderr
         least_shard = x.size * 9 // 16
         assert int(result.stdout) <= 2 * x.nbytes + least_shard

@@ -7,6 +7,7 @@ import pytest
 
 from blockquant.checkpoints import convert
 from support import models
+from support.paths import run_python
 
 pytest.importorskip("torch")
 
@@ -30,7 +31,7 @@ def torchrun(monkeypatch, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}")
-    return models.python("-m", "torch.distributed.run", *launcher, *arguments)
+    return run_python("-m", "torch.distributed.run", *launcher, *arguments)
 
 
 def test_ranks_divide_the_shards_and_write_the_same_files(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from blockquant.checkpoints import convert
 from blockquant.checkpoints.staging import Staging
 from support import models
 from support.models import command, files_in, refusal
+from support.paths import run_python
 
 SHARD, INDEX = "model-00002-of-00003.safetensors", "model.safetensors.index.json"
 
@@ -226,7 +227,7 @@ def test_a_lock_on_a_file_that_its_holder_removed_does_not_count(
 def test_a_full_disk_keeps_the_old_destination(source, tmp_path):
     convert(source, tmp_path / "out", recipe="mxfp4")
     before = files_in(tmp_path)
-    result = models.python(
+    result = run_python(
         *(
             "-B",
             "-m",
@@ -272,7 +273,7 @@ def test_a_kill_at_any_step_leaves_a_whole_checkpoint_or_none(capsys, source, tm
         assert sorted(tmp_path.iterdir()) == [out, source]
         old = files_in(out)
         arguments = (int(signal.SIGKILL), step, "convert", source, out, "--force")
-        status = models.python("-c", INTERRUPTED, *arguments).returncode
+        status = run_python("-c", INTERRUPTED, *arguments).returncode
         if status == 0:
             break
         assert status == -signal.SIGKILL
@@ -286,7 +287,7 @@ def test_a_kill_at_any_step_leaves_a_whole_checkpoint_or_none(capsys, source, tm
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_nothing(source, tmp_path, number):
     arguments = (int(number), 2, "convert", source, tmp_path / "out", "--no-progress")
-    result = models.python(
+    result = run_python(
         "-c", INTERRUPTED, *arguments, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
     )
     assert (result.returncode, result.stderr) == (128 + number, "")

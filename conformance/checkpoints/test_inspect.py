@@ -9,6 +9,7 @@ import pytest
 
 from support import models
 from support.models import command, refusal
+from support.paths import checkout_environment
 
 CT, LAYER = "compressed-tensors", "model.layers.1.self_attn"
 TENSOR_SCALES = {CT: "weight_global_scale", "modelopt": "weight_scale_2"}
@@ -93,7 +94,7 @@ def test_no_progress_also_hides_the_hubs_bars(tmp_path, words):
         "from huggingface_hub import utils; print(utils.are_progress_bars_disabled())"
     )
     arguments = [words[0], "missing", *words[1:], "--no-progress"]
-    environment = models.checkout_environment()
+    environment = checkout_environment()
     environment.pop("HF_HUB_DISABLE_PROGRESS_BARS", None)
     command = [sys.executable, "-c", program, *arguments]
     assert subprocess.check_output(command, cwd=tmp_path, env=environment) == b"True\n"

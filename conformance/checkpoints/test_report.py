@@ -13,6 +13,7 @@ from blockquant.cli import measurement
 from blockquant.dispatch import cuda_unsupported_reason
 from support import models
 from support.models import command, refusal
+from support.paths import run_python
 
 
 @pytest.fixture
@@ -135,7 +136,7 @@ def test_bad_options(capsys, model, option, message):
 
 
 def test_info_lists_every_kernel_and_recipe():
-    result = models.python("-m", "blockquant", "info")
+    result = run_python("-m", "blockquant", "info")
     assert result.returncode == 0 and (cuda_unsupported_reason() or "ready") in result.stdout
     rows = {line.split()[0]: line for line in result.stdout.splitlines() if line}
     for kernel in bq.kernels():

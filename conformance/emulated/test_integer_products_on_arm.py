@@ -7,8 +7,7 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant_spec.products.int4 import INT4_RECIPES
 from blockquant_spec.products.mmt4d import MMT4D_TYPES
-from emulated.test_other_cpus import arm, arm_command  # noqa: F401
-from operations import test_int4, test_int4_weights, test_mmt4d
+from support import matmul_cases
 from support.devices import assert_same_bits
 from support.matmul_cases import HOST, random_weights
 
@@ -19,30 +18,30 @@ def test_every_mmt4d_row():
     kernels = HOST.kernels("mmt4d")
     assert {kernel.name.rsplit("_", 1)[1] for kernel in kernels} == {"dotprod", "neon", "portable"}
     for kernel in kernels:
-        tiles = test_mmt4d.tiles_for(kernel)
+        tiles = matmul_cases.tiles_for(kernel)
         with bq.use_kernel(kernel):
-            test_mmt4d.test_each_row_at_the_extremes_of_its_types(tiles)
-            test_mmt4d.test_each_row_around_its_tile(tiles)
+            matmul_cases.check_mmt4d_at_the_extremes(tiles)
+            matmul_cases.check_mmt4d_around_its_tile(tiles)
 
 
 @pytest.mark.parametrize("types", MMT4D_TYPES)
 def test_the_best_tile_makes_a_matrix_product(types):
-    test_mmt4d.test_packing_then_mmt4d_is_a_matrix_product(bq, types)
+    matmul_cases.check_packing_then_mmt4d(bq, types)
 
 
 def test_every_count_of_rows():
     for rows in (*range(1, 10), 97):
-        test_int4.test_every_count_of_rows_on_one_thread_and_several(rows)
+        matmul_cases.check_a_count_of_rows(rows)
 
 
 @pytest.mark.parametrize("recipe", INT4_RECIPES)
 def test_edge_rows(recipe):
-    test_int4.test_edge_rows_together_and_alone(recipe, 256, "most")
+    matmul_cases.check_edge_rows(recipe, 256, "most")
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_quantizing_weights(symmetric):
-    test_int4_weights.test_edge_groups(symmetric)
+    matmul_cases.check_edge_groups(symmetric)
 
 
 def test_saved_weights_give_the_same_bits(tmp_path):

@@ -1,12 +1,7 @@
 """The kernels of CPUs that this machine is not, under qemu, against the spec."""
 
 import dataclasses
-import os
 import platform
-import shutil
-import subprocess
-from contextlib import contextmanager
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -18,78 +13,22 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant import dispatch
 from blockquant._native.library import LIBRARY_PATH
-from operations import test_dequantize, test_grouped, test_mmt4d, test_quantize
 from support import cases, fusion_cases, matmul_cases, strategies
 from support.calls import CALLS, X
 from support.devices import Host
-from support.emulation import calls_sent_to
-from support.harness import check_dequantize, check_quantize, check_quantize_grouped
-from support.models import ROOT
+from support.emulation import build_replay, emulated
+from support.harness import (
+    amax_options,
+    check_along_both_axes,
+    check_amax,
+    check_dequantize,
+    check_every_code_under_every_scale,
+    check_quantize,
+    check_quantize_grouped,
+)
+from support.paths import require_tools
 
 HOST = Host()
-ARM_COMPILER = "cc" if platform.machine() == "aarch64" else "aarch64-linux-gnu-gcc"
-
-# Parallel workers share one cross build, whose place has to be the same for all.
-ARM_BUILD = LIBRARY_PATH.parent / "aarch64"
-
-
-def require_tools(*tools):
-    if missing := [tool for tool in tools if not shutil.which(tool)]:
-        pytest.skip(f"{' and '.join(missing)} not found")
-
-
-def build_replay(compiler, directory):
-    source, program = ROOT / "conformance/support/replay/replay.c", directory / "replay"
-    flags = ["-std=c11", "-O1", "-Wall", "-Wextra", "-Werror"]
-    subprocess.run([compiler, *flags, source, "-o", program, "-ldl"], check=True)
-    return program
-
-
-@pytest.fixture(scope="module")
-def arm_command(tmp_path_factory):
-    require_tools(ARM_COMPILER, "qemu-aarch64", "make", "flock")
-    ARM_BUILD.mkdir(exist_ok=True)
-    make = [
-        "make",
-        "-s",
-        "-C",
-        ROOT,
-        "NVCC=",
-        "WERROR=1",
-        f"CC={ARM_COMPILER}",
-        f"BUILD={ARM_BUILD}",
-    ]
-    subprocess.run(["flock", ARM_BUILD, *make], check=True, env={"PATH": os.environ["PATH"]})
-    # The C library's directory is one below the root that qemu needs.
-    libc = subprocess.check_output([ARM_COMPILER, "-print-file-name=libc.so.6"], text=True)
-    root = "/" if ARM_COMPILER == "cc" else Path(libc.strip()).resolve().parents[1]
-    replay = build_replay(ARM_COMPILER, tmp_path_factory.mktemp("aarch64"))
-    return [
-        "qemu-aarch64",
-        "-L",
-        root,
-        "-cpu",
-        "neoverse-n1",
-        replay,
-        ARM_BUILD / LIBRARY_PATH.name,
-    ]
-
-
-@contextmanager
-def emulated(command):
-    """Listing the kernels takes a round trip for each, so it is done once."""
-    with calls_sent_to(command), pytest.MonkeyPatch.context() as patch:
-        kernels = bq.kernels()
-        for module in (bq, dispatch):
-            patch.setattr(module, "kernels", kernels.copy)
-        yield
-
-
-@pytest.fixture
-def arm(arm_command):
-    """A device whose kernels are all the rows of the aarch64 table."""
-    with emulated(arm_command):
-        yield HOST
 
 
 def test_aarch64_prefers_neon_and_can_run_every_row(arm):
@@ -104,20 +43,20 @@ def test_aarch64_prefers_neon_and_can_run_every_row(arm):
 def test_neon_on_all_16_bit_patterns(arm, dtype):
     others = [*cases.FORMAT_RECIPES, "mxfp4:compressed-tensors"]
     for recipe in [*strategies.DEFAULT_RECIPES, *map(spec.recipe, others)]:
-        (options,) = test_quantize.amax_options(recipe)
+        (options,) = amax_options(recipe)
         x = cases.all_patterns(dtype)
         check_quantize(arm, x, recipe, direction=("row", "transpose"), **options)
 
 
 def test_neon_on_ties_scale_boundaries_and_special_values(arm):
     for index, recipe in enumerate(cases.DISTINCT_RECIPES):
-        (options,) = test_quantize.amax_options(recipe)
+        (options,) = amax_options(recipe)
         dtype = cases.DTYPES[index % 3]
         for x in (
             cases.ties(recipe, cases.AWKWARD_AMAX, cases.FLOAT32),
             cases.special_values(recipe.block, dtype),
         ):
-            test_quantize.check_along_both_axes(arm, x, recipe, **options)
+            check_along_both_axes(arm, x, recipe, **options)
         check_quantize(
             arm, cases.scale_boundaries(recipe, cases.AWKWARD_AMAX)[::3], recipe, **options
         )
@@ -125,8 +64,8 @@ def test_neon_on_ties_scale_boundaries_and_special_values(arm):
 
 @pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
 def test_neon_decodes_every_code_under_every_scale(arm, dtype):
-    for name in [*test_dequantize.DECODERS, "nvfp4"]:
-        test_dequantize.test_every_code_under_every_scale(arm, name, dtype, "transpose")
+    for name in [*cases.ONE_LEVEL_DECODERS, "nvfp4"]:
+        check_every_code_under_every_scale(arm, name, dtype, "transpose")
 
 
 def check_a_random_call(device, data):
@@ -149,7 +88,7 @@ def check_a_random_call(device, data):
     )
     check_dequantize(device, converted, dtype, q_offset=offset, **placement)
     hadamard = strategies.as_tuple(options.get("hadamard"))[0]
-    test_dequantize.check_amax(device, x, offset, gap, hadamard=hadamard)
+    check_amax(device, x, offset, gap, hadamard=hadamard)
 
 
 @settings(max_examples=80)
@@ -159,7 +98,7 @@ def test_neon_on_any_shape_and_options(arm, data):
 
 
 @settings(max_examples=40)
-@given(st.sampled_from(test_grouped.CASES).flatmap(test_grouped.groups), strategies.threads)
+@given(st.sampled_from(strategies.GROUP_KINDS).flatmap(strategies.groups), strategies.threads)
 def test_neon_on_groups(arm, group, threads):
     x, recipe, options, _ = group
     check_quantize_grouped(arm, x, recipe, threads=threads, **options)
@@ -193,7 +132,7 @@ def check_matrix_products():
         for fills in (("random", "random"), ("least", "most"), ("corners", "corners")):
             operands = matmul_cases.mmt4d_operands(rng, types, tile, (2, 3, 9), fills=fills)
             with bq.use_kernel(kernel):
-                test_mmt4d.check_mmt4d(types, *operands)
+                matmul_cases.check_mmt4d(types, *operands)
     weights = matmul_cases.random_weights(rng, 37, 300, 128)
     for x in (matmul_cases.edge_rows(300), rng.standard_normal((1, 300), np.float32)):
         for recipe in ("i16", "i16:iree"):

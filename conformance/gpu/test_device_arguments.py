@@ -7,19 +7,11 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant._native.library import Struct, ffi, lib, text
 from support import cases
-from support.devices import assert_same_bits
+from support.devices import assert_same_bits, captured
 from support.harness import assert_same_result, each_kernel
 
 X = cases.random_values((256, 384), cases.BFLOAT16, 0)
 PAIR = ("row", "transpose")
-
-
-def captured(torch, call):
-    call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-    return graph, result
 
 
 @pytest.mark.parametrize("direction", ["row", PAIR], ids=str)

@@ -13,8 +13,8 @@ import pytest
 
 import blockquant as bq
 from blockquant import Card, Plan, ops
-from pitfalls.test_float_mode import in_mode
 from support.cases import BFLOAT16, FLOAT16, FLOAT32
+from support.float_modes import in_mode
 
 X = np.ones((128, 128), BFLOAT16)
 HEADER = struct.Struct("8sIiQQQ")  # magic, version, capability, build, source bytes, code hash

@@ -10,13 +10,19 @@ from hypothesis import strategies as st
 
 import blockquant as bq
 import blockquant_spec as spec
-from blockquant_spec.casts.bit_packing import pack_codes
 from blockquant_spec.casts.geometry import DIRECTIONS, Geometry
 from support import cases, strategies
-from support.devices import Guarded, assert_same_bits
-from support.harness import check_dequantize, each_kernel, on_device, poisoned, with_arrays
+from support.devices import assert_same_bits
+from support.harness import (
+    check_amax,
+    check_dequantize,
+    check_every_code_under_every_scale,
+    each_kernel,
+    on_device,
+    poisoned,
+    with_arrays,
+)
 
-DECODERS = [*cases.FORMAT_RECIPES, "fp8_1x128"]
 TWO_LEVEL_DECODERS = ["nvfp4", "nvfp4:nvfuser", "nvfp4:torchao"]
 
 
@@ -41,22 +47,11 @@ def foreign_bytes(draw):
     return spec.Quantized(recipe, shape, data, scales, tensor_scale, direction, layout, signs)
 
 
-@pytest.mark.parametrize("name", DECODERS + TWO_LEVEL_DECODERS, ids=str)
+@pytest.mark.parametrize("name", cases.ONE_LEVEL_DECODERS + TWO_LEVEL_DECODERS, ids=str)
 @pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
 @pytest.mark.parametrize("direction", ["row", "transpose"])
 def test_every_code_under_every_scale(device, name, dtype, direction):
-    recipe = spec.recipe(name)
-    codes = np.tile(np.arange(256) % (1 << recipe.element.bits), (256, 1)).astype(np.uint8)
-    scales = np.arange(256, dtype=np.uint8)
-    if recipe.scale_format == "float32":
-        scales = (scales.astype(np.uint32) << 23 | 0x2AAAAB * (scales % 2 > 0).astype("u4")).view(
-            "f4"
-        )
-    scales = np.tile(scales[:, np.newaxis], 256 // recipe.block)
-    data = pack_codes(codes, recipe.element.bits)
-    for tensor_scale in [cases.AWKWARD_AMAX, 1e-38] if recipe.tensor_rule else [None]:
-        q = spec.Quantized(recipe, codes.shape, data, scales, tensor_scale, direction)
-        check_dequantize(device, q, dtype)
+    check_every_code_under_every_scale(device, name, dtype, direction)
 
 
 @pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
@@ -97,18 +92,6 @@ def test_convert_scales(device, q, data, offset):
 
     for kernel, scales in each_kernel(device, "convert_scales", call):
         assert_same_bits(scales.read(), want.scales, kernel.name)
-
-
-def check_amax(device, x, offset=0, gap=0, threads=None, **options):
-    source = Guarded.holding(device, x, offset=offset, gap=gap)
-
-    def call():
-        out = Guarded(device, (), np.float32)
-        bq.amax(source.array, out=out.array, threads=threads, **options)
-        return out
-
-    for kernel, out in each_kernel(device, "amax", call):
-        assert_same_bits(out.read(), spec.amax(x, **options), kernel.name)
 
 
 @pytest.mark.parametrize("direction", ["row", "col"])

@@ -24,61 +24,11 @@ from support.harness import (
 )
 from support.strategies import as_tuple
 
-CASES = ["uniform", "rows", "cols", "packed rows", "packed cols", "both"]
-member_sizes = st.one_of(st.just(0), st.integers(0, 40), strategies.sizes.filter(lambda n: n < 300))
 
-
-@st.composite
-def groups(draw, case):
-    """x, a recipe, the options, and the members as separate matrices."""
-    recipe = draw(strategies.recipes)
-    options = draw(strategies.options(recipe))
-    count = draw(st.integers(0, 6))
-    common = strategies.fit_to_hadamard(draw(member_sizes), draw(member_sizes), options)
-    rows_vary, cols_vary = ("rows" in case or case == "both"), ("cols" in case or case == "both")
-    shapes = [
-        strategies.fit_to_hadamard(
-            draw(member_sizes) if rows_vary else common[0],
-            draw(member_sizes) if cols_vary else common[1],
-            options,
-        )
-        for _ in range(count)
-    ]
-    dtype, seed, flavour = map(draw, (strategies.dtypes, strategies.seeds, strategies.flavours))
-    members = [cases.random_values(s, dtype, seed + i, flavour) for i, s in enumerate(shapes)]
-
-    # Whatever lies past the last member must affect nothing.
-    spare, junk = draw(st.sampled_from([0, 1, 130])), draw(st.sampled_from([np.nan, np.inf, 6e4]))
-    if case == "uniform":
-        x = np.array(members, dtype).reshape(count, *common)
-    elif case == "rows":
-        x = np.concatenate([*members, np.full((spare, common[1]), junk, dtype)])
-    elif case == "cols":
-        x = np.concatenate([*members, np.full((common[0], spare), junk, dtype)], axis=1)
-    else:
-        x = np.concatenate([*(m.ravel() for m in members), np.full(spare, junk, dtype)])
-
-    options["cumulative"] = draw(st.booleans())
-    index_type = draw(st.sampled_from([np.int32, np.int64]))
-    for axis, (argument, varies) in enumerate(
-        [("group_rows", rows_vary), ("group_cols", cols_vary)]
-    ):
-        sizes = [shape[axis] for shape in shapes]
-        if varies:
-            options[argument] = np.array(
-                np.cumsum(sizes) if options["cumulative"] else sizes, index_type
-            )
-        elif case.startswith("packed"):
-            options[argument] = common[axis]
-    if isinstance(options.get("amax"), float) and draw(st.booleans()):
-        options["amax"] = np.arange(count, dtype=np.float32) * np.float32(1.3)
-    return x, recipe, options, members
-
-
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", strategies.GROUP_KINDS)
 @given(st.data())
 def test_each_member_is_quantized_by_itself(case, data):
-    x, recipe, options, members = data.draw(groups(case))
+    x, recipe, options, members = data.draw(strategies.groups(case))
     results = as_tuple(spec.quantize_grouped(x, recipe, **options))
     alone = {
         k: v for k, v in options.items() if k not in ("group_rows", "group_cols", "cumulative")
@@ -98,10 +48,10 @@ def test_each_member_is_quantized_by_itself(case, data):
         assert g.scale_offsets[-1] <= g.scales.size
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", strategies.GROUP_KINDS)
 @given(st.data())
 def test_kernels_match_the_spec(device, case, data):
-    x, recipe, options, _ = data.draw(groups(case))
+    x, recipe, options, _ = data.draw(strategies.groups(case))
     placement = {
         "out_offset": data.draw(strategies.offsets),
         "gap": data.draw(strategies.gaps) * (x.ndim > 1),

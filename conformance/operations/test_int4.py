@@ -13,30 +13,16 @@ from blockquant_spec.fusion.fma import fma
 from blockquant_spec.products.int4 import INT4_RECIPES, quantize_activations
 from blockquant_spec.records.int4_weights import GROUP_SIZES
 from support import cases, strategies
-from support.devices import Guarded, assert_same_bits
+from support.devices import assert_same_bits
 from support.matmul_cases import (
-    HOST,
-    check_on_each_kernel,
-    edge_rows,
-    guarded_weights,
+    check_a_count_of_rows,
+    check_edge_rows,
+    check_matmul_int4,
     random_weights,
 )
 
 both = pytest.mark.parametrize("lib", [spec, bq], ids=["spec", "kernels"])
 each_recipe = pytest.mark.parametrize("recipe", INT4_RECIPES)
-
-
-def check_matmul(x, weights, recipe="i16", offset=0, gap=0, threads=None):
-    source, placed = (
-        Guarded.holding(HOST, x, offset=offset, gap=gap),
-        guarded_weights(weights, offset),
-    )
-
-    def call(out):
-        bq.matmul_int4(source.array, placed, recipe=recipe, out=out, threads=threads)
-
-    check_on_each_kernel("matmul_int4", spec.matmul_int4(x, weights, recipe=recipe), call, offset)
-    source.assert_untouched()
 
 
 def relative_error(x, weights, recipe):
@@ -112,36 +98,26 @@ def test_kernels_match_the_spec(
 ):
     x = cases.random_values((int(np.prod(shape)), inputs), dtype, seed, flavour)
     weights = random_weights(np.random.default_rng(seed), outputs, inputs, group_size)
-    check_matmul(x.reshape(*shape, inputs), weights, recipe, offset, gap, threads)
+    check_matmul_int4(x.reshape(*shape, inputs), weights, recipe, offset, gap, threads)
 
 
 @pytest.mark.parametrize("rows", [*range(1, 18), 95, 96, 97, 193, 200])
 def test_every_count_of_rows_on_one_thread_and_several(rows):
-    rng = np.random.default_rng(rows)
-    inputs = 300 if rows > 17 else 2100
-    weights = random_weights(rng, 290, inputs, GROUP_SIZES[rows % 4])
-    x = rng.normal(size=(rows, inputs)).astype(np.float32)
-    check_matmul(x, weights, threads=1)
-    check_matmul(x, weights, threads=5)
+    check_a_count_of_rows(rows)
 
 
 @each_recipe
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
 @pytest.mark.parametrize("fill", ["random", "most"])
 def test_edge_rows_together_and_alone(recipe, group_size, fill):
-    """Codes of -32768 meet weights of 15 here."""
-    x = edge_rows(288)
-    assert quantize_activations(x, group_size, recipe).codes.min() == -32768
-    weights = random_weights(np.random.default_rng(0), 33, 288, group_size, fill)
-    for rows in (x, *x):
-        check_matmul(rows, weights, recipe)
+    check_edge_rows(recipe, group_size, fill)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_every_16_bit_input(dtype):
     x = np.zeros((1 << 16, 2), dtype)
     x[:, 1] = np.arange(1 << 16, dtype=np.uint16).view(dtype)
-    check_matmul(x, spec.pack_int4([[3, 1]], [[1]], 0))
+    check_matmul_int4(x, spec.pack_int4([[3, 1]], [[1]], 0))
 
 
 def test_non_finite_scales_stay_in_their_columns():
@@ -149,7 +125,7 @@ def test_non_finite_scales_stay_in_their_columns():
     weights = spec.pack_int4(np.ones((4, 32), np.uint8), scales, 0.5)
     x = np.ones(32, np.float32)
     assert np.isfinite(spec.matmul_int4(x, weights)).tolist() == [False, False, True, True]
-    check_matmul(x, weights)
+    check_matmul_int4(x, weights)
 
 
 def test_a_torch_tensor_gets_a_torch_answer():

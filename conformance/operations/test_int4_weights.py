@@ -12,35 +12,16 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant_spec.records.int4_weights import GROUP_SIZES
 from support import cases, strategies
-from support.devices import Guarded, assert_same_bits
-from support.harness import each_kernel
+from support.devices import assert_same_bits
 from support.matmul_cases import (
-    HOST,
     assert_same_weights,
-    check_on_each_kernel,
-    edge_rows,
-    guarded_weights,
+    check_edge_groups,
+    check_int4_weights,
     random_weights,
 )
 
 both = pytest.mark.parametrize("lib", [spec, bq], ids=["spec", "kernels"])
 WEIGHTS = random_weights(np.random.default_rng(0), 40, 100, 64)
-
-
-def check_weights(w, offset=0, gap=0, threads=None, **options):
-    want = spec.quantize_int4(w, **options)
-    source = Guarded.holding(HOST, w, offset=offset, gap=gap).array
-    placed = guarded_weights(want, offset)
-
-    def quantize():
-        return bq.quantize_int4(source, threads=threads, **options)
-
-    def dequantize(out):
-        bq.dequantize_int4(placed, out=out, threads=threads)
-
-    for _, got in each_kernel(HOST, "quantize_int4", quantize):
-        assert_same_weights(got, want)
-    check_on_each_kernel("dequantize_int4", spec.dequantize_int4(want), dequantize, offset)
 
 
 @both
@@ -83,15 +64,12 @@ def test_values_move_by_half_a_step_at_most(group_size, symmetric):
 )
 def test_kernels_match_the_spec(shape, group_size, symmetric, values, placement):
     w = cases.random_values(shape, *values)
-    check_weights(w, *placement, group_size=group_size, symmetric=symmetric)
+    check_int4_weights(w, *placement, group_size=group_size, symmetric=symmetric)
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_edge_groups(symmetric):
-    subnormal = np.outer(np.arange(40), np.linspace(-1, 0.5, 96)) * 2.0**-149
-    w = np.concatenate([edge_rows(96), subnormal.astype(np.float32)])
-    for group_size in (32, 128):
-        check_weights(w, group_size=group_size, symmetric=symmetric)
+    check_edge_groups(symmetric)
 
 
 @both

@@ -1,7 +1,5 @@
 """mmt4d: the spec against a plain product, and every row of the kernel table against the spec."""
 
-import itertools
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,18 +9,20 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant_spec.products.mmt4d import MMT4D_TYPES
 from support import strategies
-from support.devices import Guarded, assert_same_bits
+from support.devices import assert_same_bits
 from support.matmul_cases import (
-    HOST,
+    check_mmt4d,
+    check_mmt4d_around_its_tile,
+    check_mmt4d_at_the_extremes,
     check_on_each_kernel,
-    integers,
+    check_packing_then_mmt4d,
     mmt4d_operands,
     rows_of,
+    tiles_for,
     tuned_tile,
 )
 
 both = pytest.mark.parametrize("lib", [spec, bq], ids=["spec", "kernels"])
-FILLS = ("least", "most", "corners")
 
 
 @pytest.fixture(params=rows_of("mmt4d"), ids=lambda kernel: kernel.name)
@@ -34,56 +34,18 @@ def tiles(request):
         yield tiles_for(request.param)
 
 
-def tiles_for(kernel):
-    tuned = tuned_tile(kernel.name)
-    return [tuned] if tuned else [(types, (3, 5, 6)) for types in MMT4D_TYPES]
-
-
-def check_mmt4d(types, lhs, rhs, acc, offset=0, threads=None):
-    """On the forced kernel, with and without `acc`."""
-    inputs = [Guarded.holding(HOST, each, offset=offset) for each in (lhs, rhs, acc)]
-    left, right, start = (each.array for each in inputs)
-    product = spec.mmt4d(lhs, rhs, types)
-    for given_acc, want in ((None, product), (start, product + acc)):
-        out = Guarded(HOST, want.shape, want.dtype, offset=offset)
-        bq.mmt4d(left, right, types, acc=given_acc, out=out.array, threads=threads)
-        assert_same_bits(out.read(), want, f"{types}, lhs {lhs.shape}, rhs {rhs.shape}")
-    for each in inputs:
-        each.assert_untouched()
-    bq.mmt4d(left, right, types, acc=start, out=start, threads=threads)
-    assert_same_bits(inputs[2].read(), want, "in place")
-
-
 @both
 @pytest.mark.parametrize("types", MMT4D_TYPES)
 def test_packing_then_mmt4d_is_a_matrix_product(lib, types):
-    rng = np.random.default_rng(0)
-    a, b = (integers(rng, (n, 45), t) for n, t in zip((11, 37), MMT4D_TYPES[types], strict=True))
-    exact = a.astype(np.int64).astype(object) @ b.astype(np.int64).astype(object).T
-    m0, n0, k0 = bq.mmt4d_tile(types, len(a))
-    lhs = lib.pack(a, (m0, k0))
-    from_transpose = lib.pack(b.T, (k0, n0), transpose_inner=True, transpose_outer=True)
-    for rhs in (lib.pack(b, (n0, k0)), from_transpose):
-        got = lib.unpack(lib.mmt4d(lhs, rhs, types), exact.shape)
-        assert got.tolist() == ((exact + 2**31) % 2**32 - 2**31).tolist()
+    check_packing_then_mmt4d(lib, types)
 
 
 def test_each_row_at_the_extremes_of_its_types(tiles):
-    rng = np.random.default_rng(1)
-    for (types, tile), fills in itertools.product(tiles, itertools.product(FILLS, FILLS)):
-        check_mmt4d(types, *mmt4d_operands(rng, types, tile, (1, 2, 17), fills=fills))
-    for types, tile in tiles:
-        wrapping = mmt4d_operands(rng, types, tile, (1, 1, 1100), fills=("least", "most"))
-        check_mmt4d(types, *wrapping)
+    check_mmt4d_at_the_extremes(tiles)
 
 
 def test_each_row_around_its_tile(tiles):
-    rng = np.random.default_rng(2)
-    outers = [(0, 1, 1), (1, 0, 1), (2, 2, 0), *((1 + n % 3, n, 1 + n % 5) for n in range(1, 10))]
-    for (types, (m0, n0, k0)), (index, outer) in itertools.product(tiles, enumerate(outers)):
-        tile = (m0 * (1 + index % 3), n0 * (1 + index % 2), k0)
-        operands = mmt4d_operands(rng, types, tile, outer, batch=(2,) * (index % 4 == 0))
-        check_mmt4d(types, *operands, offset=index % 4)
+    check_mmt4d_around_its_tile(tiles)
 
 
 def test_each_row_across_blocks_chunks_and_threads(tiles):

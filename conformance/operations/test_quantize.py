@@ -11,6 +11,8 @@ from support import cases, strategies
 from support.devices import Guarded
 from support.harness import (
     PAYLOAD,
+    amax_options,
+    check_along_both_axes,
     check_dequantize,
     check_quantize,
     each_kernel,
@@ -21,27 +23,6 @@ from support.harness import (
 each_recipe = pytest.mark.parametrize("recipe", cases.DISTINCT_RECIPES, ids=str)
 each_default_recipe = pytest.mark.parametrize("recipe", strategies.DEFAULT_RECIPES, ids=str)
 each_dtype = pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
-
-
-def check_along_both_axes(device, x, recipe, **options):
-    """Kernels have separate code for blocks along rows and along columns."""
-    check_quantize(device, x, recipe, **options)
-    check_quantize(device, np.ascontiguousarray(x.T), recipe, direction="transpose", **options)
-
-
-def amax_options(recipe, amaxes=(cases.AWKWARD_AMAX,)):
-    return [{"amax": amax} for amax in amaxes] if recipe.tensor_rule else [{}]
-
-
-@pytest.mark.parametrize("name", [k.name for k in bq.kernels()])
-def test_each_kernel_runs_here_or_says_why_not(name):
-    (kernel,) = (k for k in bq.kernels() if k.name == name)
-    if not kernel.runnable:
-        with pytest.raises(bq.UnsupportedError, match=name), bq.use_kernel(name):
-            pass
-        pytest.skip(f"{kernel.backend} kernels were not tested: {kernel.reason}")
-    with bq.use_kernel(name) as forced:
-        assert forced == kernel
 
 
 @each_recipe

@@ -7,8 +7,7 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant import ops
 from blockquant_spec.fusion.fused import column_sums
-from operations import test_grouped
-from support import cases, fusion_cases
+from support import cases, fusion_cases, strategies
 from support.devices import Host, assert_same_bits
 from support.fusion_cases import check_quantize_fused, for_examples, poisoned_like
 from support.harness import assert_same_result
@@ -66,11 +65,11 @@ def test_any_program_shape_and_options(device):
     run(lambda data: fusion_cases.check_a_random_fused_quantization(device, data))
 
 
-@pytest.mark.parametrize("case", test_grouped.CASES)
+@pytest.mark.parametrize("case", strategies.GROUP_KINDS)
 def test_any_program_on_groups(device, case):
     @for_examples(device, 40, 2)
     def check(data):
-        fusion_cases.check_a_fused_group(device, data, data.draw(test_grouped.groups(case)))
+        fusion_cases.check_a_fused_group(device, data, data.draw(strategies.groups(case)))
 
 
 def test_every_recipe(device):

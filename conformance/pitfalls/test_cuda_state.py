@@ -10,10 +10,11 @@ import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
-from gpu.test_device_arguments import captured
-from support import cases, devices, models
+from support import cases, devices
 from support.calls import ON_EVERY_BACKEND, X, arrays_in, each_gpu_call, with_each_array
+from support.devices import captured
 from support.harness import assert_same_result, each_kernel
+from support.paths import ROOT, checkout_environment
 
 TALL = cases.random_values((256, 384), cases.BFLOAT16, 0)
 
@@ -134,7 +135,7 @@ def call_from_new_threads():
 
 def test_a_new_thread_in_a_new_process(gpu):
     program = f"import {__name__} as tests; tests.call_from_new_threads()"
-    environment, folder = models.checkout_environment(), models.ROOT / "conformance"
+    environment, folder = checkout_environment(), ROOT / "conformance"
     subprocess.run([sys.executable, "-c", program], check=True, env=environment, cwd=folder)
 
 

@@ -1,11 +1,7 @@
 """A caller that flushes subnormals to zero, or does not round to nearest."""
 
-import ctypes
-import ctypes.util
-import platform
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -17,35 +13,11 @@ from blockquant_spec._support import float_mode
 from support import cases, models
 from support.calls import HOST, Call, each_backends_call
 from support.devices import assert_same_bits
+from support.float_modes import LIBM, MODES, WORD, in_mode
 from support.harness import each_kernel
+from support.paths import checkout_environment
 
-LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
-
-# The word of glibc's fenv_t that holds MXCSR or FPCR, its control bits, and those of each mode.
-WORD, CONTROL, MODES = {
-    "x86_64": (7, 0xFFC0, {"ftz": 0x8000, "daz": 0x40, "down": 0x2000, "up": 0x4000}),
-    "aarch64": (0, 0xFFFFFFFF, {"ftz": 1 << 24, "down": 2 << 22, "up": 1 << 22}),
-}.get(platform.machine(), (0, 0, {}))
 each_mode = pytest.mark.parametrize("mode", MODES)
-
-
-def environment():
-    words = (ctypes.c_uint32 * 8)()
-    LIBM.fegetenv(words)
-    return words
-
-
-@contextmanager
-def in_mode(mode):
-    saved, odd = environment(), environment()
-    odd[WORD] |= MODES[mode]
-    LIBM.fesetenv(odd)
-    try:
-        assert not float_mode.is_default()
-        yield
-        assert environment()[WORD] & CONTROL == odd[WORD] & CONTROL, "the mode was not restored"
-    finally:
-        LIBM.fesetenv(saved)
 
 
 def values(scale):
@@ -192,7 +164,7 @@ print(hashlib.sha256(b"".join(each.tobytes() for each in results)).hexdigest())
 """
     usual, odd = (
         subprocess.check_output(
-            [sys.executable, "-c", program, str(bits)], env=models.checkout_environment()
+            [sys.executable, "-c", program, str(bits)], env=checkout_environment()
         )
         for bits in (0, MODES["ftz"] | MODES["up"])
     )

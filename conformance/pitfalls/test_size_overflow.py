@@ -5,10 +5,10 @@ import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
-from api.test_limits import assert_refused_in_little_memory
 from blockquant._native.library import Struct, ffi, lib, text
 from blockquant._native.operands import recipe_struct
 from support.calls import CALLS, X
+from support.harness import assert_refused_in_little_memory
 
 LIMIT = r"2\^42|4398046511104"
 

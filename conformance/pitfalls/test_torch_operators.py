@@ -6,8 +6,7 @@ import pytest
 from support import cases
 from support.calls import CALLS, X
 from support.devices import Gpu
-
-from .test_views import every_other_column, left_half, transposed
+from support.views import every_other_column, left_half, transposed
 
 torch = pytest.importorskip("torch")
 operators = pytest.importorskip("blockquant.torch")

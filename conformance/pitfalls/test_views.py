@@ -10,24 +10,9 @@ import blockquant_spec as spec
 from support import cases
 from support.calls import CALLS, HOST, X, arrays_in, each_backends_call, each_call, with_each_array
 from support.devices import Guarded
+from support.views import every_other_column, every_other_row, left_half, transposed
 
 SQUARE = cases.random_values((64, 64), cases.BFLOAT16, 0)
-
-
-def left_half(put, a):
-    return put(np.concatenate([a, np.ones_like(a)], -1))[..., : a.shape[-1]]
-
-
-def every_other_column(put, a):
-    return put(np.stack([a, np.ones_like(a)], -1))[..., 0]
-
-
-def every_other_row(put, a):
-    return put(np.stack([a, np.ones_like(a)], 1))[:, 0]
-
-
-def transposed(put, a):
-    return put(a.swapaxes(0, -1).copy()).swapaxes(0, -1)
 
 
 def backwards(a):

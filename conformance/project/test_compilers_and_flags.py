@@ -9,9 +9,9 @@ import pytest
 
 import blockquant as bq
 from blockquant import selftest
-from emulated.test_other_cpus import require_tools
-from operations import test_cpu_paths
-from support import fusion_cases, models
+from support import fusion_cases
+from support.devices import Host
+from support.paths import ROOT, checkout_environment, require_tools
 
 RECKLESS = "-Ofast -ffast-math -funsafe-math-optimizations -ffp-contract=fast -march=native"
 FLAGS = {"O0": "-O0", "O3": "-O3", "reckless": RECKLESS}
@@ -27,12 +27,14 @@ def test_every_kernel_gives_the_specs_bytes(compiler, flags, tmp_path):
     given = FLAGS[flags] + " -flto" * ((compiler, flags) == ("gcc", "reckless"))
     settings = [f"CC={compiler}", f"CFLAGS={given}", f"LDFLAGS={given}"]
     settings += ["WERROR=" if flags == "reckless" else "WERROR=1"]  # clang warns of the overrides
-    make = ["make", "-s", "-C", models.ROOT, "NVCC=", f"BUILD={tmp_path}", *settings]
+    make = ["make", "-s", "-C", ROOT, "NVCC=", f"BUILD={tmp_path}", *settings]
     subprocess.run(make, check=True)
     library = {"BLOCKQUANT_LIBRARY": os.fspath(tmp_path / "libblockquant.so")}
     step = {"O0": "17", "O3": "1", "reckless": "5"}[flags]  # a miscompilation may show in one case
-    environment = models.checkout_environment() | library
+    environment = checkout_environment() | library
     subprocess.run([sys.executable, __file__, step], env=environment, check=True)
+    stacks = [ROOT / "conformance/operations/test_cpu_paths.py", "-k", "fit_a_stack"]
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *stacks], env=environment, check=True)
 
 
 def thinned(cases, step):
@@ -56,9 +58,7 @@ def check_the_loaded_library(step):
     outcomes = selftest.check_kernels([each for each in bq.kernels() if each.runnable])
     assert {each.status for each in outcomes} == {"passed"}, [e for e in outcomes if e.detail]
 
-    fusion_cases.check_every_primitive(test_cpu_paths.HOST)
-    test_cpu_paths.test_the_deepest_calls_fit_a_stack_of_128_kib()
-    test_cpu_paths.test_transposes_fit_a_stack_of_128_kib_and_fused_quantization_256()
+    fusion_cases.check_every_primitive(Host())
 
 
 if __name__ == "__main__":

@@ -11,9 +11,7 @@ import pytest
 
 import blockquant_spec as spec
 from blockquant._native.library import HEADER_PATH, LIBRARY_PATH
-from support.models import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from support.paths import PAGES
 
 
 def examples(page, language="python"):

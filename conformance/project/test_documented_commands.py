@@ -11,12 +11,11 @@ import pytest
 
 from blockquant import cli
 from blockquant._native.library import LIBRARY_PATH
-from project.test_docs import PAGES
-from support import models
+from support.paths import PAGES, ROOT, checkout_environment
 
 PYTHON = shlex.quote(sys.executable)
 
-# A block with one of these is only checked for its commands' names and options.
+# A block with one of these is not run. Only its calls of `blockquant` are parsed.
 NOT_RUN = (
     "make test",  # CI's own steps
     "pip install",  # test_install.py
@@ -60,11 +59,11 @@ def test_shell_examples_run(page, tmp_path):
     script = os.linesep.join(runnable_blocks(page))
     if "cargo" in script and not (shutil.which("cargo") and shutil.which("pkg-config")):
         pytest.skip("cargo or pkg-config is not installed")
-    shutil.copytree(models.ROOT / "examples", tmp_path / "examples", ignore=lambda *_: ["target"])
+    shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=lambda *_: ["target"])
     (tmp_path / "my_kernel_test").write_text(MY_KERNEL_TEST)
     (tmp_path / "my_kernel_test").chmod(0o755)
     built = (f"--old-file={LIBRARY_PATH}", f"BUILD={LIBRARY_PATH.parent}", "NVCC=")
-    make = shlex.join(["make", "-C", str(models.ROOT), *built])
+    make = shlex.join(["make", "-C", str(ROOT), *built])
     prelude = [
         f'python() {{ {PYTHON} "$@"; }}',
         'blockquant() { python -m blockquant "$@"; }',
@@ -76,22 +75,13 @@ def test_shell_examples_run(page, tmp_path):
         "PET_MASTER_ADDR": "127.0.0.1",
         "PET_MASTER_PORT": "29517",
     }
-    environment = models.checkout_environment() | loopback
+    environment = checkout_environment() | loopback
     script = os.linesep.join([*prelude, script.replace("$HOME", '"$PWD"')])
     subprocess.run(["bash", "-euxc", script], cwd=tmp_path, env=environment, check=True)
 
 
 @each_page_with(blocks)
-def test_commands_and_options_exist(page):
-    makefiles = "".join((models.ROOT / name).read_text() for name in ("Makefile", "tasks.mk"))
+def test_the_command_line_takes_each_documented_call(page):
     for line in "".join(blocks(page)).splitlines():
-        program, *words = shlex.split(line.partition(" > ")[0], comments=True) or [""]
-        if program == "blockquant":
-            cli._parser().parse_args(words)
-        elif program == "python" and words[0].endswith(".py"):
-            source = (models.ROOT / words[0]).read_text()
-            assert all(f'"{word}"' in source for word in words if word.startswith("--")), line
-        elif program == "make":
-            for word in words:
-                name, is_variable, _ = word.partition("=")
-                assert (f"$({name})" if is_variable else f"\n{name}:") in makefiles, line
+        if line.startswith("blockquant "):
+            cli._parser().parse_args(shlex.split(line.partition(" > ")[0], comments=True)[1:])

@@ -1,16 +1,16 @@
 """The manual's generated tables are current."""
 
 import importlib
-from pathlib import Path
 
 import pytest
 
 import blockquant_spec as spec
+from support.paths import ROOT
 
 
 @pytest.fixture
 def generator(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "docs")
+    monkeypatch.syspath_prepend(ROOT / "docs")
     return lambda name: importlib.import_module(f"generate_{name}")
 
 

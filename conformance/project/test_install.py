@@ -13,7 +13,7 @@ import pytest
 
 import blockquant_spec as spec
 from blockquant._native.library import LIBRARY_PATH, lib
-from support.models import ROOT, checkout_environment
+from support.paths import ROOT, checkout_environment
 
 VERSION = f"{lib.BQ_VERSION_MAJOR}.{lib.BQ_VERSION_MINOR}"
 SONAME = f"libblockquant.so.{lib.BQ_VERSION_MAJOR}"

@@ -1,18 +1,16 @@
-"""The language model example and the matmul benchmark still run."""
+"""The language model of examples/distilgpt2_int4.py computes what it says."""
 
 import runpy
-import subprocess
-import sys
 
 import pytest
 
-from support import models
+from support.paths import ROOT
 
 
 @pytest.mark.slow
 def test_the_swapped_model_equals_float32_on_the_same_4_bit_values():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    example = runpy.run_path(str(models.ROOT / "examples/distilgpt2_int4.py"))
+    example = runpy.run_path(str(ROOT / "examples/distilgpt2_int4.py"))
     torch.manual_seed(0)
     sizes = {"n_layer": 2, "n_embd": 48, "n_head": 2, "vocab_size": 101}
     config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)
@@ -26,10 +24,3 @@ def test_the_swapped_model_equals_float32_on_the_same_4_bit_values():
     perplexities = [example["perplexity"](each, tokens) for each in (int4, model)]
     assert perplexities[0] == pytest.approx(perplexities[1], rel=0.05)
     assert example["tokens_per_second"](int4, tokens) > 0
-
-
-def test_the_scaling_benchmark_reports_each_thread_count():
-    options = ["--rows", "1", "--threads", "3", "--megabytes", "1", "--seconds", "0"]
-    command = [sys.executable, models.ROOT / "benchmarks/matmul.py", "scaling", *options]
-    output = subprocess.check_output(command, env=models.checkout_environment(), text=True)
-    assert output.splitlines()[-1].count("x)") == 3

@@ -1,4 +1,4 @@
-"""The training example, and the examples of the PyTorch page."""
+"""examples/train_nvfp4.py makes the recipe's products, and learns."""
 
 import re
 import runpy
@@ -6,14 +6,14 @@ import runpy
 import pytest
 
 import blockquant_spec as spec
-from support import models
+from support.paths import ROOT, run_python
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("matplotlib")
 
 from support.torch_results import host, randn  # noqa: E402
 
-EXAMPLE = models.ROOT / "examples" / "train_nvfp4.py"
+EXAMPLE = ROOT / "examples" / "train_nvfp4.py"
 
 
 def test_its_three_products_are_those_of_the_recipe(device):
@@ -40,7 +40,7 @@ def test_its_three_products_are_those_of_the_recipe(device):
 @pytest.mark.slow
 def test_both_runs_learn_alike_and_are_plotted(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    result = models.python(EXAMPLE, "--steps", 40, "--plot", tmp_path / "loss.png")
+    result = run_python(EXAMPLE, "--steps", 40, "--plot", tmp_path / "loss.png")
     assert result.returncode == 0, result.stderr
     bf16, nvfp4 = map(float, re.findall(r"([\d.]+) held out", result.stdout))
     assert bf16 < 3 and abs(nvfp4 - bf16) < 0.1  # an untrained model has ln 128, or 4.85

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import blockquant_spec as spec
-from support import models
+from support.paths import run_python
 
 torch = pytest.importorskip("torch")
 
@@ -265,5 +265,5 @@ def test_torch_is_optional():
         "import sys, blockquant; assert 'torch' not in sys.modules; "
         "sys.modules['torch'] = None; import blockquant.torch"
     )
-    last_line = models.python("-c", script).stderr.splitlines()[-1]
+    last_line = run_python("-c", script).stderr.splitlines()[-1]
     assert last_line.endswith("needs PyTorch: pip install 'blockquant[torch]'")

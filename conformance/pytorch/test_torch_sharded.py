@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import blockquant_spec as spec
-from support import models
+from support.paths import run_python
 
 torch = pytest.importorskip("torch")
 
@@ -101,7 +101,7 @@ def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as pool:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        results = list(pool.map(lambda rank: models.python(__file__, rank, folder), (0, 1)))
+        results = list(pool.map(lambda rank: run_python(__file__, rank, folder), (0, 1)))
     assert [each.returncode for each in results] == [0, 0], [each.stderr for each in results]
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in (0, 1)]
 

@@ -13,7 +13,7 @@ import pytest
 import blockquant_spec as spec
 from blockquant_spec._support.arrays import host_array
 from support.devices import assert_same_bits
-from support.models import ROOT
+from support.paths import ROOT
 
 X = np.random.default_rng(0).standard_normal((6, 64), np.float32).astype("bfloat16")
 RECORDS = {

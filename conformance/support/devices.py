@@ -137,3 +137,12 @@ def assert_same_bits(got, want, what):
             f"{what}: {len(wrong)} of {want.size} differ; the first, at {first}, is "
             f"{int(got[first]):#x} rather than {int(want[first]):#x}"
         )
+
+
+def captured(torch, call):
+    """A CUDA graph of the call, after one call to warm up, and the captured call's result."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result

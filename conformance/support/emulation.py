@@ -14,8 +14,11 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
+import blockquant as bq
+from blockquant import dispatch
 from blockquant._arrays.numpy import NumpyBackend
 from blockquant._native.library import ffi, lib
+from support.paths import ROOT
 
 NAME_BYTES, ALIGNMENT, ARGUMENTS = 64, 64, 9
 TEXT = ffi.typeof("char *")
@@ -172,3 +175,20 @@ def calls_sent_to(command):
                     if hasattr(module, attribute):
                         patch.setattr(module, attribute, stand_in)
         yield remote
+
+
+def build_replay(compiler, directory):
+    source, program = ROOT / "conformance/support/replay/replay.c", directory / "replay"
+    flags = ["-std=c11", "-O1", "-Wall", "-Wextra", "-Werror"]
+    subprocess.run([compiler, *flags, source, "-o", program, "-ldl"], check=True)
+    return program
+
+
+@contextmanager
+def emulated(command):
+    """Listing the kernels takes a round trip for each, so it is done once."""
+    with calls_sent_to(command), pytest.MonkeyPatch.context() as patch:
+        kernels = bq.kernels()
+        for module in (bq, dispatch):
+            patch.setattr(module, "kernels", kernels.copy)
+        yield

@@ -1,11 +1,15 @@
 """Runs every kernel of a backend on one case, and compares all bytes with the spec's."""
 
 import dataclasses
+import tracemalloc
 
 import numpy as np
+import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
+from blockquant_spec.casts.bit_packing import pack_codes
+from support import cases
 from support.devices import POISON, Guarded, assert_same_bits
 from support.strategies import as_tuple
 
@@ -131,3 +135,50 @@ def check_dequantize(device, q, dtype, *, q_offset=0, gap=0, out_offset=0, threa
 
     for kernel, out in each_kernel(device, "dequantize", call):
         assert_same_bits(out.read(), want, f"{kernel.name}, {q}")
+
+
+def check_along_both_axes(device, x, recipe, **options):
+    """Kernels have separate code for blocks along rows and along columns."""
+    check_quantize(device, x, recipe, **options)
+    check_quantize(device, np.ascontiguousarray(x.T), recipe, direction="transpose", **options)
+
+
+def amax_options(recipe, amaxes=(cases.AWKWARD_AMAX,)):
+    return [{"amax": amax} for amax in amaxes] if recipe.tensor_rule else [{}]
+
+
+def check_amax(device, x, offset=0, gap=0, threads=None, **options):
+    source = Guarded.holding(device, x, offset=offset, gap=gap)
+
+    def call():
+        out = Guarded(device, (), np.float32)
+        bq.amax(source.array, out=out.array, threads=threads, **options)
+        return out
+
+    for kernel, out in each_kernel(device, "amax", call):
+        assert_same_bits(out.read(), spec.amax(x, **options), kernel.name)
+
+
+def check_every_code_under_every_scale(device, name, dtype, direction):
+    recipe = spec.recipe(name)
+    codes = np.tile(np.arange(256) % (1 << recipe.element.bits), (256, 1)).astype(np.uint8)
+    scales = np.arange(256, dtype=np.uint8)
+    if recipe.scale_format == "float32":
+        scales = (scales.astype(np.uint32) << 23 | 0x2AAAAB * (scales % 2 > 0).astype("u4")).view(
+            "f4"
+        )
+    scales = np.tile(scales[:, np.newaxis], 256 // recipe.block)
+    data = pack_codes(codes, recipe.element.bits)
+    for tensor_scale in [cases.AWKWARD_AMAX, 1e-38] if recipe.tensor_rule else [None]:
+        q = spec.Quantized(recipe, codes.shape, data, scales, tensor_scale, direction)
+        check_dequantize(device, q, dtype)
+
+
+def assert_refused_in_little_memory(call, message):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=message):
+            call()
+        assert tracemalloc.get_traced_memory()[1] < 2 << 20
+    finally:
+        tracemalloc.stop()

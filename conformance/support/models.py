@@ -1,10 +1,6 @@
 """Small checkpoints, written and read back by the safetensors library and not by our own code."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +9,6 @@ from safetensors.numpy import save_file
 
 import blockquant_spec as spec
 
-ROOT = Path(__file__).resolve().parents[2]
 BF16, F8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 DTYPES = {"F32": "f4", "F16": "f2", "BF16": BF16, "F8_E4M3": F8, "U8": "u1", "I64": "i8"}
 ATTENTION, MLP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
@@ -131,19 +126,6 @@ def quantized(tensors, recipe, dialect):
 
 def described(tensors):
     return {name: (x.dtype, x.shape, x.tobytes()) for name, x in tensors.items()}
-
-
-def checkout_environment():
-    paths = [str(ROOT / folder) for folder in ("spec", "bindings", "conformance")]
-    paths.append(os.environ.get("PYTHONPATH", ""))
-    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-
-
-def python(*arguments, **options):
-    """A new interpreter that imports this checkout."""
-    command = [sys.executable, *map(str, arguments)]
-    options = {"capture_output": True, "text": True, "timeout": 300, **options}
-    return subprocess.run(command, env=checkout_environment(), **options)
 
 
 def command(capsys, *arguments):

@@ -1,5 +1,6 @@
 """Hypothesis strategies for recipes, options, shapes and buffer placements."""
 
+import numpy as np
 from hypothesis import strategies as st
 
 import blockquant_spec as spec
@@ -96,3 +97,56 @@ def fit_to_hadamard(rows, cols, chosen):
     rows -= rows % 16 if transformed - {"row"} else 0
     cols -= cols % 16 if "row" in transformed else 0
     return rows, cols
+
+
+GROUP_KINDS = ["uniform", "rows", "cols", "packed rows", "packed cols", "both"]
+
+
+member_sizes = st.one_of(st.just(0), st.integers(0, 40), sizes.filter(lambda n: n < 300))
+
+
+@st.composite
+def groups(draw, kind):
+    """x, a recipe, the options, and the members as separate matrices."""
+    recipe = draw(recipes)
+    chosen = draw(options(recipe))
+    count = draw(st.integers(0, 6))
+    common = fit_to_hadamard(draw(member_sizes), draw(member_sizes), chosen)
+    rows_vary, cols_vary = ("rows" in kind or kind == "both"), ("cols" in kind or kind == "both")
+    shapes = [
+        fit_to_hadamard(
+            draw(member_sizes) if rows_vary else common[0],
+            draw(member_sizes) if cols_vary else common[1],
+            chosen,
+        )
+        for _ in range(count)
+    ]
+    dtype, seed, flavour = map(draw, (dtypes, seeds, flavours))
+    members = [cases.random_values(s, dtype, seed + i, flavour) for i, s in enumerate(shapes)]
+
+    # Whatever lies past the last member must affect nothing.
+    spare, junk = draw(st.sampled_from([0, 1, 130])), draw(st.sampled_from([np.nan, np.inf, 6e4]))
+    if kind == "uniform":
+        x = np.array(members, dtype).reshape(count, *common)
+    elif kind == "rows":
+        x = np.concatenate([*members, np.full((spare, common[1]), junk, dtype)])
+    elif kind == "cols":
+        x = np.concatenate([*members, np.full((common[0], spare), junk, dtype)], axis=1)
+    else:
+        x = np.concatenate([*(m.ravel() for m in members), np.full(spare, junk, dtype)])
+
+    chosen["cumulative"] = draw(st.booleans())
+    index_type = draw(st.sampled_from([np.int32, np.int64]))
+    for axis, (argument, varies) in enumerate(
+        [("group_rows", rows_vary), ("group_cols", cols_vary)]
+    ):
+        lengths = [shape[axis] for shape in shapes]
+        if varies:
+            chosen[argument] = np.array(
+                np.cumsum(lengths) if chosen["cumulative"] else lengths, index_type
+            )
+        elif kind.startswith("packed"):
+            chosen[argument] = common[axis]
+    if isinstance(chosen.get("amax"), float) and draw(st.booleans()):
+        chosen["amax"] = np.arange(count, dtype=np.float32) * np.float32(1.3)
+    return x, recipe, chosen, members

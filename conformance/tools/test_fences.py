@@ -9,7 +9,7 @@ import pytest
 
 from blockquant._native.library import LIBRARY_PATH
 from support import fences
-from support.models import ROOT, checkout_environment
+from support.paths import ROOT, checkout_environment
 
 # Takes the amax of a matrix that is said to lie `shift` elements from where it does.
 PROGRAM = """
