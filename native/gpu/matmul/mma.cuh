@@ -159,13 +159,14 @@ class MmaWarp {
               16);
         }
       }
-      // Columns past K are filled with zeros, and their address is not read.
+      // Columns past K are filled with zeros, and their address is not read. All warps want the
+      // same lines of x at once, which without L1 would queue at one slice of L2.
       const int32_t bytes = 2 * max(0, min(8, loader.x_cols - int32_t(chunk) * BQ_CHUNK_COLS));
       const char *source = loader.x + uint64_t{chunk} * (2 * BQ_CHUNK_COLS);
       uint32_t x_target = loader.x_target + stage * product_.smem.x_bytes;
 #pragma unroll 1
       for (int32_t row = loader.x_row; row < item.rows; row += 2 * team_warps_) {
-        ptx::cp_async(x_target, source, bytes);
+        ptx::cp_async_ca(x_target, source, bytes);
         source += 2 * team_warps_ * product_.x_pitch;
         x_target += 2 * team_warps_ * BQ_MMA_X_PITCH;
       }

@@ -18,9 +18,10 @@ BQ_DEVICE float *row_factors(const Prepacking &call) {
   return reinterpret_cast<float *>(call.packed + call.layout.row_factors_offset);
 }
 
-// Writes the last three parts as they are for weights with no NaN and no unusual scale.
+// Writes the last three parts as they are for weights with no NaN and no unusual scale. The next
+// kernel starts only after this one has waited, so it can read the source at once.
 __global__ void start_prepacking(const __grid_constant__ Prepacking call) {
-  ptx::pdl_launch_dependents();
+  await_previous_launch();
   const bq_weights &weights = call.job.weights;
   const int64_t expert_rows = call.layout.tiles * BQ_TILE_ROWS, experts = weights.prepacked.experts;
   const int64_t index = blockIdx.x * int64_t{blockDim.x} + threadIdx.x;
@@ -123,7 +124,7 @@ class ChunkWriter {
 
   // Overrides what start_prepacking wrote, once that has ended. Any two warps write equal values.
   BQ_DEVICE void finish() {
-    ptx::pdl_wait();
+    await_previous_launch();
     if (needs_fallback_)
       *reinterpret_cast<uint32_t *>(call_.packed + call_.layout.fallback_offset) = 1;
     for (; nan_rows_; nan_rows_ &= nan_rows_ - 1)
@@ -232,12 +233,14 @@ bq_status run_prepack(const bq_call *call) {
       job, layout,
       ChunkOrder(experts, layout.tiles, layout.chunks, job.lines.q.direction == BQ_COL),
       TileScales(job.lines), static_cast<char *>(job.weights.prepacked.data)};
+  const bool use_pdl = card(call->context.device).has_tma;
   BQ_TRY(launch(start_prepacking, call->context,
-                bq_ceil_div(bq_max(tiles * BQ_TILE_ROWS, experts + 1), 256), 256, arguments));
+                bq_ceil_div(bq_max(tiles * BQ_TILE_ROWS, experts + 1), 256), 256, arguments, 0,
+                use_pdl));
   if (!arguments.order.count) return BQ_OK;
   const auto run = [&](auto kernel) {
     return launch(kernel, call->context, arguments.order.grid(), kStagingWarps * 32, arguments, 0,
-                  card(call->context.device).has_tma);
+                  use_pdl);
   };
   if (job.weights.is_int4) return run(prepack_int4);
   return with_stage_of(job.lines, [&](auto bits, auto is_columns) {

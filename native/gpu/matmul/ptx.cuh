@@ -114,6 +114,13 @@ BQ_DEVICE void ldmatrix_x4(uint32_t address, uint32_t *words) {
                : "memory");
 }
 
+// Like cp_async, but through L1, for bytes that other warps of the SM copy too.
+BQ_DEVICE void cp_async_ca(uint32_t address, const void *source, uint32_t bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
 BQ_DEVICE void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>
@@ -282,3 +289,14 @@ BQ_WGMMA(176, "{%88, %89, %90, %91}, %92", "%93")
 #endif
 
 }  // namespace bq::ptx
+
+namespace bq {
+
+// These kernels may start while the launch before them runs. Each warp calls this just before it
+// first touches global memory, so that as much as possible of its set-up overlaps that launch.
+BQ_DEVICE void await_previous_launch() {
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
+}
+
+}  // namespace bq

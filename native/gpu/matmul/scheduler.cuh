@@ -6,15 +6,9 @@
 
 #include "gpu/common/math.cuh"
 #include "gpu/matmul/product.h"
+#include "gpu/matmul/ptx.cuh"
 
 namespace bq {
-
-// A product may start while the launch before it runs. Each warp calls this just before it first
-// touches global memory, so that as much as possible of its set-up overlaps that launch.
-BQ_DEVICE void await_previous_launch() {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
-}
 
 struct WorkItem {
   int32_t expert;

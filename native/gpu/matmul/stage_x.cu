@@ -13,7 +13,7 @@ struct FloatStaging {
 
 // A thread takes two neighbours. The 16-bit types are copied as they are.
 __global__ void stage_floats(const __grid_constant__ FloatStaging call) {
-  ptx::pdl_launch_dependents();
+  await_previous_launch();
   const bq_matrix &x = call.x;
   const int64_t column = 2 * (blockIdx.x * int64_t{blockDim.x} + threadIdx.x);
   if (column >= x.cols) return;
@@ -42,10 +42,11 @@ __global__ void __launch_bounds__(kStagingWarps * 32)
     stage_blocks(const __grid_constant__ BlockStaging call) {
   __shared__ ChunkStage<kBits, kIsColumns> stages[kStagingWarps];
   __shared__ float values[1 << kBits];
-  ptx::pdl_launch_dependents();
+
   const bq_lines &lines = call.lines;
   if (threadIdx.x < 1 << kBits)
     values[threadIdx.x] = bq_decode(bq_format_of(lines.recipe.element), threadIdx.x);
+  await_previous_launch();
   if (blockIdx.x == 0 && threadIdx.x == 0) *call.staged.factor = tensor_factor(lines, 0);
   __syncthreads();
   const uint32_t index = blockIdx.x * kStagingWarps + threadIdx.x / 32;
@@ -78,16 +79,17 @@ __global__ void __launch_bounds__(kStagingWarps * 32)
 }  // namespace
 
 bq_status stage_x(const bq_context &context, const bq_matmul_job &job, const StagedX &staged) {
+  const bool use_pdl = card(context.device).has_tma;
   if (!job.is_x_quantized) {
     const dim3 grid(bq_ceil_div(job.x.cols, 512), bq_min(bq_ceil_div(job.x.rows, 4), 65535));
-    return launch(stage_floats, context, grid, 256, FloatStaging{job.x, staged});
+    return launch(stage_floats, context, grid, 256, FloatStaging{job.x, staged}, 0, use_pdl);
   }
   const ChunkOrder order(1, bq_ceil_div(job.x.rows, BQ_TILE_ROWS),
                          bq_ceil_div(job.x.cols, BQ_CHUNK_COLS), job.x_lines.q.direction == BQ_COL);
   const BlockStaging arguments = {job.x_lines, staged, order, TileScales(job.x_lines)};
   return with_stage_of(job.x_lines, [&](auto bits, auto is_columns) {
     return launch(stage_blocks<bits.value, is_columns.value>, context, order.grid(),
-                  kStagingWarps * 32, arguments);
+                  kStagingWarps * 32, arguments, 0, use_pdl);
   });
 }
 

@@ -42,13 +42,13 @@ typedef struct wgmma_costs {
   int32_t item;      // to start and to store one
 } wgmma_costs;
 
-static const wgmma_costs WGMMA_COSTS[] = {{8, 320, 150, 300},     {16, 330, 200, 300},
-                                          {32, 370, 400, 400},    {64, 440, 700, 600},
-                                          {128, 630, 1800, 1000}, {176, 850, 0, 1300}};
+static const wgmma_costs WGMMA_COSTS[] = {{8, 360, 400, 300},     {16, 365, 450, 300},
+                                          {32, 400, 500, 400},    {64, 440, 700, 600},
+                                          {128, 640, 1500, 1000}, {176, 860, 0, 1300}};
 
 enum {
-  L2_BYTES_PER_NS = 75,  // that one SM can load while all do
-  RESERVED_SMEM = 1024,  // that the driver keeps for each CTA
+  L2_BYTES_PER_NS = 100,  // that one SM can load while all do
+  RESERVED_SMEM = 1024,   // that the driver keeps for each CTA
 };
 
 // Gives the ring all the stages that fit. A kernel that can share an SM keeps to half of it if that
@@ -229,10 +229,12 @@ static bq_status check_job(const bq_card *card, const bq_matmul_job *job) {
   return BQ_OK;
 }
 
-// With one row, mma.sync leaves each warp to itself, and starts sooner. With more, the warps would
-// each load x again.
+// mma.sync needs fewer instructions for a few rows of 4-bit weights, which are bound by them. But
+// it splits K only into whole segments for each warp, so it needs enough of those to fill the card.
 static bool prefers_mma(const problem *p) {
-  return p->rows == 1 && !p->members && p->layout.bits == 4;
+  const int64_t warps = p->layout.tiles / BQ_MMA_WARP_TILES * bq_min(p->segments, BQ_MMA_MAX_WARPS);
+  return p->rows <= 4 && !p->members && p->layout.bits == 4 &&
+         warps >= 6 * p->card->multiprocessors;
 }
 
 static bq_status choose_shape(const problem *p, bq_matmul_launch *launch) {
