@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from timing import best_seconds, print_table
 
 import blockquant as bq
 import blockquant_spec as spec
+from timing import best_seconds, print_table
 
 # The recipe, then the formats of x and of the weights.
 CASES = [
