@@ -31,14 +31,38 @@ BQ_INLINE bq_f32 product(step_operands in, int32_t k) {
   return in.values[k] * in.x.values[k * BQ_LANES];
 }
 
-// Returns the largest exponent of the products and the accumulator, plus BQ_PRODUCT_BIAS.
-BQ_INLINE bq_u32 largest_exponent(bq_unit unit, step_operands in, bq_f32 accumulator) {
+#if BQ_LANES == 1
+// With one lane a line's inputs are adjacent, so a compiler can vectorize a loop along K, unless it
+// has unrolled it.
+#define ALONG_K _Pragma("GCC unroll 1")
+
+BQ_INLINE bq_u32 largest_product_exponent(bq_unit unit, step_operands in) {
+  typedef int16_t __attribute__((may_alias)) half;
+  const half *a = (const half *)in.x.exponent_pairs, *b = (const half *)in.exponent_pairs;
+  int16_t largest = 0;
+  ALONG_K
+  for (int32_t k = 0; k < unit.length; k++) {
+    const int16_t sum = (int16_t)(a[k] + b[k]);
+    largest = sum > largest ? sum : largest;
+  }
+  return (bq_u32)largest;
+}
+#else
+#define ALONG_K BQ_UNROLL
+
+BQ_INLINE bq_u32 largest_product_exponent(bq_unit unit, step_operands in) {
   bq_u32 pair = in.exponent_pairs[0] + in.x.exponent_pairs[0];
-  BQ_UNROLL
+  ALONG_K
   for (int32_t i = 1; i < unit.length / 2; i++)
     pair = signed_max(true, pair, in.exponent_pairs[i] + in.x.exponent_pairs[i * BQ_LANES]);
+  return u32_max(pair >> 16, pair & 0xFFFFu);
+}
+#endif
+
+// Returns the largest exponent of the products and the accumulator, plus BQ_PRODUCT_BIAS.
+BQ_INLINE bq_u32 largest_exponent(bq_unit unit, step_operands in, bq_f32 accumulator) {
   const bq_u32 own = (f32_bits(f32_abs(accumulator)) >> 23) + (BQ_PRODUCT_BIAS - 127);
-  return u32_max(u32_max(pair >> 16, pair & 0xFFFFu),
+  return u32_max(largest_product_exponent(unit, in),
                  u32_select(accumulator == 0.0f, u32_splat(0), own));
 }
 
@@ -49,7 +73,7 @@ BQ_INLINE quanta sum_narrow_terms(bq_unit unit, step_operands in, bq_f32 accumul
   BQ_UNROLL
   for (int32_t first = 0; first < unit.length; first += 16) {
     bq_i32 count = {0};
-    BQ_UNROLL
+    ALONG_K
     for (int32_t k = 0; k < bq_min(unit.length, 16); k++)
       count += i32_truncate(product(in, first + k) * per_quantum);
     add_quanta(unit, &sum, count);
@@ -94,23 +118,68 @@ BQ_INLINE bq_f32 cut_to_result(bq_unit unit, quanta sum) {
   return f32_from_bits(cut & ~0u << (23 - unit.result_bits));
 }
 
-// Takes one step, and returns true; or finds that it needs more than float32, and does nothing.
-BQ_INLINE bool try_step(bq_unit unit, step_operands in, bq_f32 *accumulator) {
-  const bq_u32 least = u32_splat(BQ_PRODUCT_BIAS + LEAST_QUANTUM + unit.aligned_bits);
-  const bq_u32 largest = largest_exponent(unit, in, *accumulator);
-  const bq_mask has_terms = u32_above(largest, u32_splat(BQ_LEAST_NONZERO_PRODUCT - 1));
-  if (any_lane((has_terms & u32_above(least, largest)) |
-               u32_above(largest, u32_splat(BQ_PRODUCT_BIAS + GREATEST_EXPONENT))))
-    return false;
+BQ_INLINE bq_u32 least_exponent(bq_unit unit) {
+  return u32_splat(BQ_PRODUCT_BIAS + LEAST_QUANTUM + unit.aligned_bits);
+}
 
-  // A lane whose terms are all zero may have any exponent.
-  const bq_u32 quantum = (u32_max(largest, least) + (127 - BQ_PRODUCT_BIAS - unit.aligned_bits))
-                         << 23;
-  const bq_f32 per_quantum = f32_from_bits((254u << 23) - quantum);
-  const quanta sum = unit.products_per_term > 1
-                         ? sum_wide_terms(unit, in, *accumulator, per_quantum)
-                         : sum_narrow_terms(unit, in, *accumulator, per_quantum);
-  *accumulator = cut_to_result(unit, sum) * f32_from_bits(quantum);
+BQ_INLINE bq_mask leaves_float32(bq_unit unit, bq_u32 exponent) {
+  const bq_mask has_terms = u32_above(exponent, u32_splat(BQ_LEAST_NONZERO_PRODUCT - 1));
+  return (has_terms & u32_above(least_exponent(unit), exponent)) |
+         u32_above(exponent, u32_splat(BQ_PRODUCT_BIAS + GREATEST_EXPONENT));
+}
+
+// Returns the bits of 2^(exponent - F). A lane whose terms are all zero may have any quantum.
+BQ_INLINE bq_u32 quantum_of(bq_unit unit, bq_u32 exponent) {
+  return (u32_max(exponent, least_exponent(unit)) + (127 - BQ_PRODUCT_BIAS - unit.aligned_bits))
+         << 23;
+}
+
+BQ_INLINE bq_f32 *lanes_at(bq_sums *sums, int32_t row, int32_t col) {
+  return (bq_f32 *)&sums->at[row][col];
+}
+
+BQ_INLINE step_operands operands_at(const bq_strip *x, int32_t row, const bq_strip *weights,
+                                    uint32_t col, uint32_t k) {
+  const bundle *w = (const bundle *)weights + col / BQ_LANES;
+  return (step_operands){line_of(x, row, k), w->values + k, w->exponent_pairs + k / 2};
+}
+
+// Vectors of outputs that lie along a row, or along a column.
+typedef struct span {
+  int32_t row, col;
+  int32_t row_step, col_step;
+  int32_t count;  // at most BQ_STRIP_LINES
+} span;
+
+#define FOR_EACH_VECTOR(s)                                   \
+  for (int32_t i = 0, row = s.row, col = s.col; i < s.count; \
+       i++, row += s.row_step, col += s.col_step)
+
+// Takes the step at k for a span. That is three loops, because a core overlaps the iterations of a
+// short loop much better than those of a long one. Returns false, having done nothing, if any
+// output needs more than float32.
+BQ_INLINE bool try_step(bq_unit unit, const bq_strip *x, const bq_strip *weights, int32_t k, span s,
+                        bq_sums *chains) {
+  bq_u32 quantums[BQ_STRIP_LINES];
+  quanta sums[BQ_STRIP_LINES];
+  bq_mask leaves = {0};
+  FOR_EACH_VECTOR(s) {
+    const bq_u32 exponent =
+        largest_exponent(unit, operands_at(x, row, weights, col, k), *lanes_at(chains, row, col));
+    leaves |= leaves_float32(unit, exponent);
+    quantums[i] = quantum_of(unit, exponent);
+  }
+  if (any_lane(leaves)) return false;
+  FOR_EACH_VECTOR(s) {
+    const step_operands in = operands_at(x, row, weights, col, k);
+    const bq_f32 accumulator = *lanes_at(chains, row, col);
+    const bq_f32 per_quantum = f32_from_bits((254u << 23) - quantums[i]);
+    sums[i] = unit.products_per_term > 1 ? sum_wide_terms(unit, in, accumulator, per_quantum)
+                                         : sum_narrow_terms(unit, in, accumulator, per_quantum);
+  }
+  FOR_EACH_VECTOR(s) {
+    *lanes_at(chains, row, col) = cut_to_result(unit, sums[i]) * f32_from_bits(quantums[i]);
+  }
   return true;
 }
 
@@ -123,20 +192,32 @@ __attribute__((noinline)) static void step_lane_by_lane(const bq_unit *unit, con
   }
 }
 
-// K is the outer loop because the steps of different outputs are independent, so a core can overlap
-// them.
+// A span is taken all together, and if that fails, a vector at a time.
+BQ_INLINE void step_span(const bq_unit *unit, const bq_strip *x, const bq_strip *weights, int32_t k,
+                         span s, bq_sums *chains) {
+  for (int32_t left = s.count; left > 0;) {
+    const bool is_done = try_step(*unit, x, weights, k, s, chains);
+    if (!is_done && s.count > 1) {
+      s.count = 1;
+      continue;
+    }
+    if (!is_done) step_lane_by_lane(unit, x, s.row, weights, s.col, k, chains);
+    left -= s.count;
+    s.row += s.row_step;
+    s.col += s.col_step;
+  }
+}
+
 BQ_INLINE void extend_chains_of(const bq_unit *unit, const bq_strip *x, int32_t rows,
                                 const bq_strip *weights, int32_t cols, int32_t length,
                                 bq_sums *chains) {
+  const int32_t vectors = (int32_t)bq_ceil_div(cols, BQ_LANES);
+  // Spans run the longer way.
+  const bool by_row = rows < vectors;
+  const span first = by_row ? (span){0, 0, 0, BQ_LANES, vectors} : (span){0, 0, 1, 0, rows};
   for (int32_t k = 0; k < length; k += unit->length) {
-    const bundle *w = (const bundle *)weights;
-    for (int32_t col = 0; col < cols; col += BQ_LANES, w++) {
-      for (int32_t row = 0; row < rows; row++) {
-        const step_operands in = {line_of(x, row, k), w->values + k, w->exponent_pairs + k / 2};
-        if (__builtin_expect(!try_step(*unit, in, (bq_f32 *)&chains->at[row][col]), false))
-          step_lane_by_lane(unit, x, row, weights, col, k, chains);
-      }
-    }
+    for (span s = first; s.row < rows && s.col < cols; s.row += by_row, s.col += !by_row * BQ_LANES)
+      step_span(unit, x, weights, k, s, chains);
   }
 }
 
@@ -156,7 +237,7 @@ static void end_chains(const bq_chain_scales *scales, int32_t rows, bq_sums *cha
                        bq_sums *totals) {
   for (int32_t row = 0; row < rows; row++) {
     for (int32_t col = 0; col < BQ_STRIP_LINES; col += BQ_LANES) {
-      bq_f32 *chain = (bq_f32 *)&chains->at[row][col], *total = (bq_f32 *)&totals->at[row][col];
+      bq_f32 *chain = lanes_at(chains, row, col), *total = lanes_at(totals, row, col);
       if (scales) {
         const bq_f32 weights = f32_from_bits(load_lanes(&scales->weights[col]));
         *total = scales->meet_first ? f32_fma(*chain, weights * scales->x[row], *total)
