@@ -32,6 +32,8 @@ def test_the_spec_takes_the_same_arguments(name):
     theirs = arguments_of(getattr(spec, name))
     if theirs[-1] == "options":
         theirs[-1:] = arguments_of(spec.quantize)[2:]
+    if name == "matmul":
+        theirs[1] = "w"  # The kernels also take weights that are prepacked.
     assert arguments_of(getattr(bq, name)) == theirs
 
 

@@ -187,7 +187,7 @@ def test_avx2_kernels_need_each_of_their_features(x86_replay, feature):
 
 
 def check_every_operation():
-    for make in CALLS.values():
+    for make in CALLS["cpu"].values():
         call = make(cases.random_values((35, 70), cases.BFLOAT16, 0))
         call.check(HOST, call(), "as dispatched")
         call.check_each_kernel(HOST)
@@ -213,7 +213,7 @@ def test_an_older_x86_refuses_each_kernel_that_it_lacks(older_x86):
 
     # C callers have no such check before the call.
     claimed = [dataclasses.replace(kernel, runnable=True) for kernel in missing]
-    calls = {call.op: call for call in (make(X[:3, :40].copy()) for make in CALLS.values())}
+    calls = {call.op: call for call in (make(X[:3, :40].copy()) for make in CALLS["cpu"].values())}
     for kernel in missing:
         refusal = pytest.raises(bq.UnsupportedError, match=f"{kernel.name} cannot run: .*AVX")
         with mock.patch.object(dispatch, "kernels", claimed.copy), bq.use_kernel(kernel), refusal:

@@ -1,4 +1,4 @@
-"""Every plan gives the spec's bytes on a GPU. sanitize_gpu.py shares these cases."""
+"""Every plan gives the spec's bytes on a GPU."""
 
 import threading
 
@@ -8,16 +8,15 @@ import pytest
 import blockquant as bq
 import blockquant_spec as spec
 from blockquant import Plan, ops
+from blockquant.selftest import CASES
+from blockquant.selftest.cases import TILES_WITHOUT_TMA
+from support.calls import Call
 from support.cases import BFLOAT16, FLOAT16, FLOAT32, random_values
 from support.devices import Guarded, assert_same_bits
 from support.harness import assert_same_result
 from support.strategies import as_tuple
 
 ROW_COL, ROW_TRANSPOSE = ("row", "col"), ("row", "transpose")
-RAGGED = [0, 130, 1, 0, 256, 45]
-TILES_WITHOUT_TMA = Plan(kernel="tiles", tma_load=False, tma_store=False)
-# These suit every transpose, and together reach each kernel whatever the planner would pick.
-TRANSPOSE_PLANS = [None, Plan(kernel="tiles"), TILES_WITHOUT_TMA, Plan(kernel="gather")]
 TMA_CHOICES = [
     {"tma_load": load, "tma_store": store} for load in (True, False) for store in (True, False)
 ]
@@ -54,31 +53,9 @@ def test_every_tile_and_thread_count(gpu, tma, size, switches):
         assert_same_bits(out.read(), want, str(plan))
 
 
-PERMUTATIONS = [
-    ((259, 131), None),
-    ((4500, 144), None),  # several bands, the last one short
-    ((3, 1), None),
-    ((2, 3, 48, 5, 32), (3, 1, 4, 0, 2)),
-    ((2, 3, 16, 2, 3, 32), (4, 1, 5, 3, 0, 2)),
-    ((5, 7, 48), (1, 0, 2)),
-    ((5, 7, 19), (1, 0, 2)),
-    ((2, 100, 3), (0, 2, 1)),
-]
-
-
-@pytest.mark.parametrize("size", [1, 2, 4, 8])
-@pytest.mark.parametrize(("shape", "axes"), PERMUTATIONS)
-def test_each_transpose_kernel_stays_within_its_arrays(gpu, size, shape, axes):
-    x = integers(shape, size)
-    source, want = gpu.put(x), spec.transpose(x, axes)
-    for plan in TRANSPOSE_PLANS:
-        assert_same_bits(gpu.get(bq.transpose(source, axes, plan=plan)), want, str(plan))
-    tall = bq.transpose(
-        source, axes, plan=Plan(tile_rows=512, tile_cols=128 // size, tma_load=False)
-    )
-    assert_same_bits(gpu.get(tall), want, "the tallest tile")
-    by_element = bq.transpose(source, axes, plan=Plan(vector_bytes=size))
-    assert_same_bits(gpu.get(by_element), want, "element by element")
+@pytest.mark.parametrize("case", [*CASES["transpose"].paths()], ids=repr)
+def test_each_transpose_kernel_stays_within_its_arrays(gpu, case):
+    Call.of(case).check_each_kernel(gpu)
 
 
 @pytest.mark.parametrize(
@@ -126,51 +103,6 @@ def test_a_plan_is_not_lost_when_a_call_repeats(gpu):
         bq.quantize(x, "mxfp8", plan=Plan(kernel="tiles"))
 
 
-FUSED = [
-    ((130, 272), BFLOAT16, "nvfp4", {"scale_layout": "128x4"}, None),
-    ((130, 272), FLOAT16, "mxfp4", {"unquantized": True}, Plan(chunks_per_thread=8)),
-    ((130, 272), BFLOAT16, "mxfp8", {}, Plan(chunks_per_thread=2, vector_bytes=2)),
-    ((3, 11, 45), FLOAT32, "nvfp4:torchao", {"rounding": "stochastic", "unquantized": True}, None),
-    ((1184, 384), BFLOAT16, "mxfp8", {"direction": ROW_COL, "dbias": True}, None),
-    ((300, 384), BFLOAT16, "mxfp8", {"dbias": True}, Plan(chunks_per_thread=8, tma_store=False)),
-    ((2, 144, 80), BFLOAT16, "nvfp4", {"direction": ROW_TRANSPOSE, "hadamard": "transpose"}, None),
-    ((259, 131), FLOAT32, "fp8_128x128", {"dbias": True, "unquantized": True}, None),
-    ((440, 144), BFLOAT16, "nvfp4", {"group_rows": RAGGED, "dbias": True}, None),
-    ((136, 440), FLOAT16, "mxfp6_e3m2", {"group_cols": RAGGED, "unquantized": True}, None),
-    (
-        (60000,),
-        BFLOAT16,
-        "mxfp8",
-        {"group_rows": RAGGED, "group_cols": [8, 129, 9, 3, 136, 64]},
-        None,
-    ),
-    # Enough tiles that a thread block takes several.
-    ((128 * 1200, 16), BFLOAT16, "mxfp8", {"direction": "col", "dbias": True}, None),
-    ((128 * 1200, 16), BFLOAT16, "mxfp8", {"dbias": True}, Plan(tma_load=False)),
-    ((130, 272), FLOAT32, "nvfp4", {"unquantized": True}, Plan(tma_load=True)),
-    (
-        (440, 144),
-        FLOAT16,
-        "nvfp4",
-        {"group_rows": RAGGED, "dbias": True},
-        Plan(chunks_per_thread=4),
-    ),
-]
-
-
-FUSED_WITHOUT_TMA = [(*case, TILES_WITHOUT_TMA) for *case, plan in FUSED if plan is None]
-
-
-def fused_inputs(shape, dtype):
-    shapes = (shape, shape[-1:], (shape[0],) + (1,) * (len(shape) - 1))
-    return [random_values(each, dtype, seed) for seed, each in enumerate(shapes)]
-
-
-def gelu_and_gain(x, bias, gain):
-    """It is not zero where its inputs are, so padding that was evaluated would show."""
-    return ops.gelu(x + bias) * gain + 40.0
-
-
 def assert_same_results(gpu, results, wanted):
     for got, want in zip(as_tuple(results), as_tuple(wanted), strict=True):
         for name in ("dbias", "unquantized"):
@@ -181,15 +113,9 @@ def assert_same_results(gpu, results, wanted):
             assert_same_result(gpu, *pair)
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype", "recipe", "options", "plan"), FUSED + FUSED_WITHOUT_TMA, ids=str
-)
-def test_fused_quantization(gpu, shape, dtype, recipe, options, plan):
-    if plan and plan.tma_load and not bq.Card.of().has_tma:
-        pytest.skip("this GPU has no TMA")
-    arrays = fused_inputs(shape, dtype)
-    got = bq.quantize_fused(gelu_and_gain, [*map(gpu.put, arrays)], recipe, plan=plan, **options)
-    assert_same_results(gpu, got, spec.quantize_fused(gelu_and_gain, arrays, recipe, **options))
+@pytest.mark.parametrize("case", [*CASES["quantize_fused"].paths()], ids=repr)
+def test_fused_quantization(gpu, case):
+    Call.of(case).check_each_kernel(gpu)
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)

@@ -160,9 +160,10 @@ def few_cases(monkeypatch):
     """A sample of each op's cases: the other tests hold the kernels to far more."""
     for op, cases in selftest.CASES.items():
         step = {"quantize": 41, "dequantize": 7}.get(op, 1)
-        monkeypatch.setitem(
-            selftest.CASES, op, lambda c=cases, s=step: itertools.islice(c(), 0, None, s)
+        sample = cases._replace(
+            sweep=lambda c=cases, s=step: itertools.islice(c.sweep(), 0, None, s)
         )
+        monkeypatch.setitem(selftest.CASES, op, sample)
 
 
 def test_selftest_covers_every_kernel(run, few_cases):
@@ -178,9 +179,8 @@ def test_selftest_covers_every_kernel(run, few_cases):
 def test_selftest_through_a_framework(few_cases, monkeypatch):
     peers.require("torch")
     monkeypatch.setattr(selftest, "open_device", lambda *_: TorchBackend())
-    gpu_ops = ("quantize", "dequantize", "amax", "convert_scales", "transpose")
-    names = {f"{op}_portable" for op in (*gpu_ops, "transpose_fused", "quantize_fused")}
-    portable = [kernel for kernel in bq.kernels() if kernel.name in names]
+    on_gpus = selftest.CASES.keys() - selftest.integer_products.CASES.keys()
+    portable = [k for k in bq.kernels() if k.op in on_gpus and k.name.endswith("_portable")]
     assert {each.status for each in selftest.check_kernels(portable)} == {"passed"}
 
 
@@ -199,7 +199,7 @@ def test_selftest_fails_a_kernel_that_leaves_bytes_unwritten(run, monkeypatch):
 
 
 def test_selftest_does_not_pass_what_it_did_not_check(run, monkeypatch):
-    monkeypatch.setitem(selftest.CASES, "amax", lambda: iter(()))
+    monkeypatch.setitem(selftest.CASES, "amax", selftest.OpCases({}))
     monkeypatch.delitem(selftest.CASES, "dequantize")
     status, text = run("selftest --kernel amax_portable --kernel dequantize_portable")
     assert status == 2 and "took none of the cases" in text and "no cases exist for op" in text

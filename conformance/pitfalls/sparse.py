@@ -64,7 +64,7 @@ class Sparse:
 
     def on_each_kernel(self, op, call, check):
         """One result is alive at a time."""
-        for _ in each_kernel(self.device, op, lambda: check(call())):
+        for _ in each_kernel(self.device, op, lambda **plan: check(call(**plan))):
             if self.device.name == "cuda":
                 self.device.torch.cuda.empty_cache()
             if not self.every_kernel:

@@ -4,14 +4,16 @@ import contextvars
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
+from blockquant.selftest.cases import with_each_array
 from support import cases, devices
-from support.calls import ON_EVERY_BACKEND, X, arrays_in, each_gpu_call, with_each_array
+from support.calls import CALLS, X, arrays_in, each_gpu_call
 from support.devices import captured
 from support.harness import assert_same_result, each_kernel
 from support.paths import ROOT, checkout_environment
@@ -31,17 +33,17 @@ def test_every_launch_waits_for_a_slow_producer(gpu, make, is_current):
     torch, call = gpu.torch, make(X)
     stream, values = torch.cuda.Stream(), call.placed(gpu.put)
 
-    def run():
+    def run(**plan):
         inputs = with_each_array(values, torch.zeros_like)
-        call(inputs)  # Loading a kernel may synchronize.
+        call(inputs, **plan)  # Loading a kernel may synchronize.
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             torch.cuda._sleep(30_000_000)
             copy_arrays(inputs, values)
         with torch.cuda.stream(stream if is_current else None):
-            return call(inputs, stream=None if is_current else stream), inputs
+            return call(inputs, stream=None if is_current else stream, **plan), inputs
 
-    for kernel, (result, _) in each_kernel(gpu, call.op, run):
+    for kernel, (result, _) in call.each_kernel(gpu, run):
         with torch.cuda.stream(stream):
             call.check(gpu, result, kernel.name)
 
@@ -52,15 +54,15 @@ def test_every_launch_is_captured(gpu, make):
     torch, call = gpu.torch, make(X)
     values = call.placed(gpu.put)
 
-    def run():
+    def run(**plan):
         inputs = with_each_array(values, torch.zeros_like)
-        graph, result = captured(torch, lambda: call(inputs))
+        graph, result = captured(torch, partial(call, inputs, **plan))
         copy_arrays(inputs, values)
         graph.replay()
         torch.cuda.synchronize()
         return result
 
-    for kernel, result in each_kernel(gpu, call.op, run):
+    for kernel, result in call.each_kernel(gpu, run):
         call.check(gpu, result, kernel.name)
 
 
@@ -118,17 +120,18 @@ def test_a_replayed_graph_takes_new_group_sizes(gpu):
 def call_from_new_threads():
     """Each kernel's first call in this process is some thread's first CUDA call."""
     gpu = devices.gpu_or_skip()
-    for make in ON_EVERY_BACKEND.values():
+    for make in CALLS["cuda"].values():
         call = make(cases.random_values((64, 128), cases.BFLOAT16, 0))
         inputs = call.placed(gpu.put)
 
-        def run(call=call, inputs=inputs):
+        def run(call=call, inputs=inputs, **plan):
             out = with_each_array(call.expected, lambda array: gpu.put(np.ones_like(array)))
+            first = partial(call, inputs, **plan, **{"out": out} if call.takes_out else {})
             with ThreadPoolExecutor(1) as thread:
                 forced = contextvars.copy_context()
-                return thread.submit(forced.run, call, inputs, out=out).result(), call(inputs)
+                return thread.submit(forced.run, first).result(), call(inputs, **plan)
 
-        for kernel, results in each_kernel(gpu, call.op, run):
+        for kernel, results in call.each_kernel(gpu, run):
             for result in results:
                 call.check(gpu, result, kernel.name)
 
@@ -148,16 +151,20 @@ def test_arrays_on_a_device_that_is_not_current(gpu, make):
     with cuda.device(1):
         inputs = call.placed(gpu.put)
     with cuda.device(0):
-        for kernel, result in each_kernel(gpu, call.op, lambda: call(inputs)):
+        for kernel, result in call.each_kernel(gpu, partial(call, inputs)):
             assert cuda.current_device() == 0
-            assert {array.device.index for array in arrays_in(result).values()} == {1}
+            devices_used = {str(array.device) for array in arrays_in(result).values()}
+            assert (devices_used or {result.device}) == {"cuda:1"}
             call.check(gpu, result, kernel.name)
-        with pytest.raises(ValueError, match="is on cuda:0; expected cuda:1"):
-            call(inputs, out=with_each_array(call.expected, gpu.put))
+        if call.takes_out:
+            with pytest.raises(ValueError, match="is on cuda:0; expected cuda:1"):
+                call(inputs, out=with_each_array(call.expected, gpu.put))
 
 
-@each_gpu_call
-def test_outputs_on_the_host_are_refused(gpu, make):
-    call = make(X)
+@pytest.mark.parametrize(
+    "name", [name for name, make in CALLS["cuda"].items() if make(X).takes_out]
+)
+def test_outputs_on_the_host_are_refused(gpu, name):
+    call = CALLS["cuda"][name](X)
     with pytest.raises(ValueError, match="is on the CPU; expected cuda:0"):
         call(call.placed(gpu.put), out=call.expected)

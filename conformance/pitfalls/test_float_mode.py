@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from support import cases, models
 from support.calls import HOST, Call, each_backends_call
 from support.devices import assert_same_bits
 from support.float_modes import LIBM, MODES, WORD, in_mode
-from support.harness import each_kernel
 from support.paths import checkout_environment
 
 each_mode = pytest.mark.parametrize("mode", MODES)
@@ -37,7 +37,7 @@ def check_in_each_mode(device, call):
                 return call(**more)
 
         call.check(HOST, run(library=spec), f"the spec, {mode}")
-        for kernel, result in each_kernel(device, call.op, lambda: run(inputs=inputs, threads=3)):
+        for kernel, result in call.each_kernel(device, partial(run, inputs=inputs, threads=3)):
             call.check(device, result, f"{kernel.name}, {mode}")
 
 

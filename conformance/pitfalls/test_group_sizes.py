@@ -5,8 +5,9 @@ import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
+from blockquant.selftest.cases import with_each_array
 from support import cases
-from support.calls import HOST, Call, each_backends_call, unchanged, with_each_array
+from support.calls import HOST, Call, X, each_backends_call, unchanged
 from support.devices import POISON, Guarded, assert_same_bits
 from support.harness import assert_same_result, each_kernel
 
@@ -45,11 +46,11 @@ def test_an_empty_member_writes_nothing(device, rows, direction):
     for call in grouped_calls(x, "mxfp8", rows, direction=direction, scale_layout="128x4"):
         inputs, want = call.placed(device.put), call.expected
 
-        def run(call=call, inputs=inputs):
+        def run(call=call, inputs=inputs, **plan):
             out = with_each_array(call.expected, lambda a: Guarded(device, a.shape, a.dtype).array)
-            return call(inputs, out=out)
+            return call(inputs, out=out, **plan)
 
-        for kernel, g in each_kernel(device, call.op, run):
+        for kernel, g in call.each_kernel(device, run):
             call.check(device, g, kernel.name)
             assert (device.get(g.data)[want.data_offsets[-1] :] == POISON).all(), kernel.name
             assert (device.get(g.scales)[want.scale_offsets[-1] :] == POISON).all(), kernel.name
@@ -89,6 +90,17 @@ def test_dead_rows_reach_no_scale_and_no_sum(device, direction):
         g = fused.expected
         results.append([each.tobytes() for each in (g.data, g.scales, g.tensor_scale, g.dbias)])
     assert results[1:] == results[:-1]
+
+
+@pytest.mark.parametrize("rows", [[1, 0, 3, 0, 0, 2, 1, 1], [0, 0, 8], [0, 0]], ids=str)
+def test_dead_rows_reach_no_product(device, rows):
+    experts = spec.quantize_grouped(cases.random_values((len(rows), 24, 136), X.dtype, 0), "nvfp4")
+    for junk in (np.nan, 3e38):
+        x = X[:64, :136].copy()
+        x[sum(rows) :] = junk
+        call = Call("matmul", x, experts, group_rows=np.array(rows, np.int32))
+        assert np.isfinite(call.expected).all() and not call.expected[sum(rows) :].any()
+        call.check_each_kernel(device)
 
 
 @each_backends_call

@@ -12,6 +12,7 @@ from support.devices import assert_same_bits
 from support.matmul_cases import random_weights
 
 from . import sparse
+from .sparse_products import check_product
 
 PAST_2_31 = (65537, 32768)  # in elements; in bytes, past 2^32
 PAST_2_32 = (131456, 32768)  # one member of its group is too
@@ -47,19 +48,66 @@ def alone(tmp_path_factory):
         yield
 
 
-@pytest.mark.parametrize("shape", ON_A_GPU, ids=str)
-def test_billions_of_elements_on_a_gpu(gpu, alone, shape):
+@pytest.fixture
+def large_gpu(gpu, alone):
     cuda = gpu.torch.cuda
     cuda.empty_cache()
     if cuda.mem_get_info()[0] < 30 << 30:
         pytest.skip("this GPU has less than 30 GiB free")
-    matrix = sparse.Sparse(gpu, shape)
+    yield gpu
+    cuda.empty_cache()
+
+
+@pytest.mark.parametrize("shape", ON_A_GPU, ids=str)
+def test_billions_of_elements_on_a_gpu(large_gpu, shape):
+    matrix = sparse.Sparse(large_gpu, shape)
     try:
         for check in ON_A_GPU[shape]:
             check(matrix)
     finally:
         matrix.x = None
-        cuda.empty_cache()
+
+
+# (M, N, K) and options, by what has more than 2^31 elements.
+LARGE_PRODUCTS = {
+    "x": ((65540, 16, 32768), {}),
+    "a float32 x": ((65540, 16, 32768), {"x_type": "float32"}),
+    "a quantized x": ((65540, 16, 32768), {"x_type": "mxfp8"}),
+    "the weights": ((4, 65540, 32768), {}),
+    "the result": ((65540, 32768, 32), {}),
+    "x, for experts": ((65540, 16, 32768), {"experts": 2}),
+    "the experts": ((4, 32770, 32768), {"experts": 2}),
+}
+LARGER_PRODUCTS = {
+    "x, past 2^32": ((131076, 16, 32768), {"x_type": "float16"}),
+    "the weights, past 2^32": ((4, 131076, 32768), {}),
+    "the experts, past 2^32": ((4, 65540, 32768), {"experts": 2}),
+    "the result, past 2^32": ((131076, 32768, 32), {"experts": 2}),
+    # More than 65535 thread blocks along either side.
+    "a tall grid": ((2**24 + 8, 16, 32), {}),
+    "a tall grid of a staged x": ((2**24 + 8, 16, 33), {}),
+    "a wide grid": ((4, 2**24 + 8, 32), {}),
+}
+CLUSTERS = [bq.MatmulPlan(kernel="wgmma", cluster=cluster) for cluster in ("split_k", "multicast")]
+
+
+@pytest.mark.parametrize("name", LARGE_PRODUCTS | LARGER_PRODUCTS)
+def test_large_products_on_a_gpu(large_gpu, name):
+    shape, options = (LARGE_PRODUCTS | LARGER_PRODUCTS)[name]
+    check_product(large_gpu, shape, plans=CLUSTERS, **options)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", LARGE_PRODUCTS)
+def test_large_products_on_the_cpu(alone, name):
+    shape, options = LARGE_PRODUCTS[name]
+    check_product(HOST, shape, every_kernel=False, **options)
+
+
+@pytest.mark.parametrize("shape", [(65535 * 2 + 1, 4, 32), (4, 65535 * 2 + 1, 32)], ids=str)
+@pytest.mark.parametrize("options", [{}, {"x_type": "mxfp8"}, {"experts": 2}], ids=str)
+def test_tall_and_wide_products(device, shape, options):
+    check_product(device, shape, **options)
 
 
 @pytest.mark.large

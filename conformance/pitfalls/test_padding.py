@@ -1,10 +1,14 @@
 """Output bytes that a kernel never writes, and so keep what the buffer held."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
+from blockquant._arrays.numpy import NumpyBackend
+from blockquant._arrays.torch import TorchBackend
 from support import cases
 from support.calls import HOST, Call, each_backends_call, unchanged
 
@@ -46,6 +50,25 @@ def test_one_swizzled_scale_comes_with_511_zeros(device):
 @pytest.mark.parametrize("shape", [(1, 1), (131, 45)], ids=str)
 def test_every_byte_is_written(device, make, shape):
     make(cases.random_values(shape, cases.BFLOAT16, 0)).check_each_kernel(device, output=prefilled)
+
+
+@each_backends_call
+def test_no_result_depends_on_what_new_memory_held(device, make, monkeypatch):
+    """This covers results with no `out`, workspaces, and the padding of prepacked weights."""
+    call = make(cases.random_values((131, 45), cases.BFLOAT16, 0))
+    inputs, backend = (
+        call.placed(device.put),
+        TorchBackend if device.name == "cuda" else NumpyBackend,
+    )
+
+    def all_ones(_, shape, dtype, zeroed=False):
+        """As floats of any width these are NaN, which no multiplication by zero removes."""
+        bits = np.full(shape, 0 if zeroed else -1, f"i{np.dtype(dtype).itemsize}")
+        return device.put(bits.view(dtype))
+
+    monkeypatch.setattr(backend, "empty", all_ones)
+    for kernel, result in call.each_kernel(device, partial(call, inputs)):
+        call.check(device, result, kernel.name)
 
 
 @pytest.mark.parametrize(("name", "byte"), [("mxfp4", 0x08), ("mxfp6_e2m3", 0x20)])

@@ -1,5 +1,7 @@
 """Shapes whose byte size would overflow 64 bits, and others past the limit on elements."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from support.calls import CALLS, X
 from support.harness import assert_refused_in_little_memory
 
 LIMIT = r"2\^42|4398046511104"
+PRODUCT_LIMIT = rf"{LIMIT}|2\^30|1073741824"  # A product's sides have a limit of their own.
 
 
 def repeated(dtype, *shape):
@@ -55,19 +58,28 @@ FROM_PYTHON = {
     "unpack_int4": lambda f, *s: f.unpack_int4(claimed_weights(*s)),
     "dequantize_int4": lambda f, *s: f.dequantize_int4(claimed_weights(*s)),
     "matmul_int4": lambda f, rows, cols: f.matmul_int4(repeated("f2", rows, 0), few_weights(cols)),
+    "matmul": lambda f, rows, cols: f.matmul(repeated("f2", rows, 0), few_weights(cols)),
 }
 both_libraries = pytest.mark.parametrize("library", [spec, bq], ids=["spec", "kernels"])
 
 
 def test_every_function_is_here():
-    assert FROM_PYTHON.keys() == {make(X).function for make in CALLS.values()}
+    functions = {make(X).function for make in CALLS["cpu"].values()}
+    assert FROM_PYTHON.keys() | {"prepack"} == functions - {"unprepack"}
 
 
 @both_libraries
 @pytest.mark.parametrize("shape", [(2**21 + 1, 2**21), (2**31 - 1, 2**31)], ids=str)
 @pytest.mark.parametrize("name", FROM_PYTHON)
 def test_from_python(library, name, shape):
-    assert_refused_in_little_memory(lambda: FROM_PYTHON[name](library, *shape), LIMIT)
+    limit = PRODUCT_LIMIT if name == "matmul" else LIMIT
+    assert_refused_in_little_memory(lambda: FROM_PYTHON[name](library, *shape), limit)
+
+
+@pytest.mark.parametrize("shape", [(2**21 + 1, 2**21), (2**30, 2**30), (2**32, 2**31)], ids=str)
+@pytest.mark.parametrize("weights", [foreign_codes, claimed_weights])
+def test_prepack_from_python(weights, shape):
+    assert_refused_in_little_memory(lambda: bq.prepack(weights(*shape)), PRODUCT_LIMIT)
 
 
 @both_libraries
@@ -123,6 +135,9 @@ def c_calls(rows, cols):
     tiling = Struct("bq_tiling")(32, 1, rows, cols, 1, 1)
     product = Struct("bq_mmt4d_shape")(lib.BQ_S8S8, 1, rows, cols, 0, 1, 1, 1)
     weights = Struct("bq_int4_weights")(1, rows, cols, 32, b, plenty, c, d, plenty)
+    prepacked = Struct("bq_prepacked")(lib.BQ_CPU, recipe, 0, 1, rows, cols, 0, 0, a, plenty)
+    prepacked_int4 = Struct("bq_prepacked")(lib.BQ_CPU, null, 32, 1, rows, cols, 0, 0, a, plenty)
+    matmul = Struct("bq_matmul_args")(x=x, weights=prepacked, out=x)
     turned = null, expression, null, b, plenty, null
     fused = null, recipe, expression, null, options, q, null, null, null
     return (memory, program), {
@@ -148,6 +163,12 @@ def c_calls(rows, cols):
         "bq_quantize_int4": (null, x, 0, weights),
         "bq_dequantize_int4": (null, weights, a),
         "bq_matmul_int4": (null, 0, x, weights, a, d, plenty),
+        "bq_prepacked_size": (prepacked, size_d),
+        "bq_prepack": (null, q, prepacked),
+        "bq_unprepack": (null, prepacked, q),
+        "bq_prepack_int4": (null, weights, prepacked_int4),
+        "bq_unprepack_int4": (null, prepacked_int4, weights),
+        "bq_matmul": (null, matmul),
     }
 
 
@@ -162,7 +183,9 @@ def test_from_c(shape):
     for name, arguments in calls.items():
         assert getattr(lib, name)(*arguments) == lib.BQ_INVALID_ARGUMENT, name
         message = text(lib.bq_last_error())
-        assert "2^42" in message or str(2**42) in message, f"{name}: {message}"
+        limit = PRODUCT_LIMIT if "prepack" in name or name == "bq_matmul" else LIMIT
+        assert re.search(limit, message), f"{name}: {message}"
+    assert lib.bq_matmul_workspace_size(*calls["bq_matmul"]) < 0
     assert lib.bq_matmul_int4_workspace_size(*shape) < 0
     assert not memory.any()
 

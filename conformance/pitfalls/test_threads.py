@@ -10,22 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support import cases
-from support.calls import CALLS, HOST, ON_EVERY_BACKEND
+from support.calls import CALLS, HOST
 
 # Large enough for a call to be shared among the library's own threads.
 SHAPE = (512, 1024)
 
 
-@pytest.fixture(scope="module")
-def calls():
+def calls_for(backend):
     """Two of each, on different values."""
     inputs = [cases.random_values(SHAPE, cases.BFLOAT16, seed) for seed in range(2)]
-    return [(name, make(x)) for name, make in CALLS.items() for x in inputs]
+    return [(name, make(x)) for name, make in CALLS[backend].items() for x in inputs]
 
 
-def test_many_threads_at_once(device, calls):
-    usable = [call for name, call in calls if device.name == "cpu" or name in ON_EVERY_BACKEND]
-    jobs = [(call, call.placed(device.put)) for call in usable for _ in range(3)]
+def test_many_threads_at_once(device):
+    jobs = [(call, call.placed(device.put)) for _, call in calls_for(device.name) for _ in range(3)]
     start = threading.Barrier(6)
 
     def run(job):
@@ -56,7 +54,8 @@ def check_in_a_child(calls):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_child_forked_during_other_calls(calls):
+def test_a_child_forked_during_other_calls():
+    calls = calls_for("cpu")
     for name, call in calls:
         call.check(HOST, call(threads=4), name)
     stop = threading.Event()

@@ -21,7 +21,11 @@ INPUTS = {
 }
 each_operator = pytest.mark.parametrize(
     "make",
-    [pytest.param(make, id=n) for n, make in CALLS.items() if hasattr(operators, make(X).function)],
+    [
+        pytest.param(make, id=n)
+        for n, make in CALLS["cpu"].items()
+        if hasattr(operators, make(X).function)
+    ],
 )
 
 

@@ -7,8 +7,9 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import blockquant_spec as spec
+from blockquant.selftest.cases import with_each_array
 from support import cases
-from support.calls import CALLS, HOST, X, arrays_in, each_backends_call, each_call, with_each_array
+from support.calls import CALLS, HOST, X, arrays_in, each_backends_call, each_call
 from support.devices import Guarded
 from support.views import every_other_column, every_other_row, left_half, transposed
 
@@ -71,7 +72,8 @@ def outputs_of(call):
 
 
 each_call_with_out = pytest.mark.parametrize(
-    "make", [pytest.param(make, id=name) for name, make in CALLS.items() if make(X).takes_out]
+    "make",
+    [pytest.param(make, id=name) for name, make in CALLS["cpu"].items() if make(X).takes_out],
 )
 
 
@@ -110,7 +112,7 @@ def overlapping(device, first, second):
 
 @each_backends_call
 def test_an_output_that_overlaps_another_array_is_refused(device, make):
-    """Group sizes on the host are copied first, and so is a weight that is not aligned."""
+    """Group sizes on the host are copied first, and so are weights that are packed or realigned."""
     call = make(X)
     inputs = [
         array
@@ -118,6 +120,7 @@ def test_an_output_that_overlaps_another_array_is_refused(device, make):
         if not (array.ndim == 1 and array.dtype.kind == "i") and array.dtype != np.int32
         if not (call.op == "convert_scales" and name.endswith("data"))
         if not (call.op.endswith("_int4") and name.endswith(("data", "scales", "zeros")))
+        if not (call.op == "matmul" and name.startswith("result.0.1."))
     ]
     outputs = outputs_of(call)
     for pair in [*itertools.product(inputs, outputs), *itertools.combinations(outputs, 2)]:
@@ -133,7 +136,7 @@ def test_an_output_that_overlaps_another_array_is_refused(device, make):
 @pytest.mark.parametrize("name", ["dequantize_int4", "matmul_int4"])
 @pytest.mark.parametrize("field", ["data", "scales", "zeros"])
 def test_an_output_that_overlaps_4_bit_weights_is_refused(name, field):
-    call = CALLS[name](X)
+    call = CALLS["cpu"][name](X)
     weights = call.inputs[0][-1]
     shared = overlapping(HOST, getattr(weights, field), call.expected)
     object.__setattr__(weights, field, shared[id(getattr(weights, field))])

@@ -39,10 +39,13 @@ def test_every_kernel_gives_the_specs_bytes(compiler, flags, tmp_path):
 
 def thinned(cases, step):
     """Without the largest. A prime step meets each dtype, direction and kind of input."""
-    return lambda: (
-        case
-        for index, case in enumerate(cases())
-        if index % step == 0 and math.prod(case.arguments[0].shape) < 1 << 20
+    return cases._replace(
+        paths=tuple,
+        sweep=lambda: (
+            case
+            for index, case in enumerate(cases.sweep())
+            if index % step == 0 and math.prod(case.inputs[0][0].shape) < 1 << 20
+        ),
     )
 
 
@@ -51,7 +54,7 @@ def check_the_loaded_library(step):
     least_normal = sys.float_info.min
     assert least_normal / 4 * 4 == least_normal, "loading the library changed the float mode"
 
-    for op in ("quantize", "dequantize", "convert_scales"):
+    for op in ("quantize", "dequantize", "convert_scales", "matmul"):
         selftest.CASES[op] = thinned(selftest.CASES[op], step)
     for op in ("amax", "transpose"):
         selftest.CASES[op] = thinned(selftest.CASES[op], 1)

@@ -154,9 +154,9 @@ def split_inputs(device, inputs):
 
 
 def check_array_result(device, op, arguments, want, out_offset, **options):
-    def call():
+    def call(**plan):
         out = Guarded(device, want.shape, want.dtype, offset=out_offset)
-        assert getattr(bq, op)(*arguments, out=out.array, **options) is out.array
+        assert getattr(bq, op)(*arguments, out=out.array, **options, **plan) is out.array
         return out
 
     for kernel, out in each_kernel(device, op, call):
@@ -214,9 +214,9 @@ def check_quantize_fused(device, f, inputs, recipe, *, out_offset=0, threads=Non
     wanted = as_tuple(spec.quantize_fused(f, values, recipe, **options))
     options = {k: device.put(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
 
-    def call():
+    def call(**plan):
         out, buffers = poisoned_like(device, wanted, out_offset)
-        bq.quantize_fused(f, sources, recipe, out=out, threads=threads, **options)
+        bq.quantize_fused(f, sources, recipe, out=out, threads=threads, **options, **plan)
         return buffers
 
     for kernel, buffers in each_kernel(device, "quantize_fused", call):

@@ -8,6 +8,7 @@ import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
+from blockquant.selftest.cases import PLANS, is_declined
 from blockquant_spec.casts.bit_packing import pack_codes
 from support import cases
 from support.devices import POISON, Guarded, assert_same_bits
@@ -18,20 +19,29 @@ GROUP_FIELDS = ("data_offsets", "scale_offsets")
 SHARED_FIELDS = ("member_rows", "member_cols", "status")
 
 
-def each_kernel(device, op, call):
-    """Yields each kernel that took `call`, with its result. Only one with limits may refuse."""
+def each_kernel(device, op, call, plans=None):
+    """Yields each kernel that took `call`, with its result. Only one with limits may refuse.
+
+    On a GPU, `call(plan=plan)` follows for each plan that the card can run, by default the op's.
+    The kernel's name then includes the plan.
+    """
+    plans = PLANS.get(op, ()) if plans is None else plans
     taken = 0
-    for kernel in device.kernels(op):
-        with bq.use_kernel(kernel):
-            try:
-                result = call()
-            except bq.UnsupportedError as error:
-                if kernel.limits and kernel.limits in str(error):
-                    continue
-                raise
-        assert bq.last_kernel() == kernel.name
-        taken += 1
-        yield kernel, result
+    for plan in (None, *plans) if device.name == "cuda" else (None,):
+        for kernel in device.kernels(op):
+            with bq.use_kernel(kernel):
+                try:
+                    result = call(plan=plan) if plan else call()
+                except (bq.UnsupportedError, ValueError) as error:
+                    if is_declined(error, kernel, plan):
+                        continue
+                    raise
+            assert bq.last_kernel() == kernel.name
+            taken += 1
+            named = (
+                dataclasses.replace(kernel, name=f"{kernel.name} with {plan}") if plan else kernel
+            )
+            yield named, result
     assert taken, f"no kernel for {op} took the call"
 
 

@@ -10,27 +10,14 @@ from numpy.typing import NDArray
 import blockquant as bq
 import blockquant_spec as spec
 
-from .._arrays.base import ArrayBackend, transfer
+from .._arrays.base import ArrayBackend
 from ..dispatch import open_device
-from . import casts, fusion, matmul
-from .cases import Case
+from . import casts, fusion, integer_products, products
+from .cases import Case, OpCases, is_declined
 
-# A kernel whose op has no row here is reported as not checked.
-CASES: dict[str, Callable[[], Iterator[Case]]] = {
-    "quantize": casts.quantize_cases,
-    "dequantize": casts.dequantize_cases,
-    "amax": casts.amax_cases,
-    "convert_scales": casts.convert_scales_cases,
-    "transpose": fusion.transpose_cases,
-    "transpose_fused": fusion.transpose_fused_cases,
-    "quantize_fused": fusion.quantize_fused_cases,
-    "pack": matmul.pack_cases,
-    "unpack": matmul.unpack_cases,
-    "mmt4d": matmul.mmt4d_cases,
-    "quantize_int4": matmul.quantize_int4_cases,
-    "dequantize_int4": matmul.dequantize_int4_cases,
-    "matmul_int4": matmul.matmul_int4_cases,
-}
+# The one list of each op's cases, which the conformance suite and its sanitizer script share. A
+# kernel whose op is missing is reported as not checked.
+CASES: dict[str, OpCases] = casts.CASES | fusion.CASES | integer_products.CASES | products.CASES
 
 _POISON = 5  # a value of every dtype
 
@@ -48,6 +35,7 @@ def check_kernels(
     device: str | None = None,
     framework: str | None = None,
     progress: Callable[[], object] = lambda: None,
+    with_sweep: bool = True,
 ) -> list[Outcome]:
     """Run the cases on these kernels, or only on those of `device`, and return their outcomes."""
     devices: dict[str, ArrayBackend] = {}
@@ -72,12 +60,11 @@ def check_kernels(
         pending = [
             kernel for kernel in kernels if kernel.op == op and outcomes[kernel].status == "passed"
         ]
-        for case in cases() if pending else ():
-            with np.errstate(all="ignore"):
-                expected = dict(_arrays(case.call(spec, lambda value: value)))
+        for case in cases.cases(with_sweep) if pending else ():
             for kernel in pending:
-                _check_case(kernel, case, expected, devices[kernel.backend], outcomes[kernel])
-                progress()
+                if case.only_on in (None, kernel.backend):
+                    _check_case(kernel, case, devices[kernel.backend], outcomes[kernel])
+                    progress()
             pending = [kernel for kernel in pending if outcomes[kernel].status == "passed"]
             if not pending:
                 break
@@ -87,31 +74,42 @@ def check_kernels(
     return list(outcomes.values())
 
 
-def _check_case(
-    kernel: bq.Kernel, case: Case, expected: dict[str, Any], device: ArrayBackend, outcome: Outcome
-) -> None:
-    def put(value: Any) -> Any:
-        is_result = isinstance(value, spec.Quantized)
-        return transfer(value, put) if is_result else device.upload(value.copy())
-
-    try:
-        with bq.use_kernel(kernel):
-            # New memory may still hold the last kernel's answer, so a second call must overwrite.
-            result = case.call(bq, put)
-            if case.takes_out:
-                for _, array in _arrays(result):
-                    array[...] = _POISON
-                result = case.call(bq, put, out=result)
-            ran = bq.last_kernel()
-        got = {name: device.download(array) for name, array in _arrays(result)}
-        fault = _difference(got, expected) if ran == kernel.name else f"{ran} ran instead"
-    except (RuntimeError, ValueError) as error:
-        if isinstance(error, bq.UnsupportedError) and kernel.limits and kernel.limits in str(error):
+def _check_case(kernel: bq.Kernel, case: Case, device: ArrayBackend, outcome: Outcome) -> None:
+    """Run a case as the kernel would choose to, and on a GPU also with each of its plans."""
+    for plan in (None, *case.plans) if device.on_gpu else (None,):
+        try:
+            fault = _fault_of(kernel, case, device, {"plan": plan} if plan else {})
+        except (RuntimeError, ValueError) as error:
+            if is_declined(error, kernel, plan):
+                continue
+            fault = f"{type(error).__name__}: {error}"
+        outcome.cases += 1
+        if fault:
+            call = f"{case} with {plan}" if plan else case
+            outcome.status, outcome.detail = "FAILED", f"{call}: {fault}"
             return
-        fault = f"{type(error).__name__}: {error}"
-    outcome.cases += 1
-    if fault:
-        outcome.status, outcome.detail = "FAILED", f"{case.label}: {fault}"
+
+
+def _fault_of(
+    kernel: bq.Kernel, case: Case, device: ArrayBackend, options: dict[str, Any]
+) -> str | None:
+    def new_inputs() -> Any:
+        """A result may share arrays with its inputs, and is about to be poisoned."""
+        return case.placed(lambda array: device.upload(array.copy()))
+
+    with bq.use_kernel(kernel):
+        result = case(new_inputs(), **options)
+        # New memory may still hold the last kernel's answer, so a second call must overwrite.
+        if case.takes_out:
+            for _, array in _arrays(result):
+                array[...] = _POISON
+            result = case(new_inputs(), out=result, **options)
+    if bq.last_kernel() != kernel.name:
+        return f"{bq.last_kernel()} ran instead"
+    if isinstance(result, bq.PackedWeights):
+        result = result.unpack()
+    got = {name: device.download(array) for name, array in _arrays(result)}
+    return _difference(got, dict(_arrays(case.expected_like(result))))
 
 
 def _arrays(result: Any, name: str = "result") -> Iterator[tuple[str, Any]]:
