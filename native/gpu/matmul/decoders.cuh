@@ -41,13 +41,25 @@ BQ_DEVICE uint32_t interleave_e2m1(const uint32_t (&pairs)[4]) {
          (pairs[3] >> 8 & 0x00010001) | (pairs[3] >> 14 & 0x00020002);
 }
 
-// The inverse, in eight instructions. Read as bfloat16, each half is its value times 2^-126. The
-// multiplication makes three shifted copies that do not overlap, and so never carries.
+// The inverse. Read as bfloat16, each half is its value times 2^-126, and that takes eight
+// instructions. The multiplication makes three shifted copies that do not overlap, and so never
+// carries. For float16 the magnitude lies three places higher, and the factor is 2^-14.
+template <int kDtype>
 BQ_DEVICE void spread_e2m1(uint32_t word, uint32_t (&pairs)[4]) {
-  pairs[0] = word & kE2m1Bits;
-  pairs[1] = __funnelshift_r(word, word, 3) & kE2m1Bits;
-  pairs[2] = __funnelshift_r(word, word, 6) & kE2m1Bits;
-  pairs[3] = (word & 0x001B001B) * (1 << 3 | 1 << 8 | 1 << 14) & kE2m1Bits;
+  const uint32_t rotated[] = {word, __funnelshift_r(word, word, 3), __funnelshift_r(word, word, 6)};
+  const uint32_t last = (word & 0x001B001B) * (1 << 3 | 1 << 8 | 1 << 14) & kE2m1Bits;
+#pragma unroll
+  for (int i = 0; i < 3; i++) {
+    const uint32_t three_higher = i ? rotated[i - 1] : word << 3;
+    pairs[i] = kDtype == BQ_BFLOAT16 ? rotated[i] & kE2m1Bits
+                                     : (rotated[i] & 0x80008000) | (three_higher & 0x0E000E00);
+  }
+  pairs[3] = kDtype == BQ_BFLOAT16 ? last : last * 9 & 0x8E008E00;
+}
+
+// Spread codes of this width are their values times 2 to the minus this power.
+BQ_INLINE constexpr int deficit(int dtype, int bits) {
+  return dtype == BQ_BFLOAT16 ? (bits == 4 ? 126 : 120) : (bits == 4 ? 14 : 8);
 }
 
 // ---- Bytes ----
@@ -62,8 +74,8 @@ BQ_DEVICE uint32_t spread_e4m3(uint32_t word, int half) {
 
 template <int kDtype>
 BQ_DEVICE uint32_t e4m3_values(uint32_t word, int half) {
-  return ptx::mul_x2<kDtype>(spread_e4m3<kDtype>(word, half), kPowerOfTwoPair < kDtype,
-                             kDtype == BQ_BFLOAT16 ? 120 : 8 >);
+  return ptx::mul_x2<kDtype>(spread_e4m3<kDtype>(word, half),
+                             kPowerOfTwoPair<kDtype, deficit(kDtype, 8)>);
 }
 
 // ---- The decoders ----
@@ -122,8 +134,7 @@ struct Nvfp4Decoder {
   BQ_DEVICE void load(const bq_gpu_layout &, const ChunkAddresses &at) {
     const uint32_t bytes = ptx::shared<uint32_t>(at.scales);
     load_pieces<2>(at.codes, codes);
-    constexpr uint32_t kRaise =
-        kPowerOfTwoPair<kDtype, (kDtype == BQ_BFLOAT16 ? 126 : 14) - BQ_E4M3_SCALE_SHIFT>;
+    constexpr uint32_t kRaise = kPowerOfTwoPair<kDtype, deficit(kDtype, 4) - BQ_E4M3_SCALE_SHIFT>;
 #pragma unroll
     for (int i = 0; i < 2; i++)
       scales[i] = ptx::mul_x2<kDtype>(e4m3_values<kDtype>(bytes, i), kRaise);
@@ -132,64 +143,89 @@ struct Nvfp4Decoder {
   BQ_DEVICE void decode(const bq_gpu_layout &, int first_step, Batch &batch) const {
 #pragma unroll
     for (int i = 0; i < kBatchSteps; i++) {
-      spread_e2m1(codes[first_step + i], batch[i]);
-      if constexpr (kDtype == BQ_FLOAT16) {
-        // Times 9 keeps the sign, and copies the other bits three places up, to float16's.
-#pragma unroll
-        for (uint32_t &pair : batch[i]) pair = pair * 9 & 0x8E008E00;
-      }
+      spread_e2m1<kDtype>(codes[first_step + i], batch[i]);
       scale_rows<kDtype>(batch[i], from_quad(scales[i % 2], first_step + i));
     }
   }
 };
 
-// Spread codes of this width are their values times 2 to the minus this power.
-BQ_INLINE constexpr int bfloat16_deficit(int bits) { return bits == 4 ? 126 : 120; }
-
-// Whether an E8M0 scale overflows when it is raised by that.
+// Whether MxDecoder cannot take an E8M0 scale. Raised by the codes' deficit, a large one overflows.
+// And 2^-33 is then too small for float16, although 448 times it is not.
 BQ_DEVICE bool mx_needs_fallback(int bits, uint32_t scale) {
-  return scale + bfloat16_deficit(bits) > 254;
+  return scale + deficit(BQ_BFLOAT16, bits) > 254 || (bits == 8 && scale == 127 - 33);
 }
 
-// E2M1 or E4M3 codes under E8M0 scales. They are decoded in bfloat16 whatever the operand type.
-// That is exact wherever float16 gives neither zero nor Inf, so converting still rounds only once.
-template <int kDtype, int kCodeBits, bool kTakesAnyScale = false>
-struct MxDecoder {
-  static constexpr int kOperandDtype = kDtype, kBits = kCodeBits;
-  using Fallback = MxDecoder<kDtype, kBits, true>;
-  uint32_t codes[2 * kBits], scales[2];
+// A lane's E2M1 or E4M3 codes of one chunk.
+template <int kCodeBits>
+struct MxCodes {
+  static constexpr int kBits = kCodeBits;
+  uint32_t codes[2 * kBits];
 
-  BQ_DEVICE static uint32_t scales_offset(const bq_gpu_layout &, uint32_t) { return 0; }
+  template <int kDtype>
+  BQ_DEVICE void spread(int step, Fragment &fragment) const {
+    if constexpr (kBits == 4) {
+      spread_e2m1<kDtype>(codes[step], fragment);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; i++) fragment[i] = spread_e4m3<kDtype>(codes[i / 2 * 8 + step], i % 2);
+    }
+  }
 
+  BQ_DEVICE static uint32_t scales_offset(const bq_gpu_layout &, uint32_t quad_lane) {
+    return 2 * quad_lane;
+  }
+};
+
+// Takes any scale, by raising the codes instead. It works in bfloat16, which is exact wherever
+// float16 gives neither zero nor Inf, so converting afterwards still rounds only once.
+template <int kDtype, int kBits>
+struct AnyMxDecoder : MxCodes<kBits> {
+  uint32_t scales;
+
+  // E8M0's code 0 is a subnormal in bfloat16.
   BQ_DEVICE void load(const bq_gpu_layout &, const ChunkAddresses &at) {
-    *reinterpret_cast<uint2 *>(scales) = ptx::shared<uint2>(at.scales);
-    load_pieces<kBits / 2>(at.codes, codes);
+    scales =
+        ptx::max_bf16x2(ptx::prmt(ptx::shared<uint16_t>(at.scales), 0, 0x4140) << 7, 0x00400040);
+    load_pieces<kBits / 2>(at.codes, this->codes);
   }
 
   BQ_DEVICE void decode(const bq_gpu_layout &, int first_step, Batch &batch) const {
-    constexpr int kDeficit = bfloat16_deficit(kBits);
 #pragma unroll
     for (int i = 0; i < kBatchSteps; i++) {
-      if constexpr (kBits == 4) {
-        spread_e2m1(codes[first_step + i], batch[i]);
-      } else {
-#pragma unroll
-        for (int j = 0; j < 4; j++)
-          batch[i][j] = spread_e4m3<BQ_BFLOAT16>(codes[j / 2 * 8 + first_step + i], j % 2);
-      }
-      const uint32_t exponents = ptx::prmt(scales[first_step / 4], 0, i / 2 ? 0x4342 : 0x4140);
-      if constexpr (kTakesAnyScale) {
-        // The codes are raised, since the scale might overflow. E8M0's code 0 is a subnormal.
-        scale_rows<BQ_BFLOAT16>(batch[i], kPowerOfTwoPair<BQ_BFLOAT16, kDeficit>);
-        scale_rows<BQ_BFLOAT16>(batch[i], ptx::max_bf16x2(exponents << 7, 0x00400040));
-      } else {
-        scale_rows<BQ_BFLOAT16>(batch[i],
-                                ptx::mad(exponents, 1 << 7, in_both_halves(kDeficit << 7)));
-      }
+      this->template spread<BQ_BFLOAT16>(first_step + i, batch[i]);
+      scale_rows<BQ_BFLOAT16>(batch[i], kPowerOfTwoPair<BQ_BFLOAT16, deficit(BQ_BFLOAT16, kBits)>);
+      scale_rows<BQ_BFLOAT16>(batch[i], from_quad(scales, first_step + i));
       if constexpr (kDtype == BQ_FLOAT16) {
 #pragma unroll
         for (uint32_t &pair : batch[i])
           pair = ptx::cvt_f16x2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000));
+      }
+    }
+  }
+};
+
+template <int kDtype, int kBits>
+struct MxDecoder : MxCodes<kBits> {
+  static constexpr int kOperandDtype = kDtype;
+  using Fallback = AnyMxDecoder<kDtype, kBits>;
+  uint32_t scales;
+
+  BQ_DEVICE void load(const bq_gpu_layout &, const ChunkAddresses &at) {
+    const uint32_t raised = ptx::shared<uint16_t>(at.scales) + deficit(kDtype, kBits) * 0x0101;
+    scales = kDtype == BQ_BFLOAT16 ? ptx::prmt(raised, 0, 0x4140) << 7
+                                   : ptx::cvt_f16x2(__uint_as_float((raised & 0xFF) << 23),
+                                                    __uint_as_float(raised >> 8 << 23));
+    load_pieces<kBits / 2>(at.codes, this->codes);
+  }
+
+  BQ_DEVICE void decode(const bq_gpu_layout &, int first_step, Batch &batch) const {
+#pragma unroll
+    for (int block = 0; block < kBatchSteps; block += 2) {
+      const uint32_t row_scales = from_quad(scales, first_step + block);
+#pragma unroll
+      for (int i = block; i < block + 2; i++) {
+        this->template spread<kDtype>(first_step + i, batch[i]);
+        scale_rows<kDtype>(batch[i], row_scales);
       }
     }
   }

@@ -72,7 +72,8 @@ class ChunkWriter {
                                                                      << 1;
       nan_rows_ |= layout.row_pair_pitch ? nans << (scales_row() + 8 * half) : nans ? 0xFFFF : 0;
       if (layout.decoder == BQ_DECODER_MXFP4 || layout.decoder == BQ_DECODER_MXFP8)
-        needs_fallback_ |= mx_needs_fallback(layout.bits, max(first, second));
+        needs_fallback_ |=
+            mx_needs_fallback(layout.bits, first) || mx_needs_fallback(layout.bits, second);
     }
   }
 

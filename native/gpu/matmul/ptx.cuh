@@ -66,12 +66,6 @@ BQ_DEVICE uint32_t mov_broadcast_half(uint32_t pair, int half) {
   return pair;
 }
 
-// a * b + c in one instruction. For a power of two the compiler would shift, and then add.
-BQ_DEVICE uint32_t mad(uint32_t a, uint32_t b, uint32_t c) {
-  asm("mad.lo.u32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
-
 // (value & mask) | bits in one instruction. The compiler would spend two on two constants.
 BQ_DEVICE uint32_t lop3_and_or(uint32_t value, uint32_t mask, uint32_t bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(value) : "r"(mask), "r"(bits));
@@ -233,10 +227,13 @@ BQ_DEVICE void pin(uint32_t (&values)[kCount]) {
   for (uint32_t &value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
+// A shared address as a descriptor holds it: within its own CTA, and in units of 16 bytes.
+BQ_DEVICE uint32_t wgmma_address(uint32_t address) { return address >> 4 & 0x3FFF; }
+
 // The descriptor of a B operand whose rows are 128 swizzled bytes, in groups of eight.
 BQ_DEVICE uint64_t wgmma_descriptor(uint32_t address) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kGroupPitch = uint64_t{1024 >> 4} << 32;
-  return kSwizzle128 | kGroupPitch | (address >> 4 & 0x3FFF);
+  return kSwizzle128 | kGroupPitch | address;
 }
 
 // The accumulators' operand numbers and constraints for each width. Each extends the one before.

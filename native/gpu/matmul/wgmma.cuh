@@ -63,7 +63,7 @@ class WgmmaWarp {
   BQ_DEVICE void produce() const {
     const Copy copy = this->copy();
     if (copy.is_x && product_.shape.multicast && warp_ % 2 != multicast_rank()) return;
-    Cursor cursors[] = {{0, 0}, {product_.shape.stages, 0}};
+    Cursor cursors[] = {start_of_ring(0), start_of_ring(1)};
     ProductScheduler<kXRows> scheduler(product_);
     WorkItem item;
     for (uint32_t index = first_item(); scheduler.find(product_, index, item);
@@ -76,16 +76,15 @@ class WgmmaWarp {
 #pragma unroll 1
         for (int32_t chunk = first; chunk < min(first + BQ_SEGMENT_CHUNKS, product_.layout.chunks);
              chunk++) {
-          load(copy, row, chunk, 0, cursors[0]);
+          load(copy, row, chunk, cursors[0]);
           const int32_t second = chunk + (BQ_SEGMENT_CHUNKS << cluster_split());
-          if (teams() == 2 && second < product_.layout.chunks)
-            load(copy, row, second, 1, cursors[1]);
+          if (teams() == 2 && second < product_.layout.chunks) load(copy, row, second, cursors[1]);
         }
       }
     }
     // A CTA must not exit while the other can still arrive on its barriers.
     for (int32_t i = 0; product_.shape.multicast && i < product_.shape.stages;
-         i++, advance(0, cursors[0]))
+         i++, cursors[0].advance())
       ptx::mbarrier_wait(&barriers().empty[cursors[0].stage], cursors[0].parity ^ 1);
   }
 
@@ -97,7 +96,7 @@ class WgmmaWarp {
     await_previous_launch();
     with_decoder<Decoder>(read_needs_fallback(product_.layout, product_.weights),
                           [&](auto decoder) {
-                            Cursor cursor = {team_ * product_.shape.stages, 0};
+                            Cursor cursor = start_of_ring(team_);
                             uint32_t index = first_item();
                             do {
                               multiply_item(decoder, item, cursor);
@@ -116,8 +115,15 @@ class WgmmaWarp {
 
   // A place in a team's ring. `stage` counts the stages of all teams.
   struct Cursor {
-    int32_t stage;
+    int32_t first, end, stage;
     uint32_t parity;
+
+    BQ_DEVICE void advance() {
+      if (++stage == end) {
+        stage = first;
+        parity ^= 1;
+      }
+    }
   };
 
   // A producer's part of each stage: the codes, the scales or one box of x.
@@ -159,9 +165,9 @@ class WgmmaWarp {
     return ((item.panel << product_.shape.multicast) + multicast_rank()) * panel_tiles();
   }
 
-  BQ_DEVICE void advance(int32_t team, Cursor &cursor) const {
-    if (++cursor.stage == (team + 1) * product_.shape.stages)
-      cursor = {team * product_.shape.stages, cursor.parity ^ 1};
+  BQ_DEVICE Cursor start_of_ring(int32_t team) const {
+    const int32_t first = ptx::shfl_uniform(team * product_.shape.stages);
+    return {first, int32_t(ptx::shfl_uniform(first + product_.shape.stages)), first, 0};
   }
 
   // A stage of weights holds the panel's codes, then its scales. Their maps count in units of eight
@@ -184,8 +190,7 @@ class WgmmaWarp {
             false};
   }
 
-  BQ_DEVICE void load(const Copy &copy, int32_t row, int32_t chunk, int32_t team,
-                      Cursor &cursor) const {
+  BQ_DEVICE void load(const Copy &copy, int32_t row, int32_t chunk, Cursor &cursor) const {
     uint64_t *full = &barriers().full[cursor.stage];
     const uint32_t target = copy.target + cursor.stage * copy.target_pitch;
     const int32_t column = (chunk >> copy.chunk_shift) * copy.chunk_width + copy.first_column;
@@ -199,7 +204,7 @@ class WgmmaWarp {
         ptx::cp_async_bulk_tensor_load(target, copy.map, column, row, full);
       }
     }
-    advance(team, cursor);
+    cursor.advance();
   }
 
   template <class Chosen>
@@ -235,6 +240,7 @@ class WgmmaWarp {
     const uint32_t scales =
         ptx::opaque(panel_tiles() * layout.chunk_bytes + tile_in_panel() * layout.span_bytes +
                     lane_scales_offset<Decoder>(layout));
+    const uint32_t x_ring = ptx::shfl_uniform(ptx::wgmma_address(smem_));
     Batch batches[2];
     int32_t previous_stage = 0, chunk = 0;
 #pragma unroll 1
@@ -243,7 +249,7 @@ class WgmmaWarp {
       const uint32_t weights =
           smem_ + product_.smem.weights + cursor.stage * product_.smem.weights_pitch;
       decoder.load(layout, {weights + codes, weights + scales, smem_ + product_.smem.table});
-      const uint64_t x = ptx::wgmma_descriptor(smem_ + cursor.stage * 2 * kBoxBytes);
+      const uint64_t x = ptx::wgmma_descriptor(x_ring + cursor.stage * (2 * kBoxBytes / 16));
 #pragma unroll
       for (int box = 0; box < 2; box++) {
         decoder.decode(layout, box * kBatchSteps, batches[box]);
@@ -253,7 +259,7 @@ class WgmmaWarp {
 #pragma unroll
         for (int step = 0; step < kBatchSteps; step++) {
           const int offset = box * kBoxBytes + step * 2 * BQ_STEP_COLS;
-          ptx::wgmma<kDtype>(sums, batches[box][step], x + (offset >> 4), offset > 0 || chunk > 0);
+          ptx::wgmma<kDtype>(sums, batches[box][step], x + offset / 16, offset > 0 || chunk > 0);
         }
         ptx::wgmma_commit_group();
         // The batch before this one has now finished with its fragments and its stage.
@@ -262,7 +268,7 @@ class WgmmaWarp {
           ptx::mbarrier_arrive_cluster(empty + 8 * previous_stage, releases && chunk > 0);
       }
       previous_stage = cursor.stage;
-      advance(team_, cursor);
+      cursor.advance();
     } while (++chunk < chunks);
     ptx::wgmma_wait_group<0>();
     ptx::pin(sums);
