@@ -34,7 +34,7 @@ all: $(LIBRARY)
 # The preprocessor turns each row of the table of instruction sets into assignments.
 ISA_ROW := ROW(name, base, lanes, products, tiles, flags, ...)= \
 	BASE.name = base; FLAGS.name = flags; TILES.name = tiles; \
-	ISA_PARTS += BQ_IF(lanes, name/casts name/fusion name/tensor_core) BQ_IF(products, name/matmul);
+	ISA_PARTS += name/integer BQ_IF(lanes, name/casts name/fusion name/tensor_core) BQ_IF(products, name/matmul);
 define NEWLINE
 
 

@@ -2,14 +2,17 @@
 
 import dataclasses
 import itertools
+import math
 
 import ml_dtypes
 import numpy as np
 
 import blockquant as bq
 import blockquant_spec as spec
+from blockquant_spec._support import matmul_arguments
 from blockquant_spec.casts.bit_packing import pack_codes
 from blockquant_spec.casts.geometry import Geometry
+from blockquant_spec.products.matmul_recipes import MATMUL_RECIPES
 from support.devices import Guarded, assert_same_bits
 from support.harness import each_kernel, on_device
 
@@ -22,6 +25,9 @@ FORMATS = ["nvfp4", "mxfp4", "mxfp8", "int4", "fp8_128x128:fp32", "mxfp6_e2m3", 
 # "gaussian" is what users have. "wide" has any finite code, under scales that span more than a
 # tensor core keeps. "special" adds a few scales and codes from anywhere, NaN and Inf included.
 FLAVOURS = ["gaussian", "wide", "special"]
+
+INTEGER_RECIPES = ["i16", "i8"]
+MOST_EMULATED_PRODUCTS = 50_000
 
 PLANS = [
     *(
@@ -165,10 +171,38 @@ class Placement:
     out_gap: int = 0
 
 
+def recipes_for(device, x, q, default):
+    """The default first. A CPU has them all, but the spec's tensor cores are slow at large sizes."""
+    if device.name != "cpu":
+        return [default]
+    described = matmul_arguments.describe_x(x), matmul_arguments.describe_weights(q)
+    if math.prod(x.shape) * described[1].outputs > MOST_EMULATED_PRODUCTS:
+        return INTEGER_RECIPES
+    sides = [each.recipe for each in described]
+    return INTEGER_RECIPES + [
+        name
+        for name, row in MATMUL_RECIPES.items()
+        if name not in INTEGER_RECIPES and not matmul_arguments._OPERAND_CHECKS[row.method](*sides)
+    ]
+
+
 def check_matmul(
-    device, x, q, bias=None, dtype=None, group_rows=None, cumulative=False, plans=(), at=None
+    device,
+    x,
+    q,
+    bias=None,
+    dtype=None,
+    group_rows=None,
+    cumulative=False,
+    plans=(),
+    at=None,
+    recipes=None,
+    threads=None,
 ):
-    """Every kernel, and on a GPU each of `plans` that the card can run, gives the spec's bytes."""
+    """Each recipe gives the spec's bytes, on every kernel and on each of `plans` that can run it.
+
+    Returns the first recipe's result.
+    """
     at = at or Placement()
     source = None
     if isinstance(x, spec.Quantized):
@@ -176,28 +210,35 @@ def check_matmul(
     else:
         source = Guarded.holding(device, x, offset=at.x_offset, gap=at.x_gap)
         x_there = source.array
-    want = spec.matmul(x, q, bias, dtype, bq.matmul_recipe(x_there), group_rows, cumulative)
     packed = bq.prepack(placed(device, q, at.w_offset))
     options = {
         "bias": None if bias is None else Guarded.holding(device, bias, offset=at.w_offset).array,
         "group_rows": device.put(group_rows) if isinstance(group_rows, np.ndarray) else group_rows,
         "cumulative": cumulative,
     }
-
-    def call(**plan):
-        out = Guarded(device, want.shape, want.dtype, offset=at.out_offset, gap=at.out_gap)
-        bq.matmul(x_there, packed, out=out.array, **options, **plan)
-        return out
-
     runnable = [
         plan
         for plan in plans
         if device.name == "cuda" and runs_here(plan, x_there, packed, **options)
     ]
-    planned = ((plan, call(plan=plan)) for plan in runnable)
-    forced = ((kernel.name, out) for kernel, out in each_kernel(device, "matmul", call))
-    for how, out in itertools.chain(forced, planned, [("the default", call())]):
-        assert_same_bits(out.read(), want, f"{how}, {q!r}, x of shape {x.shape}")
+    default = bq.matmul_recipe(x_there)
+
+    def check(recipe):
+        want = spec.matmul(x, q, bias, dtype, recipe, group_rows, cumulative)
+        named = {} if recipe == default else {"recipe": recipe}
+
+        def call(**plan):
+            out = Guarded(device, want.shape, want.dtype, offset=at.out_offset, gap=at.out_gap)
+            bq.matmul(x_there, packed, out=out.array, threads=threads, **named, **options, **plan)
+            return out
+
+        planned = ((plan, call(plan=plan)) for plan in runnable)
+        forced = ((kernel.name, out) for kernel, out in each_kernel(device, "matmul", call))
+        for how, out in itertools.chain(forced, planned, [("the default", call())]):
+            assert_same_bits(out.read(), want, f"{recipe}, {how}, {q!r}, x of shape {x.shape}")
+        return want
+
+    results = [check(recipe) for recipe in recipes or recipes_for(device, x, q, default)]
     if source:
         source.assert_untouched()
-    return want
+    return results[0]

@@ -4,6 +4,7 @@
 #include "api/check_operands.h"
 #include "core/groups.h"
 #include "core/product_jobs.h"
+#include "cpu/integer/integer.h"
 #include "cpu/matmul/members.h"
 #include "gpu/plan/matmul.h"
 
@@ -228,8 +229,12 @@ static bq_status read_product(const bq_context *given_context, const bq_matmul_a
 
 // It has room to align its start.
 static int64_t workspace_size(const bq_matmul_job *job) {
-  const int64_t bytes =
-      job->weights.prepacked.backend == BQ_CPU ? 0 : bq_gpu_matmul_workspace_size(job);
+  int64_t bytes = 0;
+  if (job->weights.prepacked.backend != BQ_CPU) {
+    bytes = bq_gpu_matmul_workspace_size(job);
+  } else if (bq_is_integer_product(job)) {
+    bytes = bq_integer_workspace_size(job);
+  }
   return bytes ? bytes + BQ_PRODUCT_ALIGNMENT : 0;
 }
 

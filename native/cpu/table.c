@@ -4,6 +4,7 @@
 #include "cpu/features.h"
 #include "cpu/float_mode.h"
 #include "cpu/fusion/table_rows.h"
+#include "cpu/integer/table_rows.h"
 #include "cpu/matmul/table_rows.h"
 #include "cpu/tensor_core/table_rows.h"
 
@@ -12,6 +13,7 @@ static const bq_kernel rows[] = {
     BQ_CAST_KERNELS
     BQ_FUSION_KERNELS
     BQ_MATMUL_KERNELS
+    BQ_INTEGER_KERNELS
     BQ_TENSOR_CORE_KERNELS
 };
 // clang-format on

@@ -33,3 +33,18 @@ BQ_INLINE sum add_octets(sum s, lanes even, lanes odd, const uint8_t *step) {
 // This is wrong for the sums of add_pairs, which gains nothing from the dot product and so is left
 // to the NEON kernels.
 BQ_INLINE lanes total(sum s) { return s.low + (s.high << 8); }
+
+#ifndef ARRANGES_QUADS
+BQ_INLINE void add_byte_dots(BYTE_DOTS_PARAMETERS) {
+  BQ_UNROLL for (int i = first; i < first + count; i += 4) {
+    BQ_UNROLL for (int line = 0; line < lines; line++) EACH_HELD(v) {
+      const int8x16_t words = (int8x16_t)load_lanes(x + line * LINE_BYTES + 4 * i);
+      int32x4_t dots = (int32x4_t)sums[line][v];
+      dots = vdotq_laneq_s32(dots, (int8x16_t)quads[v][i], words, 0);
+      dots = vdotq_laneq_s32(dots, (int8x16_t)quads[v][i + 1], words, 1);
+      dots = vdotq_laneq_s32(dots, (int8x16_t)quads[v][i + 2], words, 2);
+      sums[line][v] = (lanes)vdotq_laneq_s32(dots, (int8x16_t)quads[v][i + 3], words, 3);
+    }
+  }
+}
+#endif

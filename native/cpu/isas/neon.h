@@ -170,4 +170,18 @@ BQ_INLINE sum add_octets(sum s, lanes even, lanes odd, const uint8_t *step) {
 
 BQ_INLINE lanes total(sum s) { return vpaddq_u32(s.low, s.high); }
 
+// Eight products are at most 24576, so each byte of a quad has a sum of 16 bits.
+BQ_INLINE void add_byte_dots(BYTE_DOTS_PARAMETERS) {
+  BQ_UNROLL for (int line = 0; line < lines; line++) EACH_HELD(v) {
+    int16x8_t low = vdupq_n_s16(0), high = low;
+    BQ_UNROLL for (int i = first; i < first + count; i++) {
+      const int8x16_t a = (int8x16_t)quads[v][i],
+                      b = (int8x16_t)splat_word(x + line * LINE_BYTES, i);
+      low = vmlal_s8(low, vget_low_s8(a), vget_low_s8(b));
+      high = vmlal_high_s8(high, a, b);
+    }
+    sums[line][v] += (lanes)vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
+  }
+}
+
 #endif

@@ -139,11 +139,12 @@ BQ_INLINE void bytes_store_parts(uint8_t *to, int64_t stride, bq_u32 bytes) {
 
 #else
 
-// This defines only the part of the vocabulary that matmul_int4 needs.
+// This defines only the part of the vocabulary that matmul_int4 and matmul need.
 #include <math.h>
 
 #define LANES 4
 #define MAX_SUMS 8
+#define HELD_VECTORS 1
 #define NIBBLE_OPERANDS 4
 #define ONLY_NIBBLES
 
@@ -168,9 +169,41 @@ BQ_INLINE sum add_nibbles(sum s, lanes operand, const uint8_t *step, int word) {
 
 BQ_INLINE lanes total(sum s) { return s.low; }
 
-BQ_INLINE floats multiply_subtract(floats a, floats b, floats c) {
-  for (int lane = 0; lane < LANES; lane++) a[lane] = fmaf(a[lane], b[lane], -c[lane]);
+BQ_INLINE floats multiply_add(floats a, floats b, floats c) {
+  for (int lane = 0; lane < LANES; lane++) a[lane] = fmaf(a[lane], b[lane], c[lane]);
   return a;
+}
+
+BQ_INLINE lanes load_signed_bytes(const void *at) {
+  const int8_t *bytes = at;
+  return (lanes)(signed_lanes){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+static inline lanes shuffle_bytes(lanes table, lanes indices) {
+  uint8_t from[VECTOR_BYTES], bytes[VECTOR_BYTES];
+  store_lanes(from, table);
+  store_lanes(bytes, indices);
+  for (int i = 0; i < VECTOR_BYTES; i++) bytes[i] = from[bytes[i]];
+  return load_lanes(bytes);
+}
+
+// Eight products are at most 24576, so the even bytes of a quad and the odd ones have sums of 16
+// bits.
+BQ_INLINE void add_byte_dots(BYTE_DOTS_PARAMETERS) {
+  typedef int16_t signed_halves __attribute__((vector_size(VECTOR_BYTES)));
+  BQ_UNROLL for (int line = 0; line < lines; line++) {
+    half_lanes parts[2] = {0};
+    BQ_UNROLL for (int i = first; i < first + count; i++) {
+      const half_lanes a = (half_lanes)quads[0][i],
+                       b = (half_lanes)splat_word(x + line * LINE_BYTES, i);
+      parts[0] += (a & 255) * (half_lanes)((signed_halves)(b << 8) >> 8);
+      parts[1] += (a >> 8) * (half_lanes)((signed_halves)b >> 8);
+    }
+    BQ_UNROLL for (int i = 0; i < 2; i++) {
+      sums[line][0] +=
+          (lanes)(((signed_lanes)((lanes)parts[i] << 16) >> 16) + ((signed_lanes)parts[i] >> 16));
+    }
+  }
 }
 
 #endif

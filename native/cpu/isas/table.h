@@ -4,13 +4,16 @@
 // ROW(name, base, lanes, products, tiles, flags, features, test)
 //   base      the set that it extends, whose flags and test apply too
 //   lanes     1 if its file has the lanes of portable.h, for casts, fusion and tensor-core recipes
-//   products  1 if its file has the vocabulary of vector_products.h, for matmul_int4 and mmt4d
+//   products  1 if its file has the vocabulary of vector_products.h, for matmul_int4 and mmt4d.
+//             Every set has the part of it that the integer recipes need
 //   tiles     its mmt4d tiles, as tile_list.h takes them: (tallest M0, N0, pairs, quads)
 //   features  what a CPU that fails the test lacks. features.c evaluates the test
 #pragma once
 
 // clang-format off
 #define BQ_X86_64_ISAS(ROW) \
+  ROW(amx, vnni, 0, 0, (0, 0, 0, 0), "-mamx-tile -mamx-int8", \
+      "AMX, or the system's leave to use it", may_use_amx()) \
   ROW(vnni, avx512, 0, 1, (8, 16, 1, 1), "-mavx512vnni", \
       "AVX-512 VNNI", HAS("avx512vnni")) \
   ROW(avx512, avx2, 1, 1, (8, 16, 1, 0), "-mavx512f -mavx512bw -mavx512dq -mavx512vl", \
@@ -20,6 +23,8 @@
       "AVX2, FMA, F16C or BMI2", HAS("avx2") && HAS("fma") && has_f16c() && HAS("bmi2"))
 
 #define BQ_AARCH64_ISAS(ROW) \
+  ROW(i8mm, dotprod, 0, 0, (0, 0, 0, 0), "-march=armv8.2-a+dotprod+i8mm", \
+      "the 8-bit matrix instructions", HAS_SECOND(HWCAP2_I8MM)) \
   ROW(dotprod, neon, 0, 1, (4, 8, 0, 1), "-march=armv8.2-a+dotprod", \
       "the NEON dot product", HAS(HWCAP_ASIMDDP)) \
   ROW(neon, portable, 1, 1, (4, 8, 1, 0), "", "NEON", true)

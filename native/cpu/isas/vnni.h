@@ -24,3 +24,12 @@ BQ_INLINE sum add_quads(sum s, lanes quads, const uint8_t *step, int word) {
 BQ_INLINE sum add_octets(sum s, lanes even, lanes odd, const uint8_t *step) {
   return add_quads(add_quads(s, even, step, 0), odd, step, 1);
 }
+
+BQ_INLINE void add_byte_dots(BYTE_DOTS_PARAMETERS) {
+  BQ_UNROLL for (int i = first; i < first + count; i++) {
+    BQ_UNROLL for (int line = 0; line < lines; line++) EACH_HELD(v) {
+      sums[line][v] =
+          add_quads((sum){.low = sums[line][v]}, quads[v][i], x + line * LINE_BYTES, i).low;
+    }
+  }
+}

@@ -85,3 +85,11 @@ BQ_INLINE void bq_write_results(const bq_product_member *member, int64_t row, in
     }
   }
 }
+
+// Does that for several rows of one panel, whose totals are BQ_PANEL_ROWS apart.
+BQ_INLINE void bq_write_panel(const bq_product_member *member, int64_t first_row, int64_t rows,
+                              int64_t col, const float *totals) {
+  const int count = (int)bq_min(BQ_PANEL_ROWS, member->job->out.cols - col);
+  for (int64_t row = 0; row < rows; row++)
+    bq_write_results(member, first_row + row, col, count, totals + row * BQ_PANEL_ROWS);
+}

@@ -58,11 +58,6 @@ BQ_INLINE void clear_sums(tile_form form, register_tile *t) {
   EACH_ROW(form, r) EACH_VECTOR(form, v) t->sums[r][v] = (sum){{0}, {0}};
 }
 
-// A prefetch cannot fault, so it may run past the end of a buffer.
-BQ_INLINE void prefetch(const void *base, int64_t offset) {
-  __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)offset));
-}
-
 BQ_INLINE lanes word_operand(scheme how, const uint8_t *rhs, int word) {
   if (how == STAGED) return load_lanes(rhs + word % NIBBLE_OPERANDS * VECTOR_BYTES);
   const lanes codes = load_lanes(rhs) ^ (how == SIGNED_NIBBLES ? 0x88888888 : 0);

@@ -238,4 +238,5 @@ _OPERAND_CHECKS: dict[Method, Callable[[Recipe | None, Recipe | None], str | Non
     "decoded": lambda x, w: None,
     "fp8_blocks": _fp8_blocks,
     "block_scaled": _block_scaled,
+    "integer": lambda x, w: None,
 }

@@ -69,7 +69,7 @@ def quantize_int4(weights: Array, *, group_size: int = 128, symmetric: bool = Fa
 
 def _quantize_weights(weights: Array, size: int, symmetric: bool) -> tuple[Bytes, Floats, Floats]:
     """Return the codes, scales and zero points of some rows."""
-    values, is_finite = _finite_groups(weights, size)
+    values, is_finite = finite_groups(weights, size)
     above, below = np.abs(values.max(-1, initial=0)), np.abs(values.min(-1, initial=0))
     if symmetric:
         scales = np.maximum(above, below) / np.float32(7.5)
@@ -77,8 +77,8 @@ def _quantize_weights(weights: Array, size: int, symmetric: bool) -> tuple[Bytes
     else:
         # Dividing first keeps a range wider than the largest float finite.
         scales = above / np.float32(15) + below / np.float32(15)
-        zeros = np.minimum(np.rint(_quotient(below, scales)), 15)
-    codes = np.clip(np.rint(_quotient(values, scales[..., None])) + zeros[..., None], 0, 15)
+        zeros = np.minimum(np.rint(quotient(below, scales)), 15)
+    codes = np.clip(np.rint(quotient(values, scales[..., None])) + zeros[..., None], 0, 15)
     codes = codes.astype(np.uint8).reshape(len(weights), -1)[:, : weights.shape[1]]
     return codes, with_canonical_nan(np.where(is_finite, scales, np.float32(np.nan))), zeros
 
@@ -155,15 +155,24 @@ def matmul_int4(x: Array, weights: Int4Weights, *, recipe: Int4Recipe = "i16") -
     codes, scales, zeros = unpack_int4(weights)
     y = np.zeros((len(x), len(codes)), np.float32)
     for band in bands(len(x), max(*weights.shape, size) if codes.size else 0):
-        a = quantize_activations(x[band], size, recipe)
-        for g in range(weights.groups):
-            w = _grouped(codes[:, g * size : (g + 1) * size], size)[:, 0]
-            # These integers are below 2^27, so a float64 product is exact in any order.
-            dots = a.codes[:, g].astype(np.float64) @ w.T.astype(np.float64)
-            scaled = dots.astype(np.int32).astype(np.float32) * a.scales[:, g, None]
-            offset = (zeros[:, g] * scales[:, g]) * a.sums[:, g, None]
-            y[band] += fma(scaled, scales[:, g], -offset)
+        y[band] = int4_total(x[band], codes, scales, zeros, size, recipe)
     return with_canonical_nan(y).reshape(out_shape)
+
+
+def int4_total(
+    x: NDArray[Any], codes: Bytes, scales: Floats, zeros: Floats, size: int, recipe: str
+) -> Floats:
+    """Return the product of rows of x with unpacked weights, group by group in ascending order."""
+    a = quantize_activations(x, size, recipe)
+    total = np.zeros((len(x), len(codes)), np.float32)
+    for g in range(scales.shape[1]):
+        w = grouped(codes[:, g * size : (g + 1) * size], size)[:, 0]
+        # These integers are below 2^27, so a float64 product is exact in any order.
+        dots = a.codes[:, g].astype(np.float64) @ w.T.astype(np.float64)
+        scaled = dots.astype(np.int32).astype(np.float32) * a.scales[:, g, None]
+        offset = (zeros[:, g] * scales[:, g]) * a.sums[:, g, None]
+        total += fma(scaled, scales[:, g], -offset)
+    return total
 
 
 @np.errstate(over="ignore")
@@ -174,10 +183,10 @@ def quantize_activations(x: NDArray[Any], group_size: int, recipe: str) -> Activ
     and saturates. A group with NaN or Inf has a NaN scale, which makes its row's outputs NaN.
     """
     checks.choice("recipe", recipe, INT4_RECIPES)
-    values, is_finite = _finite_groups(x, group_size)
+    values, is_finite = finite_groups(x, group_size)
     scales = np.abs(values).max(-1) / np.float32(32767)
     to_integer = np.trunc if recipe == "i16:iree" else np.rint
-    codes = np.clip(to_integer(_quotient(values, scales[..., None])), -32768, 32767).astype("i2")
+    codes = np.clip(to_integer(quotient(values, scales[..., None])), -32768, 32767).astype("i2")
     if recipe == "i16:iree":
         sums = np.zeros_like(scales)
         for index in range(group_size):
@@ -187,20 +196,20 @@ def quantize_activations(x: NDArray[Any], group_size: int, recipe: str) -> Activ
     return Activations(codes, np.where(is_finite, scales, np.float32(np.nan)), sums)
 
 
-def _grouped(matrix: NDArray[Any], size: int) -> NDArray[Any]:
+def grouped(matrix: NDArray[Any], size: int) -> NDArray[Any]:
     """Reshape to [rows, groups, size], padding a short last group with zeros."""
     rows, cols = matrix.shape
     return np.pad(matrix, ((0, 0), (0, -cols % size))).reshape(rows, -(-cols // size), size)
 
 
-def _finite_groups(matrix: NDArray[Any], size: int) -> tuple[Floats, NDArray[np.bool_]]:
+def finite_groups(matrix: NDArray[Any], size: int) -> tuple[Floats, NDArray[np.bool_]]:
     """Return the float32 groups, zeroing any that holds NaN or Inf, and which ones are finite."""
-    values = _grouped(matrix.astype(np.float32), size)
+    values = grouped(matrix.astype(np.float32), size)
     is_finite = np.asarray(np.isfinite(values).all(-1))
     return np.where(is_finite[..., None], values, np.float32(0)), is_finite
 
 
-def _quotient(values: Floats, scales: Floats) -> Floats:
+def quotient(values: Floats, scales: Floats) -> Floats:
     """Divide, giving zero where the scale is zero."""
     return np.divide(values, scales, out=np.zeros_like(values), where=scales != 0)
 

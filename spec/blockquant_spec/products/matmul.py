@@ -20,6 +20,7 @@ from ..fusion.fma import fma
 from ..records.grouped import Grouped
 from ..records.int4_weights import Int4Weights
 from ..records.quantized import Quantized
+from .integer import integer_total
 from .matmul_recipes import Method
 from .mma import UNITS, Inputs, chains, exponents, tiles
 from .operands import E4M3_SCALE_DIVISOR, BlockLines, Operand, operand
@@ -48,7 +49,7 @@ def matmul(
         q: The [N, K] weights. A Grouped holds experts, which must have one shape.
         bias: [N] values in any of the three float types, or [experts, N] for experts.
         dtype: The result's type. By default it is x's, or bfloat16 for a quantized x.
-        recipe: "sm90", "sm80", "sm90:fp8" or "sm100:mx". None is the recipe that a CPU uses.
+        recipe: "i16", "i8", "sm90", "sm80", "sm90:fp8" or "sm100:mx". None is "i16", as on a CPU.
         group_rows: For experts only: how many of x's rows meet each one, in order. Rows past the
             last expert's give +0.
         cumulative: Whether `group_rows` holds the row at which each expert's rows end.
@@ -164,4 +165,5 @@ _METHODS: dict[Method, _Method] = {
     "decoded": _Method(_decoded, E4M3_SCALE_DIVISOR),
     "fp8_blocks": _Method(_fp8_blocks),
     "block_scaled": _Method(_block_scaled),
+    "integer": _Method(lambda product, *sides: integer_total(product.recipe.unit, *sides)),
 }

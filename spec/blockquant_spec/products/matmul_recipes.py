@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 # How a recipe turns operands into float32 totals. Each has one function in matmul.py, and one check
 # of its operands in _support/matmul_arguments.py.
-Method = Literal["decoded", "fp8_blocks", "block_scaled"]
+Method = Literal["decoded", "fp8_blocks", "block_scaled", "integer"]
 
 
 class MatmulRecipe(NamedTuple):
@@ -14,7 +14,7 @@ class MatmulRecipe(NamedTuple):
 
     name: str
     method: Method
-    unit: str  # a key of mma.UNITS
+    unit: str  # a key of mma.UNITS, or for the method "integer" of integer.LARGEST_CODES
     segment: int | None  # the length along K of one chain of steps, or None for all of K
 
 
@@ -26,9 +26,11 @@ MATMUL_RECIPES: Mapping[str, MatmulRecipe] = MappingProxyType(
             MatmulRecipe("sm80", "decoded", "sm80", 1024),
             MatmulRecipe("sm90:fp8", "fp8_blocks", "sm90", 128),
             MatmulRecipe("sm100:mx", "block_scaled", "sm100", None),
+            MatmulRecipe("i16", "integer", "i16", None),
+            MatmulRecipe("i8", "integer", "i8", None),
         )
     }
 )
 
 # What recipe=None means on a CPU, and so in the spec.
-CPU_RECIPE = "sm90"
+CPU_RECIPE = "i16"

@@ -27,6 +27,10 @@ class FloatLines:
     def __init__(self, argument: str, x: Array) -> None:
         self.values = host_array(argument, x).reshape(matrix_shape(x.shape))
 
+    def floats(self, lines: slice) -> Floats:
+        """Return some lines in float32."""
+        return self.values[lines].astype(np.float32)
+
     def decoded(self, lines: slice, dtype: np.dtype[Any]) -> NDArray[Any]:
         """Return some lines in a 16-bit type."""
         return self.values[lines].astype(dtype)
@@ -67,6 +71,10 @@ class BlockLines:
     def per_element(self, per_block: NDArray[Any]) -> NDArray[Any]:
         """Repeat each block's entry for each of its elements."""
         return per_block.repeat(self.recipe.block, 1)[:, : self.geometry.length]
+
+    def floats(self, lines: slice) -> Floats:
+        """Return each code times its block's scale, rounded to float32."""
+        return self.elements(lines) * self.per_element(self.block_scales(lines))
 
     def decoded(self, lines: slice, dtype: np.dtype[Any]) -> NDArray[Any]:
         """Return each code times its block's scale, rounded to float32 and then to `dtype`."""

@@ -6,6 +6,7 @@
 
 #define LANES 4
 #define MAX_SUMS 8
+#define HELD_VECTORS 2
 
 #include "cpu/isas/common/vector_products.h"
 
@@ -22,4 +23,12 @@ BQ_INLINE void arrange_step(uint8_t *to, const void *from) {
   vst1q_u8(to, vqtbl1q_u8(vld1q_u8(from), (uint8x16_t){STEP_ORDER}));
 }
 
-BQ_INLINE floats multiply_subtract(floats a, floats b, floats c) { return vfmaq_f32(-c, a, b); }
+BQ_INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
+
+BQ_INLINE lanes load_signed_bytes(const void *at) {
+  return (lanes)vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)splat_word(at, 0)))));
+}
+
+BQ_INLINE lanes shuffle_bytes(lanes table, lanes indices) {
+  return (lanes)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}

@@ -14,7 +14,18 @@
 //                      instruction for it. The lane's bytes are int8 + QUAD_BIAS
 //   add_octets         sum + the even and odd codes of each lane, as bytes, * two words of int8
 //   total              a sum's value
-//   multiply_subtract  a * b - c, rounded once
+//   multiply_add       a * b + c, rounded once
+//
+// The integer recipes of matmul also need these. A quad is four bytes in each lane.
+//
+//   HELD_VECTORS       how many vectors of columns keep a group's quads in registers
+//   load_signed_bytes  an int8 for each lane
+//   shuffle_bytes      bytes from the same 16 of a table, by indices below 16
+//   add_byte_dots      sums[line][v] += `count` of quads[v], from `first` on, * the same words of
+//   one
+//                      or two lines of int8. The quads' bytes are at most 24, and `count` is 4 or 8
+//   ARRANGES_QUADS     defined if add_byte_dots wants them as the set's arrange_quads leaves them
+//   INT4_ISA           defined as another set, if this one has no matmul_int4 of its own
 //
 // Sums wrap modulo 2^32, and nothing on the way to them saturates.
 #pragma once
@@ -62,3 +73,14 @@ BQ_INLINE lanes code_quad(lanes codes, int odd) { return (codes >> 4 * odd) & 0x
 
 // The order that goes with code_pair, as indices of bytes.
 #define PAIRED_ORDER 0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15
+
+enum { LINE_BYTES = 32, GROUP_QUADS = LINE_BYTES / 4 };
+
+#define EACH_HELD(v) BQ_UNROLL for (int v = 0; v < HELD_VECTORS; v++)
+#define BYTE_DOTS_PARAMETERS                                                                       \
+  lanes sums[2][HELD_VECTORS], const lanes quads[HELD_VECTORS][GROUP_QUADS], int first, int count, \
+      const uint8_t *x, int lines
+
+#ifndef ARRANGES_QUADS
+BQ_INLINE void arrange_quads(lanes quads[GROUP_QUADS]) { (void)quads; }
+#endif

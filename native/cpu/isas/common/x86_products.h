@@ -1,5 +1,5 @@
 // The vocabulary of vector_products.h on x86. Define LANES first, and HAS_DOT_PRODUCTS if the
-// instruction set brings its own add_pairs and add_octets.
+// instruction set brings its own add_pairs, add_octets and add_byte_dots.
 #pragma once
 
 #include <immintrin.h>
@@ -8,10 +8,12 @@
 
 #if LANES == 8
 #define MAX_SUMS 8
+#define HELD_VECTORS 1
 #define INTRINSIC(name) _mm256_##name
 typedef __m256i integers;
 #else
 #define MAX_SUMS 16
+#define HELD_VECTORS 2
 #define INTRINSIC(name) _mm512_##name
 typedef __m512i integers;
 #endif
@@ -50,6 +52,20 @@ BQ_INLINE sum add_octets(sum s, lanes even, lanes odd, const uint8_t *step) {
   return opaque_sum(s.low + pair_products((lanes)products, (lanes){0} + 0x00010001));
 }
 
+// Eight products are at most 24576, so four quads are summed in 16 bits.
+BQ_INLINE void add_byte_dots(BYTE_DOTS_PARAMETERS) {
+  BQ_UNROLL for (int line = 0; line < lines; line++) {
+    BQ_UNROLL for (int start = first; start < first + count; start += 4) {
+      half_lanes products[HELD_VECTORS] = {0};
+      BQ_UNROLL for (int i = start; i < start + 4; i++) EACH_HELD(v) {
+        products[v] += byte_products(quads[v][i], x + line * LINE_BYTES, i);
+        products[v] = (half_lanes)opaque_sum((lanes)products[v]).low;
+      }
+      EACH_HELD(v) sums[line][v] += pair_products((lanes)products[v], (lanes){0} + 0x00010001);
+    }
+  }
+}
+
 #endif
 
 BQ_INLINE lanes nibble_operand(lanes codes, int index) { return code_pair(codes, index); }
@@ -73,6 +89,16 @@ BQ_INLINE lanes load_widened(const void *at) {
 
 BQ_INLINE lanes total(sum s) { return s.low; }
 
-BQ_INLINE floats multiply_subtract(floats a, floats b, floats c) {
-  return INTRINSIC(fmsub_ps)(a, b, c);
+BQ_INLINE floats multiply_add(floats a, floats b, floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
+
+BQ_INLINE lanes load_signed_bytes(const void *at) {
+#if LANES == 8
+  return (lanes)_mm256_cvtepi8_epi32(_mm_loadl_epi64(at));
+#else
+  return (lanes)_mm512_cvtepi8_epi32(_mm_loadu_si128(at));
+#endif
+}
+
+BQ_INLINE lanes shuffle_bytes(lanes table, lanes indices) {
+  return (lanes)INTRINSIC(shuffle_epi8)((integers)table, (integers)indices);
 }

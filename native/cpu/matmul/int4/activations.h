@@ -31,7 +31,8 @@ static void quantize_row(const bq_int4_job *job, const bq_activations *block, in
   for (int64_t group = 0; group < job->groups; group++) {
     _Alignas(BQ_CACHE_LINE) float values[BQ_INT4_MAX_GROUP];
     _Alignas(BQ_CACHE_LINE) int16_t codes[BQ_INT4_MAX_GROUP];
-    const float scale = load_group(&job->x, block->first_row + row, group, size, values) / 32767.0f;
+    load_x(block->member->job, block->first_row + row, group * size, size, values);
+    const float scale = finite_amax(values, size) / 32767.0f;
     const float divisor = divisor_for(scale);
     float group_sum = 0;
     if (job->recipe == BQ_I16_IREE) {

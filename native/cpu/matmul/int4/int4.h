@@ -4,6 +4,7 @@
 #include "core/dispatch.h"
 #include "core/matmul_jobs.h"
 #include "cpu/isas/table.h"
+#include "cpu/matmul/members.h"
 
 // Up to BQ_FEW_ROWS rows of x meet the weights as they stream from memory. More are taken in
 // blocks, which share the work of expanding the codes.
@@ -12,6 +13,7 @@ enum { BQ_FEW_ROWS = 4, BQ_BLOCK_ROWS = 96 };
 // A block of rows of x, quantized. Codes are in the order in which they are read: by group, by
 // register tile of rows, by step, then by row. Factors are by group, then by row.
 typedef struct bq_activations {
+  const bq_product_member *member;
   int64_t first_row;
   int64_t rows;
   uint8_t *codes;  // int16, in the instruction set's own order within each step
@@ -32,6 +34,11 @@ BQ_ISAS(BQ_DECLARE_INT4)
 bool bq_has_few_rows(const void *job);
 bool bq_prefers_one_stream(const bq_call *call);
 bq_status bq_run_one_stream(const bq_call *call);
+
+// Multiplies a member's rows by the job's weights. x and the result are the member's, not the
+// job's.
+void bq_multiply_int4(const bq_int4_kernel *kernel, const bq_int4_job *job,
+                      const bq_product_member *member, int32_t threads, bool is_one_stream);
 
 bq_status bq_run_matmul_int4(const bq_call *call);
 bq_status bq_run_quantize_int4(const bq_call *call);

@@ -1,33 +1,25 @@
-// Reading one group of a float matrix, in loops that compilers vectorize.
+// Reading and quantizing groups of floats, in loops that compilers vectorize.
 #pragma once
 
-#include "math/scalar_lanes.h"
-// The headers below are written in the lanes that it defines.
-#include "math/floats.h"
+#include "cpu/matmul/members.h"
 
-// Fills `size` values, with zeros past the end of the row, and returns their largest magnitude.
-// If one is NaN or Inf, all become zero and the result is NaN.
-BQ_INLINE float load_group(const bq_matrix *x, int64_t row, int64_t group, int size,
-                           float *restrict values) {
-  const int count = (int)bq_min(size, x->cols - group * size);
-  const uint8_t *from =
-      (const uint8_t *)x->data + row * x->pitch + group * size * bq_dtype_bytes(x->dtype);
-  uint16_t bits;
-  if (x->dtype == BQ_FLOAT32) {
-    for (int i = 0; i < count; i++) memcpy(values + i, from + 4 * i, 4);
-  } else if (x->dtype == BQ_BFLOAT16) {
-    for (int i = 0; i < count; i++) {
-      memcpy(&bits, from + 2 * i, 2);
-      values[i] = f32_from_bits((uint32_t)bits << 16);
-    }
+// A short loop is vectorized only if it has not been unrolled first.
+#define ROLLED _Pragma("GCC unroll 1")
+
+// Fills `size` values from column `col` of a product's x, with zeros past the end of the row.
+BQ_INLINE void load_x(const bq_matmul_job *job, int64_t row, int64_t col, int size,
+                      float *restrict values) {
+  const int count = (int)bq_min(size, job->x.cols - col);
+  if (job->is_x_quantized) {
+    bq_load_quantized_x(job, row, col, count, values);
   } else {
-    for (int i = 0; i < count; i++) {
-      memcpy(&bits, from + 2 * i, 2);
-      values[i] = f32_from_f16(bits);
-    }
+    bq_load_floats(&job->x, row, col, count, values);
   }
   for (int i = count; i < size; i++) values[i] = 0;
+}
 
+// Returns the largest magnitude. If a value is NaN or Inf, all become zero and the result is NaN.
+BQ_INLINE float finite_amax(float *values, int size) {
   int32_t largest = 0;
   for (int i = 0; i < size; i++) {
     const int32_t magnitude = (int32_t)(f32_bits(values[i]) & ~BQ_SIGN_BIT);

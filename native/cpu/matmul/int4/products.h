@@ -30,8 +30,8 @@ BQ_INLINE int64_t parameters_of(const bq_int4_job *job, int64_t panel, int64_t g
 
 BQ_INLINE void prefetch_parameters(const bq_int4_job *job, int64_t panel, int64_t group) {
   BQ_UNROLL for (int line = 0; line < PARAMETER_BYTES; line += BQ_CACHE_LINE) {
-    prefetch(job->weights.scales, parameters_of(job, panel, group + PREFETCH_GROUPS) + line);
-    prefetch(job->weights.zeros, parameters_of(job, panel, group + PREFETCH_GROUPS) + line);
+    bq_prefetch_at(job->weights.scales, parameters_of(job, panel, group + PREFETCH_GROUPS) + line);
+    bq_prefetch_at(job->weights.zeros, parameters_of(job, panel, group + PREFETCH_GROUPS) + line);
   }
 }
 
@@ -44,21 +44,13 @@ BQ_INLINE void add_group(const bq_int4_job *job, tile_form form, const register_
     const floats dots =
         __builtin_convertvector((signed_lanes)value_of(form.how, t->sums[r][v]), floats);
     outputs[r * PANEL_VECTORS] +=
-        multiply_subtract(dots * factors[2 * r], scales, offsets * factors[2 * r + 1]);
+        multiply_add(dots * factors[2 * r], scales, -(offsets * factors[2 * r + 1]));
   }
 }
 
-static void write_outputs(const bq_int4_job *job, const bq_activations *block, int64_t panel,
-                          floats *outputs) {
-  const int64_t width = job->weights.rows, first = panel * BQ_INT4_PANEL_ROWS;
-  const int64_t count = bq_min(BQ_INT4_PANEL_ROWS, width - first);
-  for (int64_t row = 0; row < block->rows; row++, outputs += PANEL_VECTORS) {
-    for (int v = 0; v < PANEL_VECTORS; v++) {
-      const lanes is_nan = (lanes)(outputs[v] != outputs[v]);
-      outputs[v] = (floats)(((lanes)outputs[v] & ~is_nan) | (is_nan & BQ_NAN_BITS));
-    }
-    memcpy(job->out + ((block->first_row + row) * width + first) * 4, outputs, (size_t)count * 4);
-  }
+static void write_outputs(const bq_activations *block, int64_t panel, const floats *outputs) {
+  bq_write_panel(block->member, block->first_row, block->rows, panel * BQ_INT4_PANEL_ROWS,
+                 (const float *)outputs);
 }
 
 BQ_INLINE tile_form streaming_form(int rows) {
@@ -90,13 +82,13 @@ BQ_INLINE void multiply_streams(int rows, const bq_int4_job *job, const bq_activ
     for (int stream = 0; stream < streams; stream++) {
       const int64_t panel = first_panel + stream;
       prefetch_parameters(job, panel, group);
-      _Pragma("GCC unroll 1") for (int first = 0; first < PANEL_VECTORS; first += form.vectors) {
+      ROLLED for (int first = 0; first < PANEL_VECTORS; first += form.vectors) {
         EACH_VECTOR(form, v) t->rhs[v] = codes_of(job, panel, group) + (first + v) * VECTOR_BYTES;
         clear_sums(form, t);
         int64_t ahead = STREAM_PREFETCH_BYTES + stream * steps * stride;
         for (int64_t step = 0; step < steps; step++, ahead += stride) {
-          prefetch(leading, ahead);
-          prefetch(leading, ahead + other_line);
+          bq_prefetch_at(leading, ahead);
+          bq_prefetch_at(leading, ahead + other_line);
           add_step(form, t, step);
         }
         EACH_VECTOR(form, v) {
@@ -107,7 +99,7 @@ BQ_INLINE void multiply_streams(int rows, const bq_int4_job *job, const bq_activ
     }
   }
   for (int stream = 0; stream < streams; stream++)
-    write_outputs(job, block, first_panel + stream, outputs[stream]);
+    write_outputs(block, first_panel + stream, outputs[stream]);
 }
 
 // The expanded codes of one group, for STAGED_VECTORS vectors of output columns.
@@ -144,7 +136,7 @@ BQ_INLINE void multiply_slice(int rows, const bq_int4_job *job, const slice *s,
   clear_sums(form, t);
   for (int64_t step = 0; step < s->steps; step++) {
     BQ_UNROLL for (int line = 0; line < STAGED_VECTORS * VECTOR_BYTES; line += BQ_CACHE_LINE) {
-      prefetch(s->codes, STREAM_PREFETCH_BYTES + step * BQ_STEP_BYTES + line);
+      bq_prefetch_at(s->codes, STREAM_PREFETCH_BYTES + step * BQ_STEP_BYTES + line);
     }
     add_step(form, t, step);
   }
@@ -181,13 +173,13 @@ __attribute__((noinline)) static void multiply_staged(const bq_int4_job *job,
       }
     }
   }
-  write_outputs(job, block, panel, outputs);
+  write_outputs(block, panel, outputs);
 }
 
 static void multiply(const bq_int4_job *job, const bq_activations *block, int64_t panel,
                      int count) {
   _Static_assert(BQ_FEW_ROWS == 4, "one case for each count of rows");
-  switch (job->x.rows) {
+  switch (block->member->rows) {
     case 1: multiply_streams(1, job, block, panel, count); break;
     case 2: multiply_streams(2, job, block, panel, count); break;
     case 3: multiply_streams(3, job, block, panel, count); break;

@@ -28,18 +28,19 @@ static float max_magnitude_with_sign(const float *values, int size, uint32_t sig
 static void quantize_group(const bq_int4_job *job, int64_t row, int64_t group,
                            uint8_t *restrict codes, float *scale, float *zero) {
   const int size = job->weights.group_size;
+  const int count = (int)bq_min(size, job->x.cols - group * size);
   float values[BQ_INT4_MAX_GROUP];
-  const float amax = load_group(&job->x, row, group, size, values);
+  bq_load_floats(&job->x, row, group * size, count, values);
+  const float amax = finite_amax(values, count);
   int32_t zero_code = 8;
   if (job->symmetric) {
     *scale = amax / 7.5f;
   } else {
-    const float below = max_magnitude_with_sign(values, size, BQ_SIGN_BIT);
-    *scale = max_magnitude_with_sign(values, size, 0) / 15.0f + below / 15.0f;
+    const float below = max_magnitude_with_sign(values, count, BQ_SIGN_BIT);
+    *scale = max_magnitude_with_sign(values, count, 0) / 15.0f + below / 15.0f;
     zero_code = clamp((int32_t)nearest_integer(below / divisor_for(*scale)), 0, 15);
   }
   const float divisor = divisor_for(*scale);
-  const int count = (int)bq_min(size, job->x.cols - group * size);
   for (int i = 0; i < count; i++) {
     codes[i] = (uint8_t)clamp((int32_t)nearest_integer(values[i] / divisor) + zero_code, 0, 15);
   }

@@ -52,7 +52,7 @@ BQ_INLINE uint32_t prepare_row(scheme how, uint8_t *restrict to, const uint8_t *
 
 BQ_INLINE void run_step(tile_form form, register_tile *t, int64_t step) {
   if (form.rows <= 2) {
-    EACH_VECTOR(form, v) prefetch(t->rhs[v], step * t->rhs_step + STREAM_PREFETCH_BYTES);
+    EACH_VECTOR(form, v) bq_prefetch_at(t->rhs[v], step * t->rhs_step + STREAM_PREFETCH_BYTES);
   }
   add_step(form, t, step);
 }
