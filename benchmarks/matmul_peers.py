@@ -4,6 +4,9 @@ A 4-bit peer takes a Problem, and returns a function that readies it for one x. 
 returns a call for each copy of the weights.
 """
 
+import ctypes
+import itertools
+import weakref
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -67,6 +70,71 @@ def torch_bf16(problem: Problem) -> Ready:
         return [partial(aten._weight_int4pack_mm_for_cpu, x, w, GROUP, s) for w, s in copies]
 
     return ready
+
+
+class Ggml:
+    """The CPU backend of a ggml that the user built, on one thread."""
+
+    F32, Q4_0, MXFP4 = 0, 2, 39
+
+    class Arena(ctypes.Structure):
+        _fields_ = [("bytes", ctypes.c_size_t), ("at", ctypes.c_void_p), ("lazy", ctypes.c_bool)]
+
+    def __init__(self, path: str) -> None:
+        self.library = ctypes.CDLL(path)
+        self.backend = self.call("backend_cpu_init")
+        self.call("backend_cpu_set_n_threads", self.backend, 1)
+        self.device = self.call("backend_get_device", self.backend)
+        self.plain = self.call("backend_cpu_buffer_type")
+        registry = self.call("backend_cpu_reg")
+        lister = self.call(
+            "backend_reg_get_proc_address", registry, b"ggml_backend_dev_get_extra_bufts"
+        )
+        kinds = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)(lister)
+        self.repacking = list(itertools.takewhile(bool, kinds(self.device)))
+
+    def call(self, name: str, *arguments: Any, returns: Any = ctypes.c_void_p) -> Any:
+        function = getattr(self.library, f"ggml_{name}")
+        function.restype = returns
+        return function(*(ctypes.c_int64(a) if isinstance(a, int) else a for a in arguments))
+
+    def matrix(self, kind: int, shape: tuple[int, ...]) -> tuple[int, int]:
+        context = self.call("init", self.Arena(1 << 18, None, True))
+        return context, self.call("new_tensor_2d", context, kind, *shape[::-1])
+
+    def fill(self, tensor: int, array: Any) -> None:
+        self.call("backend_tensor_set", tensor, array.ctypes.data, 0, array.nbytes)
+
+    def weights(self, kind: int, codes: Any, scales: Any) -> int:
+        """Upload one scale for each 32 codes, to the first buffer type that can repack them."""
+        codes = codes.reshape(*scales.shape, 2, 16)
+        blocks = np.dstack([scales[..., None].view(np.uint8), codes[:, :, 0] | codes[:, :, 1] << 4])
+        shape = len(codes), codes[0].size
+        for buffer_type in self.repacking:
+            context, w = self.matrix(kind, shape)
+            buffer = self.call("backend_alloc_ctx_tensors_from_buft", context, buffer_type)
+            y = self.call("mul_mat", context, w, self.matrix(self.F32, (16, shape[1]))[1])
+            if self.call("backend_dev_supports_op", self.device, y, returns=ctypes.c_bool):
+                self.fill(w, blocks)
+                return w
+            self.call("backend_buffer_free", buffer)
+        raise SystemExit("this ggml cannot repack the weights; build it for this CPU")
+
+    def product(self, w: int, outputs: int, x: Any) -> Callable[[], Any]:
+        context, activations = self.matrix(self.F32, x.shape)
+        y, graph = self.call("mul_mat", context, w, activations), self.call("new_graph", context)
+        self.call("build_forward_expand", graph, y)
+        buffer = self.call("backend_alloc_ctx_tensors_from_buft", context, self.plain)
+        self.fill(activations, x)
+        result = (ctypes.c_float * (len(x) * outputs)).from_address(self.call("get_data", y))
+        result = np.frombuffer(result, np.float32).reshape(len(x), outputs)
+
+        def run() -> Any:
+            self.call("backend_graph_compute", self.backend, graph)
+            return result
+
+        weakref.finalize(run, self.call, "backend_buffer_free", buffer)
+        return run
 
 
 def iree_int4(problem: Problem) -> Ready:
