@@ -82,6 +82,8 @@ class Ggml:
 
     def __init__(self, path: str) -> None:
         self.library = ctypes.CDLL(path)
+        self.silence = ctypes.CFUNCTYPE(None)(lambda: None)
+        self.call("log_set", self.silence, 0)
         self.backend = self.call("backend_cpu_init")
         self.call("backend_cpu_set_n_threads", self.backend, 1)
         self.device = self.call("backend_get_device", self.backend)

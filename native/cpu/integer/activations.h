@@ -19,6 +19,7 @@ BQ_INLINE void put_evens_first(uint8_t *bytes, int count) {
 
 static void quantize_row(const bq_integer_block *b, int row) {
   const int32_t limit = largest_code(b->planes);
+  float sum = 0;
   for (int64_t first = 0; first < b->groups; first += RUN_GROUPS) {
     float values[RUN_COLS], scales[RUN_GROUPS];
     int32_t codes[RUN_COLS];
@@ -42,9 +43,11 @@ static void quantize_row(const bq_integer_block *b, int row) {
         low += codes[g * BQ_X_GROUP + i];
         high += codes[g * BQ_X_GROUP + HALF_GROUP + i];
       }
+      if ((g * BQ_X_GROUP & ((1 << b->panels->block_shift) - 1)) == 0) sum = 0;
+      sum += (float)(low + high) * scales[g];
       const int32_t first_sum = b->form == BQ_FP4_HALVES ? low : low + high;
-      b->terms[(first + g) * b->rows + row] = (bq_group_terms){
-          scales[g], (float)(low + high), {-BQ_FP4_BIAS * first_sum, -BQ_FP4_BIAS * high}};
+      b->terms[(first + g) * b->rows + row] =
+          (bq_group_terms){scales[g], sum, {-BQ_FP4_BIAS * first_sum, -BQ_FP4_BIAS * high}};
       uint8_t *to = bq_group_codes(b, b->planes, first + g, row);
       for (int plane = 0; plane < b->planes; plane++)
         memcpy(to + plane * BQ_X_GROUP, lines[plane] + g * BQ_X_GROUP, BQ_X_GROUP);

@@ -23,7 +23,7 @@ typedef enum bq_weights_form {
 // What goes with the codes of one group of one row of x.
 typedef struct bq_group_terms {
   float scale;
-  float sum;              // of the codes
+  float sum;              // of the dequantized values so far in a group of int4 weights
   int32_t bias_terms[2];  // what cancels BQ_FP4_BIAS, in the whole group or in each half
 } bq_group_terms;
 

@@ -58,20 +58,15 @@ BQ_INLINE floats halved_scales(bool is_e4m3, const uint8_t *stored) {
   return (floats)(bits | (is_extreme & 0x00400000)) * 0.5f;
 }
 
-// The two factors of a group, for a vector of columns: the scale of each piece, or for int4 the
-// scale and the offset.
+// The scale of each piece of a group of FP4 weights, for a vector of columns.
 BQ_INLINE void load_factors(product_form form, const panel_view *w, int64_t group, int vector,
                             floats factors[2]) {
   const int64_t block = pieces_of(form) == 2 ? 2 * group : group >> (w->block_shift - 5);
-  const int64_t at = block * BQ_PANEL_ROWS + vector * LANES;
-  if (form.weights == BQ_INT4_CODES) {
-    factors[0] = load_floats(w->scales + 4 * at);
-    factors[1] = -(load_floats(w->zeros + 4 * at) * factors[0]);
-    return;
+  BQ_UNROLL for (int piece = 0; piece < pieces_of(form); piece++) {
+    const uint8_t *stored = w->scales + (block + piece) * BQ_PANEL_ROWS + vector * LANES;
+    factors[piece] =
+        form.weights == BQ_INT4_CODES ? splat(1) : halved_scales(w->has_e4m3_scales, stored);
   }
-  factors[0] = factors[1] = halved_scales(w->has_e4m3_scales, w->scales + at);
-  if (pieces_of(form) == 2)
-    factors[1] = halved_scales(w->has_e4m3_scales, w->scales + at + BQ_PANEL_ROWS);
 }
 
 // Expands a group's codes, for a vector of columns. An E2M1 code gives twice its value, plus
@@ -102,13 +97,35 @@ BQ_INLINE void prefetch_group(product_form form, const panel_view *w, int64_t gr
   }
 }
 
-// Adds a group to a total, given the dot product of each of its pieces.
+// Adds a group to a running sum, given the dot product of each of its pieces. For FP4 that sum is
+// the total. For int4 it lacks the weights' scale until add_int4_sums.
 BQ_INLINE floats add_group(product_form form, const lanes dots[2], const floats factors[2],
-                           const bq_group_terms *terms, floats total) {
-  floats scaled = to_floats(dots[0]) * factors[0];
+                           const bq_group_terms *terms, floats running) {
+  floats scaled = to_floats(dots[0]);
+  if (form.weights != BQ_INT4_CODES) scaled *= factors[0];
   if (pieces_of(form) == 2) scaled = multiply_add(to_floats(dots[1]), factors[1], scaled);
-  if (form.weights == BQ_INT4_CODES) scaled = multiply_add(splat(terms->sum), factors[1], scaled);
-  return multiply_add(scaled, splat(terms->scale), total);
+  return multiply_add(scaled, splat(terms->scale), running);
+}
+
+BQ_INLINE bool ends_int4_group(product_form form, const panel_view *w, int64_t group,
+                               int64_t groups) {
+  return form.weights == BQ_INT4_CODES &&
+         (group + 1 == groups || ((group + 1) & ((1 << (w->block_shift - 5)) - 1)) == 0);
+}
+
+// Moves the running sums of some rows, for a vector of columns, into their totals.
+BQ_INLINE void add_int4_sums(const panel_view *w, int64_t group, int vector, int rows,
+                             const bq_group_terms *terms, floats *running, int running_pitch,
+                             floats *totals) {
+  const int64_t at = 4 * ((group >> (w->block_shift - 5)) * BQ_PANEL_ROWS + vector * LANES);
+  const floats scales = load_floats(w->scales + at);
+  const floats offsets = -(load_floats(w->zeros + at) * scales);
+  _Pragma("GCC unroll 16") for (int row = 0; row < rows; row++) {
+    floats *total = totals + row * PANEL_VECTORS + vector;
+    *total = multiply_add(splat(terms[row].sum), offsets,
+                          multiply_add(running[row * running_pitch], scales, *total));
+    running[row * running_pitch] = splat(0);
+  }
 }
 
 typedef struct held_group {
@@ -143,8 +160,14 @@ BQ_INLINE void add_nibble_rows(product_form form, const bq_integer_block *block,
                                int first_row, floats *totals) {
   const bq_integer_block b = *block;
   const panel_view w = view_of(b.panels, panel);
-  const int step = 2 / form.planes;
+  const int step = 2 / form.planes, rows = b.rows - first_row;
+  floats int4_sums[BQ_INTEGER_BLOCK_ROWS * PANEL_VECTORS];
+  totals += first_row * PANEL_VECTORS;
+  floats *running = form.weights == BQ_INT4_CODES ? int4_sums : totals;
+  if (form.weights == BQ_INT4_CODES) memset(running, 0, rows * PANEL_VECTORS * sizeof *running);
   for (int64_t group = 0; group < b.groups; group++) {
+    const uint8_t *codes = bq_group_codes(&b, form.planes, group, first_row);
+    const bq_group_terms *terms = b.terms + group * b.rows + first_row;
     prefetch_group(form, &w, group + PREFETCH_GROUPS);
     ROLLED for (int first = 0; first < PANEL_VECTORS; first += HELD_VECTORS) {
       held_group held;
@@ -153,15 +176,17 @@ BQ_INLINE void add_nibble_rows(product_form form, const bq_integer_block *block,
         arrange_quads(held.quads[v]);
         load_factors(form, &w, group, first + v, held.factors[v]);
       }
-      const uint8_t *codes = bq_group_codes(&b, form.planes, group, first_row);
-      const bq_group_terms *terms = b.terms + group * b.rows + first_row;
-      floats *total = totals + first_row * PANEL_VECTORS + first;
-      int left = b.rows - first_row;
-      for (; left >= step; left -= step) {
-        add_lines(form, &held, 2, codes, terms, total);
-        codes += 2 * BQ_X_GROUP, terms += step, total += step * PANEL_VECTORS;
+      int64_t row = 0;
+      for (; row + step <= rows; row += step) {
+        add_lines(form, &held, 2, codes + row * form.planes * BQ_X_GROUP, terms + row,
+                  running + row * PANEL_VECTORS + first);
       }
-      if (form.planes == 1 && left) add_lines(form, &held, 1, codes, terms, total);
+      if (form.planes == 1 && row < rows)
+        add_lines(form, &held, 1, codes + row * BQ_X_GROUP, terms + row,
+                  running + row * PANEL_VECTORS + first);
     }
+    if (!ends_int4_group(form, &w, group, b.groups)) continue;
+    ROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+        add_int4_sums(&w, group, v, rows, terms, running + v, PANEL_VECTORS, totals);
   }
 }

@@ -6,6 +6,7 @@
 
 #include "cpu/integer/nibbles.h"
 
+// A chunk is a whole number of int4's groups.
 enum { CHUNK_GROUPS = 16, RING_SLOTS = 4, LEAD = 2 };
 
 // Some groups of a panel, expanded once for all of a block's rows.
@@ -48,6 +49,7 @@ BQ_INLINE void issue(product_form form, const bq_integer_block *b, const chunk *
 
 BQ_INLINE void add_chunk(product_form form, const bq_integer_block *b, const panel_view *w,
                          const chunk *c, int rows, floats *totals) {
+  const bool is_int4 = form.weights == BQ_INT4_CODES;
   tile_dots ring[RING_SLOTS];
   cursor next = {0};
   unsigned taken = 0;
@@ -55,7 +57,8 @@ BQ_INLINE void add_chunk(product_form form, const bq_integer_block *b, const pan
   for (int row = 0; row < rows; row += TILE_ROWS) {
     ROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
       floats sums[TILE_ROWS];
-      BQ_UNROLL for (int r = 0; r < TILE_ROWS; r++) sums[r] = totals[(row + r) * PANEL_VECTORS + v];
+      BQ_UNROLL for (int r = 0; r < TILE_ROWS; r++) sums[r] =
+          is_int4 ? splat(0) : totals[(row + r) * PANEL_VECTORS + v];
       for (int g = 0; g < c->groups; g++, taken++) {
         issue(form, b, c, rows, &next, ring);
         if (!row && g % PANEL_VECTORS == v)
@@ -69,7 +72,11 @@ BQ_INLINE void add_chunk(product_form form, const bq_integer_block *b, const pan
           }
           sums[r] = add_group(form, dots, c->factors[v][g], terms + r, sums[r]);
         }
+        if (ends_int4_group(form, w, c->first_group + g, b->groups))
+          add_int4_sums(w, c->first_group + g, v, TILE_ROWS, terms, sums, 1,
+                        totals + row * PANEL_VECTORS);
       }
+      if (is_int4) continue;
       BQ_UNROLL for (int r = 0; r < TILE_ROWS; r++) totals[(row + r) * PANEL_VECTORS + v] = sums[r];
     }
   }

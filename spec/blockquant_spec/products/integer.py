@@ -29,11 +29,10 @@ def integer_total(
     if isinstance(w, Int4Lines) and recipe == "i16":
         return int4_total(values, w.codes[cols], w.scales[cols], w.zeros[cols], w.group_size, "i16")
     codes, scales = quantize_groups(values, LARGEST_CODES[recipe])
-    groups = (
-        _int4_groups(codes, w, cols) if isinstance(w, Int4Lines) else _block_groups(codes, w, cols)
-    )
+    if isinstance(w, Int4Lines):
+        return _int4_total(codes, scales, w, cols)
     total = np.zeros((len(values), cols.stop - cols.start), np.float32)
-    for scaled, scale in zip(groups, scales.T, strict=True):
+    for scaled, scale in zip(_block_groups(codes, w, cols), scales.T, strict=True):
         total = fma(scaled, scale[:, None], total)
     return total
 
@@ -72,10 +71,14 @@ def _block_groups(codes: Floats, w: BlockLines, cols: slice) -> Iterator[Floats]
         yield scaled
 
 
-def _int4_groups(codes: Floats, w: Int4Lines, cols: slice) -> Iterator[Floats]:
-    """Yield each group's dot products times their scales, less what the zero points stand for."""
-    elements = grouped(w.codes[cols], GROUP)
-    for g in range(codes.shape[1]):
-        scale, zero = (each[cols, g * GROUP // w.group_size] for each in (w.scales, w.zeros))
-        sums = _dots(codes[:, g], np.ones((1, GROUP)))
-        yield fma(sums, -(zero * scale), _dots(codes[:, g], elements[:, g]) * scale)
+def _int4_total(codes: Floats, scales: Floats, w: Int4Lines, cols: slice) -> Floats:
+    """Sum the groups of x that meet one group of weights, and then apply its scale and zero."""
+    elements, per_scale = grouped(w.codes[cols], GROUP), w.group_size // GROUP
+    total = np.zeros((len(codes), len(elements)), np.float32)
+    for index, (scale, zero) in enumerate(zip(w.scales[cols].T, w.zeros[cols].T, strict=True)):
+        dots, sums = np.zeros_like(total), np.zeros_like(total[:, :1])
+        for g in range(codes.shape[1])[index * per_scale : (index + 1) * per_scale]:
+            dots = fma(_dots(codes[:, g], elements[:, g]), scales[:, g, None], dots)
+            sums = sums + _dots(codes[:, g], np.ones((1, GROUP))) * scales[:, g, None]
+        total = fma(sums, -(zero * scale), fma(dots, scale, total))
+    return total
