@@ -43,7 +43,7 @@ def arm_command(tmp_path_factory):
         "-L",
         root,
         "-cpu",
-        "neoverse-n1",
+        "max,sve=off",
         replay,
         ARM_BUILD / LIBRARY_PATH.name,
     ]

@@ -1,4 +1,4 @@
-"""The tests of pack, mmt4d and matmul_int4 again, on the aarch64 kernels under qemu."""
+"""The tests of pack, mmt4d and the integer products again, on the aarch64 kernels under qemu."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant_spec.products.int4 import INT4_RECIPES
 from blockquant_spec.products.mmt4d import MMT4D_TYPES
-from support import matmul_cases
+from support import integer_cases, matmul_cases
 from support.devices import assert_same_bits
 from support.matmul_cases import HOST, random_weights
 
@@ -51,3 +51,13 @@ def test_saved_weights_give_the_same_bits(tmp_path):
     y = bq.matmul_int4(x, bq.Int4Weights.load(tmp_path / "w.npz"))
     assert bq.last_kernel() == "matmul_int4_dotprod"
     assert_same_bits(y, spec.matmul_int4(x, weights), "y")
+
+
+@pytest.mark.parametrize("name", integer_cases.FORMS)
+def test_the_integer_recipes(name):
+    isas = [k.name.rsplit("_", 1)[1] for k in HOST.kernels("matmul") if "integer" in k.name]
+    assert isas == ["i8mm", "dotprod", "neon", "portable"]
+    for rows in (1, 2, 7):
+        integer_cases.check_rows(name, rows, threads=2)
+    integer_cases.check_extreme_codes(name)
+    integer_cases.check_special_values(name)

@@ -13,7 +13,7 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant import dispatch
 from blockquant._native.library import LIBRARY_PATH
-from support import cases, fusion_cases, matmul_cases, strategies
+from support import cases, fusion_cases, integer_cases, matmul_cases, strategies
 from support.calls import CALLS, X
 from support.devices import Host
 from support.emulation import build_replay, emulated
@@ -147,6 +147,12 @@ def test_neon_matrix_products(arm):
     check_matrix_products()
 
 
+def test_a_core_without_i8mm_takes_the_dot_product(arm_command):
+    with emulated([word.replace("max,sve=off", "neoverse-n1") for word in arm_command]):
+        integer_cases.check_rows("nvfp4", 1)
+        assert bq.last_kernel() == "matmul_integer_dotprod"
+
+
 @pytest.fixture(scope="module")
 def x86_replay(tmp_path_factory):
     if platform.machine() != "x86_64":
@@ -203,19 +209,19 @@ def test_neon_runs_every_operation(arm):
 
 def test_an_older_x86_refuses_each_kernel_that_it_lacks(older_x86):
     missing = [k for k in bq.kernels() if k.backend == "cpu" and not k.runnable]
-    lacked = {"avx512", "avx2", "vnni"} - set(older_x86)
+    lacked = {"avx512", "avx2", "vnni", "amx"} - set(older_x86)
     assert {k.name for k in missing} == {
         k.name for k in bq.kernels() if lacked & set(k.name.split("_"))
     }
     for kernel in missing:
-        with pytest.raises(bq.UnsupportedError, match="AVX"), bq.use_kernel(kernel):
+        with pytest.raises(bq.UnsupportedError, match="AVX|AMX"), bq.use_kernel(kernel):
             pass
 
     # C callers have no such check before the call.
     claimed = [dataclasses.replace(kernel, runnable=True) for kernel in missing]
     calls = {call.op: call for call in (make(X[:3, :40].copy()) for make in CALLS["cpu"].values())}
     for kernel in missing:
-        refusal = pytest.raises(bq.UnsupportedError, match=f"{kernel.name} cannot run: .*AVX")
+        refusal = pytest.raises(bq.UnsupportedError, match=f"{kernel.name} cannot run: .*A[VM]X")
         with mock.patch.object(dispatch, "kernels", claimed.copy), bq.use_kernel(kernel), refusal:
             calls[kernel.op]()
 
