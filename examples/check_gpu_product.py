@@ -27,13 +27,13 @@ class Product(NamedTuple):
 
 
 def products(x: NDArray[np.float32], w: NDArray[np.float32]) -> dict[str, Product]:
-    """Quantize the operands for each library. MXFP4's values are exact in bfloat16."""
+    """Quantize the operands for each library. MXFP8's values are exact in bfloat16."""
     x16 = x.astype("bfloat16")
     x8 = bq.quantize(x, "fp8_1x128:fp32", scale_layout="mn_major")
     return {
-        "triton": Product(x16, bq.quantize(w, "mxfp4"), "float32", "sm90"),
+        "triton": Product(x16, bq.quantize(w, "mxfp8"), "float32", "sm90"),
         "cublas": Product(
-            x16[:, :SEGMENT], bq.quantize(w[:, :SEGMENT], "mxfp4"), "bfloat16", "sm90"
+            x16[:, :SEGMENT], bq.quantize(w[:, :SEGMENT], "mxfp8"), "bfloat16", "sm90"
         ),
         "scaled_mm": Product(x8, bq.quantize(w, "fp8_128x128:fp32"), "float32", "sm90:fp8"),
     }
