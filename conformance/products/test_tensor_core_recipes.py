@@ -155,7 +155,24 @@ def test_mxf4_keeps_35_bits_below_scales_whose_products_cancel():
     assert check_recipe("sm100:mx", x, q).tolist() == [[2.0**-35], [0], [2.0**-36]]
 
 
+def test_mxf4s_exponent_has_its_floor():
+    """The terms are 2^-149, and -2^-174 or half of that."""
+    codes = np.zeros((2, 32), np.uint8)
+    codes[:, 0], codes[:, 16] = 0x2, 0xA
+    x = from_lines(SHORT_MXFP4, codes, np.array([[78, 53], [78, 52]], np.uint8))
+    q = from_lines(SHORT_MXFP4, np.full((1, 32), 0x2, np.uint8), np.full((1, 2), 27, np.uint8))
+    assert check_recipe("sm100:mx", x, q).tolist() == [[0], [2.0**-149]]
+
+
 # ---- The caller's side ----
+
+
+def test_the_bits_that_pad_a_line_are_ignored():
+    """An int4 weight past K is not zero either, since it has a zero point."""
+    rng = np.random.default_rng(0)
+    x = weights(rng, 3, 33, "mxfp4")
+    x.data[:, -1] |= 0x70
+    check_recipe("sm90", x, weights(rng, 5, 33, "int4", "wide"))
 
 
 @pytest.mark.parametrize("mode", MODES)
