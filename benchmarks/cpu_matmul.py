@@ -7,6 +7,7 @@ scaling   1, 2, 4, ... threads
 """
 
 import argparse
+import contextlib
 import os
 import sys
 import time
@@ -128,7 +129,7 @@ def compare(
 
 
 def time_peers(args: argparse.Namespace) -> None:
-    for shape in SHAPES[: args.shapes]:
+    for shape in (SHAPES[index] for index in args.shapes):
         layers = {name: Layer(name, shape, args.megabytes) for name in ("mxfp4", "nvfp4", "int4")}
         reads = {f"reading {name}": layer.reads() for name, layer in layers.items()}
         compare(args, shape, ours(layers) | theirs(args, layers), reads)
@@ -192,7 +193,8 @@ def main() -> None:
     )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 16, 512])
-    parser.add_argument("--shapes", type=int, default=len(SHAPES), help="how many shapes to time")
+    parser.add_argument("--shapes", nargs="+", type=int, default=[0, 1, 2], help="by their index")
+    parser.add_argument("--kernel", help="force this matmul kernel")
     parser.add_argument("--ggml", help="the path of a libggml-cpu.so that was built for this CPU")
     parser.add_argument("--megabytes", type=int, default=280, help="of each contender's copies")
     parser.add_argument("--seconds", type=float, default=2, help="for each shape and M")
@@ -200,8 +202,9 @@ def main() -> None:
     args = parser.parse_args()
     if args.avx2 and peers.runs("avx512"):
         sys.exit(rerun_without_avx512())
-    for part in args.parts:
-        PARTS[part](args)
+    with bq.use_kernel(args.kernel) if args.kernel else contextlib.nullcontext():
+        for part in args.parts:
+            PARTS[part](args)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from ._graph.outputs import Outputs
 from ._native import operands
 from ._native.call import Call
 from ._native.library import CData, Struct, check, ffi, lib
+from ._native.product_cache import LastProduct
 from .casts import quantize
 
 Unpacked = Quantized | Grouped | Int4Weights
@@ -66,6 +67,7 @@ class PackedWeights:
         self._data, struct.data = call.output("the packed weights", None, (self.nbytes,), "uint8")
         struct.data_bytes = self.nbytes
 
+        self._last_calls: list[LastProduct] = []
         self._outputs = None
         if not isinstance(q, Int4Weights):
             parts = q.partition if isinstance(q, Grouped) else None

@@ -214,7 +214,7 @@ def test_an_older_x86_refuses_each_kernel_that_it_lacks(older_x86):
         k.name for k in bq.kernels() if lacked & set(k.name.split("_"))
     }
     for kernel in missing:
-        with pytest.raises(bq.UnsupportedError, match="AVX|AMX"), bq.use_kernel(kernel):
+        with pytest.raises(bq.UnsupportedError, match=r"AVX|AMX"), bq.use_kernel(kernel):
             pass
 
     # C callers have no such check before the call.

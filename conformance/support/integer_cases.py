@@ -31,7 +31,7 @@ def check_rows(name, rows, threads=1):
 
 
 def check_extreme_codes(name):
-    """Every weight has one code, and x the codes whose bytes are largest, so that sums would wrap."""
+    """Every weight has one code, and x has the codes whose bytes are largest."""
     peaks = np.array([32639, -32639, 127, -127, -128, 128, 32384, -32384], np.float32)
     x = np.tile(peaks[:, None], (3, 64))
     x[:8, ::32] = 32639

@@ -172,7 +172,7 @@ class Placement:
 
 
 def recipes_for(device, x, q, default):
-    """The default first. A CPU has them all, but the spec's tensor cores are slow at large sizes."""
+    """The default first. A CPU has all, but large tensor-core products are slow in the spec."""
     if device.name != "cpu":
         return [default]
     described = matmul_arguments.describe_x(x), matmul_arguments.describe_weights(q)
