@@ -13,7 +13,7 @@ from blockquant._io import tensor_files
 from blockquant._io.vector_files import read_cases
 from blockquant._native.library import HEADER_PATH, lib
 from blockquant.checkpoints import inspect, patterns, sources
-from blockquant_spec._support import checks, fused_arguments
+from blockquant_spec._support import checks, fused_arguments, matmul_arguments
 from blockquant_spec.casts import partition, stochastic
 from blockquant_spec.fusion import tracing
 from blockquant_spec.oracle import search
@@ -59,6 +59,7 @@ def test_the_page_has_the_numbers_of_the_code():
         "Arrays": fused_arguments.MAX_INPUTS,
         "Scalars": fused_arguments.MAX_SCALARS,
         "A side of a tile": tiling.MAX_TILE_SIZE,
+        "M, K, or N": matmul_arguments.MAX_SIZE,
         "CPU threads": lib.BQ_MAX_THREADS,
         "`seed`": stochastic.SEED_LIMIT - 1,
         "`offset`": stochastic.OFFSET_LIMIT - 1,
@@ -82,6 +83,10 @@ def negated(times):
 
 def empty(*shape):
     return np.empty(shape, np.float32)
+
+
+def no_weights(*shape):
+    return spec.quantize(empty(*shape), "mxfp8")
 
 
 # The start of a row of the page, a call of that size, and what its refusal says.
@@ -125,6 +130,9 @@ CALLS = {
         lambda f, n: f.mmt4d(*np.ones((2, 1, 1, 1, n), np.int8), "s8s8"),
         "sizes from 1 to 32767",
     ),
+    "M": ("M, K, or N", lambda f, n: f.matmul(empty(n, 0), no_weights(0, 0)), "M is 1073741825"),
+    "N": ("M, K, or N", lambda f, n: f.matmul(empty(0, 0), no_weights(n, 0)), "N is 1073741825"),
+    "K": ("M, K, or N", lambda f, n: f.matmul(empty(0, n), no_weights(0, n)), "K is 1073741825"),
     "threads": ("CPU threads", lambda f, n: bq.amax(X, threads=n), "1025; expected 1 to 1024"),
     "seed": ("`seed`", lambda f, n: f.quantize(X, "mxfp8", seed=n, **RANDOM), "seed is"),
     "offset": ("`offset`", lambda f, n: f.quantize(X, "mxfp8", offset=n, **RANDOM), "offset is"),
@@ -204,6 +212,7 @@ OTHER_CALLS = {
     "transpose_fused": lambda x, **o: bq.transpose_fused(bq.ops.neg, x, **o),
     "pack": lambda x, **o: bq.pack(x, (8, 8), **o),
     "quantize_int4": bq.quantize_int4,
+    "matmul": lambda x, **o: bq.matmul(x, no_weights(0, x.shape[1]), **o),
 } | {name: partial(call, bq) for name, call in QUANTIZATIONS.items()}
 
 
