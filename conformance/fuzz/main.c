@@ -29,7 +29,9 @@ static void (*const targets[])(void) = {
     fuzz_transpose_fused, fuzz_quantize_fused, fuzz_quantize_fused,
     fuzz_quantize_fused,  fuzz_pack,           fuzz_unpack,
     fuzz_mmt4d,           fuzz_mmt4d,          fuzz_quantize_int4,
-    fuzz_dequantize_int4, fuzz_matmul_int4,    fuzz_queries};
+    fuzz_dequantize_int4, fuzz_matmul_int4,    fuzz_prepack,
+    fuzz_unprepack,       fuzz_matmul,         fuzz_matmul,
+    fuzz_matmul,          fuzz_queries};
 
 int LLVMFuzzerInitialize(int *count, char ***arguments) {
   // Preparing a call generates its source, and then finds no cache and no compiler.

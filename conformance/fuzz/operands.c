@@ -20,7 +20,7 @@ bq_matrix draw_matrix(shape shape, role role) {
   return x;
 }
 
-static bq_recipe draw_recipe(void) {
+bq_recipe draw_recipe(void) {
   static const char *const compiled_as_constants[] = {"mxfp8", "nvfp4", "mxfp4", "fp8_1x128"};
   bq_recipe recipe = {.size = sizeof recipe};
   const char *name = one_in(2) ? compiled_as_constants[below(4)] : bq_recipe_name_at(below(256));
@@ -49,6 +49,23 @@ int32_t draw_layout(const bq_recipe *recipe) {
   if (bq_scale_bytes(recipe) == 4) return field32(ONE_OF(BQ_LAYOUT_LINEAR, BQ_LAYOUT_MN_MAJOR));
   return field32(one_in(4) ? ONE_OF(BQ_LAYOUT_8X4, BQ_LAYOUT_AMD)
                            : ONE_OF(BQ_LAYOUT_LINEAR, BQ_LAYOUT_128X4));
+}
+
+bq_int4_weights draw_int4_weights(shape shape, int32_t group_size, role role) {
+  bq_int4_weights w = {.size = sizeof w, .version = field32(BQ_INT4_LAYOUT_VERSION)};
+  w.rows = field64(shape.rows);
+  w.cols = field64(shape.cols);
+  w.group_size = field32(group_size);
+  if (ACCEPTED(bq_int4_size(&w, &w.data_bytes, &w.scales_bytes))) {
+    CHECK(w.data_bytes >= 0 && w.scales_bytes >= 0);
+  }
+  w.data_bytes = size_field(w.data_bytes);
+  w.scales_bytes = size_field(w.scales_bytes);
+  const bool is_read = role == INPUT;
+  w.data = is_read ? place_bytes(w.data_bytes) : place(w.data_bytes, role);
+  w.scales = is_read ? place_floats(w.scales_bytes, BQ_FLOAT32) : place(w.scales_bytes, role);
+  w.zeros = is_read ? place_floats(w.scales_bytes, BQ_FLOAT32) : place(w.scales_bytes, role);
+  return w;
 }
 
 // ---- Groups ----

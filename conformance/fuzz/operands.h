@@ -38,7 +38,9 @@ int32_t draw_float_type(void);
 int32_t float_bytes(int32_t dtype);
 int64_t pitch_of(const bq_matrix *x);
 bq_matrix draw_matrix(shape shape, role role);
+bq_recipe draw_recipe(void);
 int32_t draw_layout(const bq_recipe *recipe);
+bq_int4_weights draw_int4_weights(shape shape, int32_t group_size, role role);
 
 // A cast is drawn in this order. The first step returns the shape that x should have, and the
 // caller sets x before the second.

@@ -14,13 +14,18 @@ void fuzz_transpose(void);
 void fuzz_transpose_fused(void);
 void fuzz_quantize_fused(void);
 
-// matmul.c
+// integer_products.c
 void fuzz_pack(void);
 void fuzz_unpack(void);
 void fuzz_mmt4d(void);
 void fuzz_quantize_int4(void);
 void fuzz_dequantize_int4(void);
 void fuzz_matmul_int4(void);
+
+// products.c
+void fuzz_prepack(void);
+void fuzz_unprepack(void);
+void fuzz_matmul(void);
 
 // Each member and direction of the call's outputs must be what the plainest call makes of that part
 // of `x` alone, and the rest of their buffers untouched.

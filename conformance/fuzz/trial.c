@@ -38,8 +38,8 @@ static bq_kernel_info kernel_at(int32_t index) {
 }
 
 static void poison(uint8_t byte) {
-  for (buffer *each = buffers; each < buffers + buffer_count; each++) {
-    if (each->role != INPUT) memset(each->start, byte, (size_t)each->bytes);
+  for (buffer *placed = buffers; placed < buffers + buffer_count; placed++) {
+    if (placed->role != INPUT) memset(placed->start, byte, (size_t)placed->bytes);
   }
 }
 
@@ -56,8 +56,8 @@ static void check_inputs(uint8_t *const *kept) {
 }
 
 static void check_nothing_written(void) {
-  for (buffer *each = buffers; each < buffers + buffer_count; each++) {
-    CHECK(each->role != OUTPUT || is_poison(each->start, each->bytes));
+  for (buffer *placed = buffers; placed < buffers + buffer_count; placed++) {
+    CHECK(placed->role != OUTPUT || is_poison(placed->start, placed->bytes));
   }
 }
 

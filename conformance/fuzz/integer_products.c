@@ -211,19 +211,8 @@ typedef struct int4_call {
 } int4_call;
 
 static int4_call draw_weights(role role) {
-  bq_int4_weights w = {.size = sizeof w, .version = field32(BQ_INT4_LAYOUT_VERSION)};
-  w.rows = field64(draw_length());
-  w.cols = field64(draw_length() * ONE_OF(1, 1, 5));
-  w.group_size = field32(32 << below(4));
-  if (ACCEPTED(bq_int4_size(&w, &w.data_bytes, &w.scales_bytes))) {
-    CHECK(w.data_bytes >= 0 && w.scales_bytes >= 0);
-  }
-  w.data_bytes = size_field(w.data_bytes);
-  w.scales_bytes = size_field(w.scales_bytes);
-  const bool is_read = role == INPUT;
-  w.data = is_read ? place_bytes(w.data_bytes) : place(w.data_bytes, role);
-  w.scales = is_read ? place_floats(w.scales_bytes, BQ_FLOAT32) : place(w.scales_bytes, role);
-  w.zeros = is_read ? place_floats(w.scales_bytes, BQ_FLOAT32) : place(w.scales_bytes, role);
+  const int64_t rows = draw_length(), cols = draw_length() * ONE_OF(1, 1, 5);
+  const bq_int4_weights w = draw_int4_weights((shape){rows, cols}, 32 << below(4), role);
   return (int4_call){w, .sealed_weights = or_null(SEALED(w)), .choice = field32(one_in(2))};
 }
 
