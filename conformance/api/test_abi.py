@@ -100,7 +100,7 @@ def test_c_takes_no_value_of_a_recipes_field_that_the_spec_lacks(field):
     assert taken == set(CHOICES[field] if field == "block" else range(len(CHOICES[field])))
 
 
-@given(st.fixed_dictionaries({field: st.sampled_from(each) for field, each in CHOICES.items()}))
+@given(st.fixed_dictionaries({field: st.sampled_from(values) for field, values in CHOICES.items()}))
 def test_c_and_the_spec_take_the_same_combinations_of_fields(fields):
     """Few that are drawn are valid, so each is also tried with its E4M3 fields cleared in turn."""
     unused = {
@@ -159,7 +159,7 @@ class Call:
         self.sizes = np.array([16, 16], np.int32)
         self.workspace = np.zeros(lib.bq_workspace_size(2) // 8, np.int64)
         self.outputs = [Guarded(Host(), (size,), np.uint8) for size in (512, 64, 8)]
-        data, scales, tensor_scale = (each.array.ctypes.data for each in self.outputs)
+        data, scales, tensor_scale = (buffer.array.ctypes.data for buffer in self.outputs)
         self.context = Struct("bq_context")()
         self.recipe = Struct("bq_recipe")()
         lib.bq_recipe_named(b"nvfp4", self.recipe)

@@ -105,7 +105,7 @@ def test_the_workspace_is_as_large_as_the_query_says(arrangement, offset):
     check(quantize(outputs, (address, size), groups))
     workspace.read()
     want = np.array(
-        [spec.fusion.fused.column_sums(-each) for each in np.split(X, 2, axis=1 - stacked)]
+        [spec.fusion.fused.column_sums(-member) for member in np.split(X, 2, axis=1 - stacked)]
     )
     assert_same_bits(stored(D, want.shape), want, "dbias")
 

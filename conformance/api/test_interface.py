@@ -37,12 +37,15 @@ ATTRIBUTES = {
 def function_lines(name, function):
     """A new argument adds a line, as long as it has a default and moves no other."""
     parameters = inspect.signature(function).parameters.values()
-    parameters = [each for each in parameters if each.kind is not each.VAR_KEYWORD]
-    yield f"{name}({', '.join(each.name for each in parameters if each.default is each.empty)})"
-    for position, each in enumerate(parameters):
-        if each.default is not each.empty:
-            place = "" if each.kind is each.KEYWORD_ONLY else f" at {position}"
-            yield f"{name} takes {each.name}={each.default!r}{place}"
+    parameters = [
+        parameter for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD
+    ]
+    required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    yield f"{name}({', '.join(required)})"
+    for position, parameter in enumerate(parameters):
+        if parameter.default is not parameter.empty:
+            place = "" if parameter.kind is parameter.KEYWORD_ONLY else f" at {position}"
+            yield f"{name} takes {parameter.name}={parameter.default!r}{place}"
 
 
 def module_lines(module):
@@ -84,7 +87,9 @@ def torch_lines():
     yield from module_lines(pytest.importorskip("blockquant.torch"))
     for schema in torch._C._jit_get_all_schemas():
         if schema.name.startswith("blockquant::"):
-            required = [each.name for each in schema.arguments if not each.has_default_value()]
+            required = [
+                argument.name for argument in schema.arguments if not argument.has_default_value()
+            ]
             yield f"operator {schema.name}({', '.join(required)})"
 
 
@@ -183,7 +188,7 @@ def test_every_option_reaches_its_own_field_of_the_record(monkeypatch, function)
 )
 def test_the_overloads_have_the_functions_keywords(function, keywords):
     parameters = inspect.signature(function).parameters.values()
-    names = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    names = {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
     assert names - {"cumulative"} <= keywords.__annotations__.keys() <= names
 
 

@@ -112,8 +112,8 @@ def test_compressed_tensors_repacks_our_modelopt_output_as_we_do(tmp_path):
     converter = ModelOptConverter.from_pretrained(str(tmp_path / "modelopt"))
     convert_checkpoint(str(tmp_path / "modelopt"), tmp_path / "theirs", converter, max_workers=1)
     ours, theirs = (
-        {name: x.tobytes() for name, x in models.load(tmp_path / each).items()}
-        for each in ("ours", "theirs")
+        {name: x.tobytes() for name, x in models.load(tmp_path / whose).items()}
+        for whose in ("ours", "theirs")
     )
     assert ours == theirs
     assert logits(loaded(tmp_path / "ours")).isfinite().all()

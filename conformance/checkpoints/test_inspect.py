@@ -25,8 +25,8 @@ def findings(capsys, tmp_path, tensors, config=None):
     found = json.loads(out)["findings"]
     assert status == bool(found)
     text = command(capsys, "inspect", folder)[1]
-    assert all(each["file"] in text and each["message"] in text for each in found)
-    return [(each["kind"], each["tensor"]) for each in found]
+    assert all(finding["file"] in text and finding["message"] in text for finding in found)
+    return [(finding["kind"], finding["tensor"]) for finding in found]
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_is_finite_on_every_pattern(dtype):
     x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     finite = np.isfinite(x.astype(np.float32))
     assert is_finite(x[finite])
-    assert not any(is_finite(each) for each in x[~finite].reshape(-1, 1))
+    assert not any(is_finite(value) for value in x[~finite].reshape(-1, 1))
 
 
 def test_names_stay_text_in_the_table_and_the_plot(capsys, tmp_path):

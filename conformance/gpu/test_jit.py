@@ -158,7 +158,9 @@ def test_processes_share_the_cache_and_then_need_no_nvrtc(cache):
 
 def test_where_the_cache_goes(nvrtc, tmp_path, monkeypatch):
     def entries():
-        return sorted(str(each.parent.relative_to(tmp_path)) for each in tmp_path.rglob("*.kernel"))
+        return sorted(
+            str(entry.parent.relative_to(tmp_path)) for entry in tmp_path.rglob("*.kernel")
+        )
 
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)

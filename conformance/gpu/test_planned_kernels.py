@@ -74,7 +74,7 @@ def test_each_transpose_kernel_stays_within_its_arrays(gpu, case):
 )
 def test_fused_transposes(gpu, shape, dtypes, plan):
     arrays = [random_values(shape, dtype, seed) for seed, dtype in enumerate(dtypes)]
-    arrays += [random_values(each, dtypes[0], 2) for each in (shape[1:], (shape[0], 1))]
+    arrays += [random_values(own_shape, dtypes[0], 2) for own_shape in (shape[1:], (shape[0], 1))]
 
     def function(a, b, bias, gain, factor):
         return ops.silu(a + bias) * b + gain * factor
@@ -135,7 +135,7 @@ def test_tma_loads_some_inputs_of_a_fused_quantization(gpu, tma, dtype, options)
         return ops.swiglu(x) + a * b + 40.0
 
     described = [((7200, 1248), dtype), ((7200, 624), dtype), ((7200, 624), FLOAT16)]
-    arrays = [random_values(*each, seed, "normal") for seed, each in enumerate(described)]
+    arrays = [random_values(*layout, seed, "normal") for seed, layout in enumerate(described)]
     options = options | {"dtype": dtype}
     sources, plan = [*map(gpu.put, arrays)], Plan(tma_load=True)
     got = bq.quantize_fused(function, sources, "nvfp4", plan=plan, **options)

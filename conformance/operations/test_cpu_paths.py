@@ -101,7 +101,7 @@ def test_each_operand_may_be_an_input_a_result_or_a_number(name):
     """The interpreter has other steps for each, and swaps operands to keep one in its registers."""
     count, operation = fusion_cases.PRIMITIVES[name]
     special = np.array([0.0, -0.0, 1.5, -2.0, 1e-40, np.inf, -np.inf, np.nan], np.float32)
-    grids = [each.ravel() for each in np.meshgrid(*[special] * count)]
+    grids = [grid.ravel() for grid in np.meshgrid(*[special] * count)]
     kinds = [cases.FLOAT32, cases.BFLOAT16, cases.FLOAT16, "result"]
     for chosen in itertools.product(kinds, repeat=count):
         computed = [isinstance(kind, str) for kind in chosen]

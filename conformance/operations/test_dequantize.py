@@ -105,14 +105,18 @@ def test_the_hadamard_transform_takes_shorter_strides_first(device, direction):
 
 @given(st.data())
 def test_amax_of_any_shape(device, data):
-    options = data.draw(st.sampled_from([{}, {}, *({"hadamard": each} for each in DIRECTIONS)]))
+    options = data.draw(st.sampled_from([{}, {}, *({"hadamard": way} for way in DIRECTIONS)]))
     shape = strategies.fit_to_hadamard(
         data.draw(strategies.sizes), data.draw(strategies.sizes), options
     )
-    draws = (data.draw(each) for each in (strategies.dtypes, strategies.seeds, strategies.flavours))
+    draws = (
+        data.draw(strategy)
+        for strategy in (strategies.dtypes, strategies.seeds, strategies.flavours)
+    )
     x = cases.random_values(shape, *draws)
     placement = (
-        data.draw(each) for each in (strategies.offsets, strategies.gaps, strategies.threads)
+        data.draw(strategy)
+        for strategy in (strategies.offsets, strategies.gaps, strategies.threads)
     )
     check_amax(device, x, *placement, **options)
 

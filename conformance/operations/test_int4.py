@@ -43,7 +43,7 @@ def test_the_fused_multiply_add_rounds_once():
         a, b, c, got, np.nextafter(got, -np.inf), np.nextafter(got, np.inf), strict=True
     ):
         p, q, r, result, *neighbours = (Fraction(float(value)) for value in values)
-        assert all(abs(p * q + r - result) <= abs(p * q + r - each) for each in neighbours)
+        assert all(abs(p * q + r - result) <= abs(p * q + r - other) for other in neighbours)
 
 
 def test_the_recipes_round_and_sum_differently():

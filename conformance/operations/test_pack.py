@@ -62,7 +62,7 @@ def test_kernels_match_the_spec(case, offset, threads):
     a, tile, flags, padding = case
     packed = spec.pack(a, tile, padding=padding, **flags)
     assert_same_bits(spec.unpack(packed, a.shape, dtype=a.dtype, **flags), a, "the round trip")
-    plain, tiles = (Guarded.holding(HOST, each, offset=offset) for each in (a, packed))
+    plain, tiles = (Guarded.holding(HOST, array, offset=offset) for array in (a, packed))
     options = flags | {"threads": threads}
 
     def pack(out):

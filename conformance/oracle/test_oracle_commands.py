@@ -181,7 +181,7 @@ def test_selftest_through_a_framework(few_cases, monkeypatch):
     monkeypatch.setattr(selftest, "open_device", lambda *_: TorchBackend())
     on_gpus = selftest.CASES.keys() - selftest.integer_products.CASES.keys()
     portable = [k for k in bq.kernels() if k.op in on_gpus and k.name.endswith("_portable")]
-    assert {each.status for each in selftest.check_kernels(portable)} == {"passed"}
+    assert {outcome.status for outcome in selftest.check_kernels(portable)} == {"passed"}
 
 
 def test_selftest_needs_no_test_packages():

@@ -97,7 +97,7 @@ class Sparse:
         spans = list(itertools.pairwise([0, SIDE, last, last, self.shape[axis]]))
         members = [
             {
-                tuple(at - start * (each == axis) for each, at in enumerate(corner)): patch
+                tuple(at - start * (index == axis) for index, at in enumerate(corner)): patch
                 for corner, patch in self.patches.items()
                 if start <= corner[axis] < end
             }
@@ -154,7 +154,7 @@ def _decoded(patch, recipe="mxfp8", **options):
 def dequantize(s, direction="row"):
     geometry = Geometry(spec.recipe("mxfp8"), *s.shape, direction)
     arrays = (
-        zeros(s.device, each, "uint8") for each in (geometry.data_shape, geometry.scales_shape)
+        zeros(s.device, shape, "uint8") for shape in (geometry.data_shape, geometry.scales_shape)
     )
     q = spec.Quantized.of(geometry, s.shape, *arrays, None)
     for corner, patch in s.patches.items():

@@ -135,9 +135,9 @@ def test_torch_operators_under_set_flush_denormal():
 
     assert torch.set_flush_denormal(True)
     try:
-        results = [operators.quantize(x, "nvfp4", amax=each) for each in amaxes]
+        results = [operators.quantize(x, "nvfp4", amax=amax) for amax in amaxes]
         decoded = operators.fake_quantize(x, "mxfp8")
-        sums = [operators.transpose_fused(add_tiny, (x, each)) for each in amaxes]
+        sums = [operators.transpose_fused(add_tiny, (x, amax)) for amax in amaxes]
     finally:
         torch.set_flush_denormal(False)
     for result in results:
@@ -160,7 +160,7 @@ import blockquant_spec as spec
 results = [spec.dequantize(spec.quantize(x.view("f4"), name)) for name in spec.RECIPES]
 results.append(spec.evaluate(spec.ops.dgelu, x.view("f4")))
 results.append(np.float32(spec._support.floats.LEAST_SUBNORMAL))
-print(hashlib.sha256(b"".join(each.tobytes() for each in results)).hexdigest())
+print(hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
 """
     usual, odd = (
         subprocess.check_output(

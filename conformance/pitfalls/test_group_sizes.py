@@ -88,7 +88,7 @@ def test_dead_rows_reach_no_scale_and_no_sum(device, direction):
         for call in (plain, fused):
             call.check_each_kernel(device)
         g = fused.expected
-        results.append([each.tobytes() for each in (g.data, g.scales, g.tensor_scale, g.dbias)])
+        results.append([array.tobytes() for array in (g.data, g.scales, g.tensor_scale, g.dbias)])
     assert results[1:] == results[:-1]
 
 

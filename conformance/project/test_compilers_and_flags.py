@@ -58,8 +58,8 @@ def check_the_loaded_library(step):
         selftest.CASES[op] = thinned(selftest.CASES[op], step)
     for op in ("amax", "transpose"):
         selftest.CASES[op] = thinned(selftest.CASES[op], 1)
-    outcomes = selftest.check_kernels([each for each in bq.kernels() if each.runnable])
-    assert {each.status for each in outcomes} == {"passed"}, [e for e in outcomes if e.detail]
+    outcomes = selftest.check_kernels([kernel for kernel in bq.kernels() if kernel.runnable])
+    assert {outcome.status for outcome in outcomes} == {"passed"}, outcomes
 
     fusion_cases.check_every_primitive(Host())
 

@@ -50,7 +50,7 @@ int main(void) {
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="cc is not installed")
 def test_the_c_example_gives_the_specs_bytes(tmp_path):
-    (example,) = (each for page in PAGES for each in examples(page, "c"))
+    (example,) = (block for page in PAGES for block in examples(page, "c"))
     (tmp_path / "example.c").write_text(C_PROGRAM.replace("EXAMPLE", example))
     flags = ["-std=c99", "-Wall", "-Werror", f"-I{HEADER_PATH.parent}"]
     library = [LIBRARY_PATH.resolve(), f"-Wl,-rpath,{LIBRARY_PATH.resolve().parent}"]

@@ -44,7 +44,7 @@ def blocks(page):
 
 
 def runnable_blocks(page):
-    return [block for block in blocks(page) if not any(each in block for each in NOT_RUN)]
+    return [block for block in blocks(page) if not any(words in block for words in NOT_RUN)]
 
 
 def each_page_with(function):

@@ -21,6 +21,6 @@ def test_the_swapped_model_equals_float32_on_the_same_4_bit_values():
     )
     assert sum(isinstance(layer, example["Int4Linear"]) for layer in int4.modules()) == 9
     torch.testing.assert_close(int4(tokens).logits, rounded(tokens).logits, atol=1e-4, rtol=0)
-    perplexities = [example["perplexity"](each, tokens) for each in (int4, model)]
+    perplexities = [example["perplexity"](variant, tokens) for variant in (int4, model)]
     assert perplexities[0] == pytest.approx(perplexities[1], rel=0.05)
     assert example["tokens_per_second"](int4, tokens) > 0

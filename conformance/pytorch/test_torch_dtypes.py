@@ -107,10 +107,10 @@ def hopper_allowance(qa, qb):
     truncations = 128 // TERMS * (TERMS + 2)
     allowance = 0
     for block in range(qa.geometry.blocks):
-        a, b = (each[:, 128 * block : 128 * (block + 1)] for each in codes)
+        a, b = (side[:, 128 * block : 128 * (block + 1)] for side in codes)
         magnitude = np.maximum(abs(a), LEAST_NORMAL) @ np.maximum(abs(b), LEAST_NORMAL).T
         reach = magnitude - (abs(a) @ abs(b).T - abs(a @ b.T)) / 2
-        allowance += reach * np.outer(*(each[:, block] for each in scales))
+        allowance += reach * np.outer(*(side[:, block] for side in scales))
     unit = truncations * 2.0**-KEPT_BITS
     return allowance * unit / (1 - unit)  # the errors may themselves enlarge a sum
 
@@ -119,7 +119,7 @@ def check_product(scaled_mm, product, integers, device):
     ours, theirs = operands(product, integers, device)
     arguments = bt.scaled_mm_operands(*ours)
     buffers = [q.data for q in ours] + [q.scales for q in ours]
-    assert [each.data_ptr() for each in arguments] == [each.data_ptr() for each in buffers]
+    assert [tensor.data_ptr() for tensor in arguments] == [tensor.data_ptr() for tensor in buffers]
     result = host(scaled_mm(*arguments, out_dtype=torch.float32))
     exact = spec.scaled_matmul(*theirs)
     # Integers up to 7 become codes 64 times as large, and 128 * 7 * 7 < 2^13: nothing is truncated.
@@ -143,7 +143,7 @@ def test_block_outputs_feed_scaled_mm(product, integers, gpu):
 
 def modelled_scaled_mm(a, b, a_scales, b_scales, out_dtype):
     """torch's rules for shapes and strides, and then the sums of our model of Hopper."""
-    meta = [each.to("meta") for each in (a, b, a_scales, b_scales)]
+    meta = [tensor.to("meta") for tensor in (a, b, a_scales, b_scales)]
     assert torch._scaled_mm(*meta, out_dtype=out_dtype).shape == (M, N)
     codes, scales = [], []
     for data, scale in ((a, a_scales), (b.t(), b_scales.t())):
@@ -164,17 +164,17 @@ def modelled_scaled_mm(a, b, a_scales, b_scales, out_dtype):
     for block in range(K // 128):
         total = torch.zeros(M, N)
         for start in range(128 * block, 128 * (block + 1), TERMS):
-            x, y = (each[:, start : start + TERMS] for each in codes)
-            top_x, top_y = (binade(each).clamp(min=LEAST_NORMAL) for each in (x, y))
+            x, y = (side[:, start : start + TERMS] for side in codes)
+            top_x, top_y = (binade(side).clamp(min=LEAST_NORMAL) for side in (x, y))
             top = torch.maximum((top_x[:, None] * top_y).amax(2), binade(total))
             total = truncate(total, top) + truncate(x[:, None] * y, top[..., None]).sum(2)
             total = truncate(total, binade(total))
-        result += total * torch.outer(*(each[:, block] for each in scales))
+        result += total * torch.outer(*(side[:, block] for side in scales))
     return result
 
 
 @pytest.mark.parametrize(
-    ("product", "integers"), [*((each, True) for each in PRODUCTS), ("forward", False)]
+    ("product", "integers"), [*((name, True) for name in PRODUCTS), ("forward", False)]
 )
 def test_block_outputs_feed_a_model_of_scaled_mm(product, integers):
     check_product(modelled_scaled_mm, product, integers, "cpu")

@@ -258,7 +258,7 @@ def test_inductor_captures_the_operators_in_a_cuda_graph(gpu):
     run = compiled(step, "inductor", mode="reduce-overhead")
     inputs = step_inputs(256, 512, gpu)
     for count in range(4):  # a warm-up, the capture, and replays
-        changed = tuple(each + count for each in inputs)
+        changed = tuple(tensor + count for tensor in inputs)
         torch.compiler.cudagraph_mark_step_begin()
         assert_same(run(bt, *changed), step(spec, *host(changed)))
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips

@@ -181,7 +181,7 @@ def test_fake_quantize_is_exact_forwards_and_the_identity_backwards(compiles, de
 
 def test_torch_func_takes_fake_quantize():
     x, weights = randn(3, 8, 64), randn(8, 64, seed=1)
-    want = [spec.dequantize(spec.quantize(each, "nvfp4"), "bfloat16") for each in host(x)]
+    want = [spec.dequantize(spec.quantize(matrix, "nvfp4"), "bfloat16") for matrix in host(x)]
 
     def loss(x):
         y = bt.fake_quantize(x, "nvfp4")

@@ -80,7 +80,7 @@ def run_rank(rank, folder):
         own = run(shard)
         found[name] = tuple(map(bt.gather, own)) if isinstance(own, tuple) else bt.gather(own)
 
-    alone = [dist.new_group([each]) for each in (0, 1)][rank]
+    alone = [dist.new_group([member]) for member in (0, 1)][rank]
     own = bt.quantize_sharded(randn(5, 32, seed=rank), "nvfp4", group=alone, **RANDOM)
     found["alone"] = bt.gather(own, group=alone)
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(found))
@@ -102,7 +102,9 @@ def ranks(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as pool:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         results = list(pool.map(lambda rank: run_python(__file__, rank, folder), (0, 1)))
-    assert [each.returncode for each in results] == [0, 0], [each.stderr for each in results]
+    assert [result.returncode for result in results] == [0, 0], [
+        result.stderr for result in results
+    ]
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in (0, 1)]
 
 

@@ -121,7 +121,7 @@ def test_special_values(pairs, c, bits):
 def test_tails_and_pieces_of_a_chain(unit, dtype, length, aligned, fraction):
     a, b = np.random.default_rng(0).standard_normal((2, 5, 77)).astype(dtype)
     whole = spec.mma(a, b, unit=unit)
-    padded = (np.pad(each, ((0, 0), (0, 100))) for each in (a, b))
+    padded = (np.pad(operand, ((0, 0), (0, 100))) for operand in (a, b))
     assert_same_bits(spec.mma(*padded, unit=unit), whole, "with zeros")
     first = spec.mma(a[:, :32], b[:, :32], unit=unit)
     kept = first.copy()

@@ -128,7 +128,7 @@ def test_block_scaled_instructions(peer, kind, left, right):
         w = random_operand(rng, N, right, (125, 140) if scale_codes == (0, 4) else scale_codes)
         (a, a_scales), (b, b_scales) = peer_arguments(x, is_packed), peer_arguments(w, is_packed)
         want, calls = tensor(np.zeros((M, N), np.float32)), K // left.block // blocks
-        pieces = (each.chunk(calls, 1) for each in (a, b, a_scales, b_scales))
+        pieces = (tensor.chunk(calls, 1) for tensor in (a, b, a_scales, b_scales))
         for a_k, b_k, alpha, beta in zip(*pieces, strict=True):
             want = theirs(a_k, b_k.T, want, alpha, beta.T)
         got = spec.matmul(x, w, dtype="float32", recipe="sm100:mx")

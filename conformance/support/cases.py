@@ -17,7 +17,9 @@ DISTINCT_RECIPES = list(
 )[::-1]
 
 # MXFP4's recipe with each element format, whether or not a named recipe uses it.
-FORMAT_RECIPES = [spec.recipe("mxfp4").replace(element=each) for each in spec.FORMATS.values()]
+FORMAT_RECIPES = [
+    spec.recipe("mxfp4").replace(element=element) for element in spec.FORMATS.values()
+]
 
 # One recipe for each way in which one level of scales is decoded.
 ONE_LEVEL_DECODERS = [*FORMAT_RECIPES, "fp8_1x128"]

@@ -129,7 +129,7 @@ class Guarded:
 def assert_same_bits(got, want, what):
     got, want = np.asarray(got), np.asarray(want)
     assert (got.shape, got.dtype) == (want.shape, want.dtype), what
-    got, want = (each.view(f"u{each.itemsize}") for each in (got, want))
+    got, want = (array.view(f"u{array.itemsize}") for array in (got, want))
     wrong = np.argwhere(got != want)
     if len(wrong):
         first = tuple(wrong[0].tolist())

@@ -54,9 +54,9 @@ class Function(NamedTuple):
         steps = [(*OPERATIONS[name], distances) for name, distances in self.steps]
         steps = steps or [(1, lambda x: x, (0,))]
         for step, (count, operation, distances) in enumerate(steps, 1):
-            positions = [~each % len(values) for each in distances[:count]]
-            operands = [ops.cast(values[each], "float32") for each in positions]
-            reads.append(set().union(*(reads[each] for each in positions)))
+            positions = [~distance % len(values) for distance in distances[:count]]
+            operands = [ops.cast(values[position], "float32") for position in positions]
+            reads.append(set().union(*(reads[position] for position in positions)))
             for index, argument in enumerate(arguments):
                 if step == len(steps) and index not in reads[-1]:
                     operands[0] = ops.where(1, operands[0], argument)
@@ -149,8 +149,8 @@ def shapes_to_permute(draw):
 
 def split_inputs(device, inputs):
     """For the spec, and for the kernels."""
-    inputs = [each if isinstance(each, Placed) else Placed(each) for each in inputs]
-    return [each.values for each in inputs], [each.on(device) for each in inputs]
+    inputs = [item if isinstance(item, Placed) else Placed(item) for item in inputs]
+    return [item.values for item in inputs], [item.on(device) for item in inputs]
 
 
 def check_array_result(device, op, arguments, want, out_offset, **options):
@@ -284,7 +284,7 @@ def hard_operands():
     special = [0, 1e-45, 2.0**-126, 2.0**-25, 1, 1 + 2.0**-8, 65520, 3.4e38, np.inf, np.nan]
     special = np.array(special, np.float32)
     special = np.concatenate([special, -special, np.array([0x7F800001], "u4").view(np.float32)])
-    triples = [each.ravel() for each in np.meshgrid(special, special, special)]
+    triples = [grid.ravel() for grid in np.meshgrid(special, special, special)]
     rng = np.random.default_rng(0)
     seams = cases.nudged([0.5, 1, 9.01, 20, 87.33, 87.68, 88, 88.72284, 103.97208], 40).ravel()
     steps = cases.nudged((np.arange(152) + 0.5) * np.log(2), 2).ravel()

@@ -109,15 +109,15 @@ def tiles_for(kernel):
 
 def check_mmt4d(types, lhs, rhs, acc, offset=0, threads=None):
     """On the forced kernel, with and without `acc`."""
-    inputs = [Guarded.holding(HOST, each, offset=offset) for each in (lhs, rhs, acc)]
-    left, right, start = (each.array for each in inputs)
+    inputs = [Guarded.holding(HOST, array, offset=offset) for array in (lhs, rhs, acc)]
+    left, right, start = (buffer.array for buffer in inputs)
     product = spec.mmt4d(lhs, rhs, types)
     for given_acc, want in ((None, product), (start, product + acc)):
         out = Guarded(HOST, want.shape, want.dtype, offset=offset)
         bq.mmt4d(left, right, types, acc=given_acc, out=out.array, threads=threads)
         assert_same_bits(out.read(), want, f"{types}, lhs {lhs.shape}, rhs {rhs.shape}")
-    for each in inputs:
-        each.assert_untouched()
+    for buffer in inputs:
+        buffer.assert_untouched()
     bq.mmt4d(left, right, types, acc=start, out=start, threads=threads)
     assert_same_bits(inputs[2].read(), want, "in place")
 

@@ -74,9 +74,9 @@ def save(folder, tensors, config=None, shards=1):
 def load(path):
     tensors = {}
     for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
-        for name, each in safetensors.deserialize(file.read_bytes()):
-            values = np.frombuffer(each["data"], DTYPES[each["dtype"]])
-            tensors[name] = values.reshape(each["shape"]).copy()
+        for name, entry in safetensors.deserialize(file.read_bytes()):
+            values = np.frombuffer(entry["data"], DTYPES[entry["dtype"]])
+            tensors[name] = values.reshape(entry["shape"]).copy()
     return tensors
 
 
@@ -96,7 +96,7 @@ def expected(tensors, module, recipe):
     """What the spec makes of a layer, under the amax of the layers that are fused with it."""
     parent, _, name = module.rpartition(".")
     fused = next((group for group in (ATTENTION, MLP) if name in group), (name,))
-    amax = max(float(spec.amax(tensors[f"{parent}.{each}.weight"])) for each in fused)
+    amax = max(float(spec.amax(tensors[f"{parent}.{layer}.weight"])) for layer in fused)
     two_level = spec.recipe(recipe).tensor_rule
     return spec.quantize(tensors[f"{module}.weight"], recipe, amax=amax if two_level else None)
 
@@ -133,7 +133,7 @@ def command(capsys, *arguments):
     from blockquant.cli import main
 
     try:
-        status = main([str(each) for each in arguments])
+        status = main([str(argument) for argument in arguments])
     except SystemExit as stop:
         status = stop.code
     return status, *capsys.readouterr()

@@ -23,7 +23,7 @@ def randn(*shape, seed=0, device="cpu", dtype=torch.bfloat16):
 def host(value):
     """Tensors as numpy arrays, within tuples and dicts too."""
     if isinstance(value, dict):
-        return {key: host(each) for key, each in value.items()}
+        return {key: host(item) for key, item in value.items()}
     if isinstance(value, tuple):
         return tuple(map(host, value))
     return to_numpy("value", value.detach())[0] if isinstance(value, torch.Tensor) else value
@@ -31,9 +31,9 @@ def host(value):
 
 def put(value, device):
     if isinstance(value, dict):
-        return {key: put(each, device) for key, each in value.items()}
+        return {key: put(item, device) for key, item in value.items()}
     if isinstance(value, tuple):
-        return tuple(put(each, device) for each in value)
+        return tuple(put(item, device) for item in value)
     is_array = isinstance(value, np.generic | np.ndarray)
     return torch.tensor(np.asarray(value), device=device.name) if is_array else value
 
@@ -55,7 +55,7 @@ def assert_same(got, want):
         assert (got.geometry, tuple(got.shape)) == (want.geometry, tuple(want.shape))
         assert getattr(got, "partition", None) == getattr(want, "partition", None)
         for name in (*ARRAYS, *GROUP_ARRAYS):
-            ours, theirs = (host(getattr(each, name, None)) for each in (got, want))
+            ours, theirs = (host(getattr(result, name, None)) for result in (got, want))
             if ours is not None or theirs is not None:
                 assert_same_bits(ours, theirs, f"{name} of {want!r}")
 
