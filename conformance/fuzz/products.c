@@ -71,10 +71,11 @@ static weights draw_weights(role packed_role) {
 
 static bool is_for_a_card(const weights *w) { return w->packed.backend != BQ_CPU; }
 
-// A trial may plan any call, and a card then refuses the CPU's weights.
+// A trial may plan any call, for any card. That refuses the CPU's weights, and may refuse a product
+// if it has less shared memory than any real card.
 static void note_a_card(const weights *w, const bq_context *context) {
-  may_be_refused |=
-      context && context->size == sizeof *context && context->card && !is_for_a_card(w);
+  if (may_be_refused || !context || !context->card) return;
+  may_be_refused = !is_for_a_card(w) || context->card->shared_per_block < 99 << 10;
 }
 
 static bq_status prepack(void *operands, const bq_context *context, const bq_plan *plan) {
