@@ -16,7 +16,8 @@ from blockquant_spec.casts.layouts import SCALE_LAYOUTS
 from blockquant_spec.oracle.interface import Answer, explain_cases
 
 from .._io.vector_files import GIVEN_SCALES, Cases, read_cases
-from .mismatch_map import MismatchPlot
+from .mismatch_map import plot_mismatches
+from .plot import new_figure
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    plot = None if args.map is None else MismatchPlot(args.map)
+    figure = None if args.map is None else new_figure("--map", args.map)
     outputs, metadata = read_cases(args.file)
     inputs, metadata = (outputs, metadata) if args.vectors is None else read_cases(args.vectors)
     answers, missing = _answers(args, inputs, outputs)
@@ -54,8 +55,8 @@ def run(args: argparse.Namespace) -> int:
         report = explain_cases(answers, missing, spec.recipe(name), direction, scale_layout)
     except TypeError as error:
         raise ValueError(str(error)) from None
-    if plot is not None:
-        plot.save(report)
+    if figure is not None:
+        plot_mismatches(figure, args.map, report)
     print(json.dumps(report.as_dict(), indent=2) if args.json else report)
     return 0 if report.matches and (report.is_complete or not args.strict) else 1
 

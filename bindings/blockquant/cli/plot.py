@@ -24,25 +24,23 @@ def new_figure(option: str, path: Path) -> Any:
     return Figure(layout="constrained")
 
 
-class ErrorPlot:
-    def __init__(self, path: Path) -> None:
-        self._path, self._figure = path, new_figure("--plot", path)
-
-    def save(self, title: str, layers: Sequence[str], snr: Mapping[str, Sequence[float]]) -> None:
-        """Plot the layers down the page, so their names can be read. Exact ones get no mark."""
-        labelled = range(0, len(layers), -(-len(layers) // _MAX_LABELS))
-        labels = [printable(layers[index].removesuffix(".weight"))[-60:] for index in labelled]
-        self._figure.set_size_inches(10, 2 + 0.17 * len(labels))
-        axes = self._figure.subplots()
-        for (recipe, values), marker in zip(snr.items(), "os^Dv" * len(snr), strict=False):
-            errors = [100 * 10 ** (-value / 20) or float("nan") for value in values]
-            axes.plot(errors, range(len(layers)), marker, markersize=4, label=recipe)
-        # A name that holds dollar signs is text, not a formula.
-        axes.set_yticks(labelled, labels, fontsize=8, parse_math=False)
-        axes.set_title(f"Error per layer: {printable(title)[-60:]}", parse_math=False)
-        axes.set_xlabel("RMS error, % of the layer's RMS weight")
-        axes.set_xlim(left=0)
-        axes.set_ylim(len(layers) - 0.5, -0.5)
-        axes.grid(alpha=0.3)
-        self._figure.legend(loc="outside lower center", ncols=3)
-        self._figure.savefig(self._path, dpi=120)
+def plot_errors(
+    figure: Any, path: Path, title: str, layers: Sequence[str], snr: Mapping[str, Sequence[float]]
+) -> None:
+    """Plot the layers down the page, so their names can be read. Exact ones get no mark."""
+    labelled = range(0, len(layers), -(-len(layers) // _MAX_LABELS))
+    labels = [printable(layers[index].removesuffix(".weight"))[-60:] for index in labelled]
+    figure.set_size_inches(10, 2 + 0.17 * len(labels))
+    axes = figure.subplots()
+    for (recipe, values), marker in zip(snr.items(), "os^Dv" * len(snr), strict=False):
+        errors = [100 * 10 ** (-value / 20) or float("nan") for value in values]
+        axes.plot(errors, range(len(layers)), marker, markersize=4, label=recipe)
+    # A name that holds dollar signs is text, not a formula.
+    axes.set_yticks(labelled, labels, fontsize=8, parse_math=False)
+    axes.set_title(f"Error per layer: {printable(title)[-60:]}", parse_math=False)
+    axes.set_xlabel("RMS error, % of the layer's RMS weight")
+    axes.set_xlim(left=0)
+    axes.set_ylim(len(layers) - 0.5, -0.5)
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=3)
+    figure.savefig(path, dpi=120)

@@ -26,7 +26,7 @@ from ..checkpoints.sources import open_checkpoint
 from ..dispatch import get_threads, open_device
 from . import options
 from .measurement import MatrixBenchmark, Measurement, total
-from .plot import ErrorPlot
+from .plot import new_figure, plot_errors
 from .text import byte_size, counted, natural_order, printable, progress_bar, table
 
 DEFAULT_RECIPES = ("nvfp4", "mxfp4", "mxfp8")
@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     recipes = [recipe(name) for name in dict.fromkeys(args.recipe or DEFAULT_RECIPES)]
-    plot = ErrorPlot(args.plot) if args.plot else None
+    figure = new_figure("--plot", args.plot) if args.plot else None
     device = open_device(args.device, args.framework)
     title = "built-in data" if args.demo else args.model
     matrices = _chosen_matrices(args, title)
@@ -107,9 +107,9 @@ def run(args: argparse.Namespace) -> int:
     else:
         where = device.name if threads is None else f"the CPU, {counted(threads, 'thread')}"
         print(_tables(title, where, layers, totals))
-    if plot:
+    if figure is not None:
         snr = {name: [layer.by_recipe[name].snr_db for layer in layers] for name in totals}
-        plot.save(title, [layer.matrix.name for layer in layers], snr)
+        plot_errors(figure, args.plot, title, [layer.matrix.name for layer in layers], snr)
     return 0 if not non_finite and all(measured.matches_spec for measured in totals.values()) else 1
 
 
