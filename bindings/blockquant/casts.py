@@ -94,7 +94,7 @@ def quantize(
             last count as rows.
         noop: A flag, or an array that holds one. If it is not zero when the kernel runs, nothing
             is written.
-        plan: A `Plan` that fixes some of the scheduler's choices on a GPU.
+        plan: A `Plan` that fixes some of the planner's choices on a GPU.
         out: The result of an earlier call with this shape and these options, to fill again.
         stream: A torch or CuPy stream, or its handle. It defaults to the current stream.
         threads: The most CPU threads to use. It defaults to `get_threads()`.

@@ -77,8 +77,8 @@ bq_status bq_read_groups(const bq_groups *given, bq_cast_job *job, bq_buffers *b
   BQ_TRY(read_sizes("the members' columns", groups->col_sizes, groups->col_sizes_dtype,
                     groups->cols, groups->members, buffers));
   if (!groups->row_sizes && !groups->col_sizes && groups->members) {
-    const int64_t each = bq_input_extent(groups, groups->rows, groups->cols);
-    BQ_REQUIRE(each <= bq_capacity(job) / groups->members,
+    const int64_t member_extent = bq_input_extent(groups, groups->rows, groups->cols);
+    BQ_REQUIRE(member_extent <= bq_capacity(job) / groups->members,
                "%d members of %" PRId64 " x %" PRId64 " do not fit in x", groups->members,
                groups->rows, groups->cols);
   }

@@ -83,8 +83,8 @@ bq_status bq_grouped_size(const bq_recipe *recipe, const bq_matrix *x, const bq_
   } else if (groups->row_sizes || groups->col_sizes) {
     bound = bound_along_one_axis(&job);
   } else {
-    const sizes each = sizes_of(&job, groups->rows, groups->cols);
-    bound = (sizes){each.data * groups->members, each.scales * groups->members};
+    const sizes member = sizes_of(&job, groups->rows, groups->cols);
+    bound = (sizes){member.data * groups->members, member.scales * groups->members};
   }
   return report(&job, bound, groups->members * BQ_MEMBER_ALIGNMENT, data_bytes, scales_bytes);
 }

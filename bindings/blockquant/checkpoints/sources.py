@@ -168,7 +168,7 @@ def _unindexed_shards(folder: Path) -> list[Path]:
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:
-    """List the matching files that are not hidden, as the ._name files that macOS leaves are."""
+    """List the matching files, leaving out hidden ones such as the ._name files of macOS."""
     return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
 
 

@@ -135,8 +135,8 @@ bq_status bq_plan_quantize_fused(const bq_card *card, const bq_call *call) {
 
   // Count the registers that loads in flight fill, for each 8 elements of every input.
   int registers = 0;
-  bool has_global_loads =
-      plan->tma_load == BQ_SWITCH_OFF;  // some matrix comes straight from global memory
+  // Whether some matrix comes straight from global memory.
+  bool has_global_loads = plan->tma_load == BQ_SWITCH_OFF;
   for (int input = 0; input < sources->input_count; input++) {
     const int32_t bytes = bq_dtype_bytes(sources->inputs[input].dtype);
     const bq_access access = resolved->access[input];
