@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, overload
 
@@ -120,6 +121,7 @@ def quantize_fused(
         `unquantized` and `dbias`.
     """
     # Refuse bad options before the expression is evaluated, which may take a lot of memory.
+    inspect.signature(quantize).bind(inputs, recipe, **options)
     record = CastOptions(recipe, **options)
     wanted, stream = record.geometries((0, 0)), record.random_stream()
     for geometry, given in zip(wanted, record.given_scales(wanted), strict=True):
