@@ -67,8 +67,7 @@ def use_kernel(name: str | Kernel) -> Iterator[Kernel]:
     """
     by_name = {kernel.name: kernel for kernel in kernels()}
     name = name.name if isinstance(name, Kernel) else name
-    checks.choice("kernel", name, by_name)
-    kernel = by_name[name]
+    kernel = checks.lookup("kernel", name, by_name)
     if not kernel.runnable:
         raise UnsupportedError(f"{name} cannot run: {kernel.reason}")
     with overridden(

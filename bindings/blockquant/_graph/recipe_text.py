@@ -6,7 +6,6 @@ from blockquant_spec import RECIPES, Recipe
 from blockquant_spec._support import checks
 from blockquant_spec.casts import recipes
 
-_FIELDS = tuple(recipes.CHOICES)
 _VERSION = "1"
 
 
@@ -18,7 +17,7 @@ def recipe_text(recipe: Recipe) -> str:
     if recipe.name in RECIPES and RECIPES[recipe.name] is recipe:
         return recipe.name
     fields = [f"element={recipe.element.name.upper()}"]
-    fields += [f"{field}={getattr(recipe, field)}" for field in _FIELDS if field != "element"]
+    fields += [f"{name}={getattr(recipe, name)}" for name in recipes.CHOICES if name != "element"]
     return ";".join([_VERSION, ",".join(fields), recipe.name])
 
 
@@ -32,8 +31,6 @@ def recipe_from(text: str) -> Recipe:
     fields = {}
     for setting in listing.split(","):
         field, _, value = setting.partition("=")
-        checks.choice("the recipe's field", field, _FIELDS)
-        accepted = {str(choice): choice for choice in recipes.CHOICES[field]}
-        checks.choice(field, value, accepted)
-        fields[field] = accepted[value]
+        accepted = checks.lookup("the recipe's field", field, recipes.CHOICES)
+        fields[field] = checks.lookup(field, value, {str(choice): choice for choice in accepted})
     return Recipe(name, **fields)

@@ -92,9 +92,8 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
         offset = _LENGTH_BYTES + length + first
         shape = tuple(entry["shape"])
         tensors.append(StoredTensor(name, entry["dtype"], shape, end - first, path, offset))
-    return {
-        tensor.name: tensor for tensor in sorted(tensors, key=lambda tensor: tensor.offset)
-    }, metadata
+    tensors.sort(key=lambda tensor: tensor.offset)
+    return {tensor.name: tensor for tensor in tensors}, metadata
 
 
 def _diagnosis(start: bytes, header: bytes, size: int) -> str | None:

@@ -1,6 +1,7 @@
 """Decides what a conversion does to each tensor, before anything is written."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -196,6 +197,5 @@ def _inversion_note(layers: list[QuantizedLayer]) -> str:
 
 
 def _tally(skipped: dict[str, str]) -> str:
-    reasons = list(skipped.values())
-    counts = [f"{reasons.count(reason)} x {reason}" for reason in dict.fromkeys(reasons)]
+    counts = [f"{count} x {reason}" for reason, count in Counter(skipped.values()).items()]
     return "; ".join(counts) or "it holds no tensors"

@@ -72,29 +72,16 @@ class CastOptions(NamedTuple):
 
     def geometries(self, shape: Sequence[int]) -> tuple[Geometry, ...]:
         """Return the geometry of each direction's result, for an input of this shape."""
-        return geometries(
-            recipes.recipe(self.recipe),
-            shape,
-            self.direction,
-            self.scale_layout,
-            self.hadamard,
-            self.hadamard_signs,
-        )
+        stored_as = self.direction, self.scale_layout, self.hadamard, self.hadamard_signs
+        return geometries(self.recipe, shape, *stored_as)
 
     def cached_geometries(self, shape: Sequence[int]) -> tuple[Geometry, ...]:
         """Return `geometries(shape)`, from a cache unless something in them cannot be hashed."""
         # A tensor hashes by its identity, so the signs must be an int before they go in a key.
         signs = checks.integer("hadamard_signs", self.hadamard_signs, 1 << RUN)
-        key: Any = (
-            self.recipe,
-            tuple(shape),
-            self.direction,
-            self.scale_layout,
-            self.hadamard,
-            signs,
-        )
+        stored_as: Any = self.direction, self.scale_layout, self.hadamard, signs
         try:
-            return _cached_geometries(*key)
+            return _cached_geometries(self.recipe, tuple(shape), *stored_as)
         except TypeError:  # The key cannot be hashed, or an option is wrong and will say so again.
             pass
         return self.geometries(shape)
@@ -201,7 +188,7 @@ def one_or_pair(results: Sequence[Any]) -> Any:
 
 
 def geometries(
-    recipe: Recipe,
+    recipe: str | Recipe,
     shape: Sequence[int],
     direction: Directions,
     scale_layout: ScaleLayoutName,
@@ -209,7 +196,7 @@ def geometries(
     hadamard_signs: int,
 ) -> tuple[Geometry, ...]:
     """Check the options that decide how results are stored, and return each one's geometry."""
-    directions = as_sequence(direction)
+    recipe, directions = recipes.recipe(recipe), as_sequence(direction)
     for name in directions:
         checks.choice("direction", name, DIRECTIONS)
     if is_pair(direction) and (len(directions) != 2 or directions[0] == directions[1]):
@@ -228,9 +215,7 @@ def geometries(
     )
 
 
-@lru_cache(maxsize=1024)
-def _cached_geometries(recipe: str | Recipe, *arguments: Any) -> tuple[Geometry, ...]:
-    return geometries(recipes.recipe(recipe), *arguments)
+_cached_geometries = lru_cache(maxsize=1024)(geometries)
 
 
 def checked_signs(hadamard: Directions | None, hadamard_signs: int) -> int:

@@ -307,12 +307,6 @@ def float_input(x: Array) -> NDArray[Any]:
     return array
 
 
-def float_array(x: Array) -> NDArray[Any]:
-    """Return x as a numpy array of an input type, in this machine's byte order."""
-    array = float_input(x)
-    return array.astype(float_type(array.dtype, "x's dtype"), copy=False)
-
-
 @np.errstate(all="ignore")
 def quantize_in_pieces(
     x: NDArray[Any], geometry: Geometry, given: GivenScale | None, stream: RandomStream | None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .._support import cast_arguments
 from .._support.arrays import Array, bands, to_numpy
 from .._support.cast_arguments import GivenScale
-from .._support.floats import ONE, Bytes, Floats
+from .._support.floats import ONE, Bytes, Floats, float_type
 from ..casts import quantize as casts
 from ..casts import scales
 from ..casts.geometry import Geometry
@@ -49,7 +49,7 @@ def input_array(x: Array) -> NDArray[Any]:
     array, name = to_numpy("x", x)
     if array.itemsize == 1:
         raise TypeError(f"x's dtype is {name}; expected float32, bfloat16 or float16")
-    array = casts.float_array(array)
+    array = array.astype(float_type(array.dtype, "x's dtype"), copy=False)
     if 0 in cast_arguments.matrix_shape(array.shape):
         raise ValueError(f"x has shape {array.shape}; expected at least one element")
     return array

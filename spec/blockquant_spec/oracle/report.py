@@ -71,11 +71,7 @@ class Report:
     @property
     def differences(self) -> list[str]:
         """The names of the departures, if no recipe gives these bytes."""
-        return (
-            []
-            if self.recipes
-            else list(dict.fromkeys(departure.name for departure in self.departures))
-        )
+        return [] if self.recipes else list(dict.fromkeys(name for name, _ in self.departures))
 
     @property
     def matches(self) -> bool:

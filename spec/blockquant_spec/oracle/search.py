@@ -22,10 +22,8 @@ MOST_CHANGES = 3  # to the arithmetic; departures in storage come on top
 _FIRST_SAMPLE = 8192  # elements
 _COUNTEREXAMPLES = 32  # blocks that join the sample in one round
 _ROUNDS = 24
-_MAX_COMPARED = (
-    1 << 26
-)  # elements compared, after which only an exact hypothesis earns another round
-
+# Once this many elements have been compared, only an exact hypothesis earns another round.
+_MAX_COMPARED = 1 << 26
 # A departure that leaves mismatches must divide their number by this much, or it is a guess.
 _EVIDENCE_PER_DEPARTURE = 8
 

@@ -79,7 +79,6 @@ class StoredCodes:
             )
         self._bits = element.bits if is_packed else 8
         self._bytes = array.view(np.uint8).reshape(height, -1)
-        self._cache: dict[str, Bytes] = {}
         self.orders = ["low_first"]
         if self._bits == 4:
             self.orders.append("high_first")
@@ -87,10 +86,8 @@ class StoredCodes:
                 self.orders.append("halves")
 
     def lines(self, order: str) -> Bytes:
-        if order not in self._cache:
-            codes = self._unpacked(order)
-            self._cache[order] = codes.T if self._geometry.direction == "col" else codes
-        return self._cache[order]
+        codes = self._unpacked(order)
+        return codes.T if self._geometry.direction == "col" else codes
 
     def dirty_padding(self, order: str) -> int:
         """How many rows end in spare bits that are not zero."""

@@ -56,9 +56,6 @@ class HasGeometry:
         return self.recipe.tensor_scale_kind
 
 
-Described = HasGeometry  # the name by which the bindings import it
-
-
 class HasBytes(HasGeometry):
     """A record of codes and scales, whose arrays may be of any kind and on any device."""
 
