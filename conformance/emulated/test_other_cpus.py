@@ -148,7 +148,7 @@ def test_neon_matrix_products(arm):
 
 
 def test_a_core_without_i8mm_takes_the_dot_product(arm_command):
-    with emulated([word.replace("max,sve=off", "neoverse-n1") for word in arm_command]):
+    with emulated(["neoverse-n1" if word == "max,sve=off" else word for word in arm_command]):
         integer_cases.check_rows("nvfp4", 1)
         assert bq.last_kernel() == "matmul_integer_dotprod"
 

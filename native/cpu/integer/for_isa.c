@@ -15,7 +15,12 @@ BQ_INLINE void add_rows(product_form form, const bq_integer_block *b, int64_t pa
 #ifdef TILE_ROWS
   done = add_tile_rows(form, b, panel, totals);
 #endif
-  if (done < b->rows) add_nibble_rows(form, b, panel, done, totals);
+  // Without a loop over rows, a single one keeps up with memory.
+  if (b->rows == 1) {
+    add_nibble_rows(form, b, panel, 0, 1, totals);
+  } else if (done < b->rows) {
+    add_nibble_rows(form, b, panel, done, b->rows - done, totals);
+  }
 }
 
 #define FORM_CASE(weights, planes) \

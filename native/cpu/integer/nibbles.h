@@ -49,13 +49,12 @@ BQ_INLINE floats to_floats(lanes sums) {
 BQ_INLINE floats halved_scales(bool is_e4m3, const uint8_t *stored) {
   const lanes bytes = load_signed_bytes(stored);
   if (is_e4m3) {
-    const lanes bits = bytes << 20 & 0x87F00000;
-    return (floats)(bits | (lanes)((bytes & 0x7F) == 0x7F)) * 0x1p119f;
+    const lanes nan = ((~bytes & 0x7F) - 1) & BQ_EXPONENT_FIELD;
+    return (floats)((bytes << 20 & 0x87F00000) | nan) * 0x1p119f;
   }
-  const lanes bits = bytes << 23 & BQ_EXPONENT_FIELD;
-  const lanes is_extreme = (lanes)(bits == 0) | (lanes)(bits == BQ_EXPONENT_FIELD);
-  // The same bit turns zero into 2^-127, and Inf into NaN.
-  return (floats)(bits | (is_extreme & 0x00400000)) * 0.5f;
+  // Bit 22 is set for the least and the greatest code. It turns zero into 2^-127, and Inf into NaN.
+  const lanes extreme = (((bytes + 1) & 0xFE) - 1) & 0x00400000;
+  return (floats)((bytes << 23 & BQ_EXPONENT_FIELD) | extreme) * 0.5f;
 }
 
 // The scale of each piece of a group of FP4 weights, for a vector of columns.
@@ -155,12 +154,12 @@ BQ_INLINE void add_lines(product_form form, const held_group *w, int lines, cons
   }
 }
 
-// Adds all of K to the totals of the block's rows from `first_row` on.
+// Adds all of K to the totals of some of the block's rows.
 BQ_INLINE void add_nibble_rows(product_form form, const bq_integer_block *block, int64_t panel,
-                               int first_row, floats *totals) {
+                               int first_row, int rows, floats *totals) {
   const bq_integer_block b = *block;
   const panel_view w = view_of(b.panels, panel);
-  const int step = 2 / form.planes, rows = b.rows - first_row;
+  const int step = 2 / form.planes;
   floats int4_sums[BQ_INTEGER_BLOCK_ROWS * PANEL_VECTORS];
   totals += first_row * PANEL_VECTORS;
   floats *running = form.weights == BQ_INT4_CODES ? int4_sums : totals;
