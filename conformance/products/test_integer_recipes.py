@@ -1,15 +1,19 @@
 """The CPU's recipes i16 and i8, at the edges of their kernels."""
 
+import ctypes
 import dataclasses
+import subprocess
 
 import numpy as np
 import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
+from blockquant._native.call import Call
 from support import integer_cases
 from support.devices import assert_same_bits
 from support.integer_cases import FORMS, check_integer
+from support.paths import require_tools
 from support.product_cases import (
     BFLOAT16,
     INTEGER_RECIPES,
@@ -100,11 +104,30 @@ def test_a_shard_keeps_its_bits(recipe):
 @each_recipe
 @pytest.mark.parametrize("name", ["nvfp4", "int4"])
 def test_the_workspace_grows_neither_with_n_nor_with_a_large_m(name, recipe, monkeypatch):
-    from blockquant._native.call import Call
-
     sizes, allocate, rng = [], Call.workspace, np.random.default_rng(0)
     monkeypatch.setattr(Call, "workspace", lambda call, n: sizes.append(n) or allocate(call, n))
     for m, n in ((512, 1), (512, 300), (2000, 1)):
         bq.matmul(np.ones((m, 256), np.float32), weights(rng, n, 256, name), recipe=recipe)
     assert sizes == [sizes[0]] * 3
     assert sizes[0] < 2.6 * 512 * 256
+
+
+def test_another_librarys_tile_configuration_survives(tmp_path):
+    """ggml configures AMX once in each thread, so its next product would crash."""
+    if not any(k.runnable and k.name == "matmul_integer_amx" for k in bq.kernels()):
+        pytest.skip("this CPU lacks AMX")
+    require_tools("cc")
+    source, path = tmp_path / "tiles.c", tmp_path / "tiles.so"
+    source.write_text(
+        'void load(const void *at) { __asm__ volatile("ldtilecfg (%0)" :: "r"(at) : "memory"); }'
+        'void store(void *at) { __asm__ volatile("sttilecfg (%0)" :: "r"(at) : "memory"); }'
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", path], check=True)
+    library, w = ctypes.CDLL(str(path)), weights(np.random.default_rng(0), 32, 64, "mxfp4")
+    in_use = bytearray(64)
+    in_use[0], in_use[16], in_use[48] = 1, 32, 8
+    for config in (bytes(in_use), bytes(64)):
+        library.load(config)
+        bq.matmul(np.ones((16, 64), np.float32), w, threads=1)
+        library.store(after := ctypes.create_string_buffer(b"?" * 64, 64))
+        assert (bq.last_kernel(), after.raw) == ("matmul_integer_amx", config)

@@ -88,7 +88,8 @@ BQ_INLINE int add_tile_rows(product_form form, const bq_integer_block *block, in
   if (!rows || pieces_of(form) == 2) return 0;
   const panel_view w = view_of(b.panels, panel);
   chunk c;
-  configure_tiles();
+  tile_config callers;
+  configure_tiles(&callers);
   for (c.first_group = 0; c.first_group < b.groups; c.first_group += CHUNK_GROUPS) {
     c.groups = (int)bq_min(CHUNK_GROUPS, b.groups - c.first_group);
     for (int g = 0; g < c.groups; g++) {
@@ -99,6 +100,6 @@ BQ_INLINE int add_tile_rows(product_form form, const bq_integer_block *block, in
     }
     add_chunk(form, &b, &w, &c, rows, totals);
   }
-  release_tiles();
+  load_tile_config(&callers);
   return rows;
 }

@@ -7,25 +7,33 @@
 #include "cpu/isas/vnni.h"
 
 // gcc's tile intrinsics do not tell the optimizer all of the memory that they read and write.
-BQ_INLINE void sync_memory(void) { __asm__ volatile("" ::: "memory"); }
+BQ_INLINE void sync_memory(const void *at) { __asm__ volatile("" : : "r"(at) : "memory"); }
 
-// Tiles 0 to 3 hold sums, 4 and 5 hold lines of x, and 6 and 7 quads.
-BQ_INLINE void configure_tiles(void) {
-  struct {
-    uint8_t palette, start_row, reserved[14];
-    uint16_t row_bytes[16];
-    uint8_t rows[16];
-  } config = {.palette = 1};
-  for (int tile = 0; tile < 8; tile++) {
-    config.row_bytes[tile] = (uint16_t)(tile / 2 == 2 ? LINE_BYTES : VECTOR_BYTES);
-    config.rows[tile] = (uint8_t)(tile / 2 == 3 ? GROUP_QUADS : TILE_ROWS);
-  }
-  __asm__ volatile("" : : "r"(&config) : "memory");
-  _tile_loadconfig(&config);
-  sync_memory();
+typedef struct tile_config {
+  _Alignas(64) uint8_t palette;  // 0 if the tiles are not in use
+  uint8_t start_row, reserved[14];
+  uint16_t row_bytes[16];
+  uint8_t rows[16];
+} tile_config;
+
+BQ_INLINE void load_tile_config(const tile_config *config) {
+  sync_memory(config);
+  _tile_loadconfig(config);
+  sync_memory(config);
 }
 
-BQ_INLINE void release_tiles(void) { _tile_release(); }
+// Tiles 0 to 3 hold sums, 4 and 5 hold lines of x, and 6 and 7 quads. The caller's configuration
+// must be loaded again afterwards, because ggml, for one, sets its own only once in each thread.
+BQ_INLINE void configure_tiles(tile_config *callers) {
+  _tile_storeconfig(callers);
+  sync_memory(callers);
+  tile_config config = {.palette = 1};
+  for (int tile = 0; tile < 8; tile++) {
+    config.row_bytes[tile] = tile / 2 == 2 ? LINE_BYTES : VECTOR_BYTES;
+    config.rows[tile] = tile / 2 == 3 ? GROUP_QUADS : TILE_ROWS;
+  }
+  load_tile_config(&config);
+}
 
 #define START_CASE(sum_tile, x_tile, quad_tile)  \
   case sum_tile:                                 \
@@ -38,7 +46,7 @@ BQ_INLINE void release_tiles(void) { _tile_release(); }
 // Starts the dot products of TILE_ROWS lines with a vector of columns, all in signed bytes. Tiles
 // are not renamed, so products overlap only if their `turn` goes up by one.
 BQ_INLINE void start_tile(unsigned turn, const uint8_t *x, int64_t x_pitch, const lanes *quads) {
-  sync_memory();
+  sync_memory(quads);
   switch (turn % SUM_TILES) {
     START_CASE(0, 4, 6)
     START_CASE(1, 5, 7)
@@ -54,5 +62,5 @@ BQ_INLINE void store_tile(unsigned turn, lanes dots[TILE_ROWS]) {
     case 2: _tile_stored(2, dots, VECTOR_BYTES); break;
     default: _tile_stored(3, dots, VECTOR_BYTES);
   }
-  sync_memory();
+  sync_memory(dots);
 }
