@@ -13,7 +13,7 @@ enum {
   PANEL_VECTORS = BQ_PANEL_ROWS / LANES,
   GROUP_WORDS = BQ_X_GROUP / 8,
   GROUP_BYTES = GROUP_WORDS * BQ_PANEL_WORD_BYTES,
-  PREFETCH_GROUPS = 8,
+  PREFETCH_GROUPS = 16,
 };
 
 // It is a constant wherever it is used, so that loops over it unroll.
@@ -84,15 +84,15 @@ BQ_INLINE void load_quads(product_form form, const panel_view *w, int64_t group,
 
 BQ_INLINE void prefetch_group(product_form form, const panel_view *w, int64_t group) {
   BQ_UNROLL for (int line = 0; line < GROUP_BYTES; line += BQ_CACHE_LINE)
-      bq_prefetch_at(w->codes, group * GROUP_BYTES + line);
+      bq_prefetch_to_l2(w->codes, group * GROUP_BYTES + line);
   const int64_t at = (group * BQ_X_GROUP >> w->block_shift) * BQ_PANEL_ROWS;
   if (form.weights != BQ_INT4_CODES) {
-    bq_prefetch_at(w->scales, at);
+    bq_prefetch_to_l2(w->scales, at);
     return;
   }
   BQ_UNROLL for (int line = 0; line < 4 * BQ_PANEL_ROWS; line += BQ_CACHE_LINE) {
-    bq_prefetch_at(w->scales, 4 * at + line);
-    bq_prefetch_at(w->zeros, 4 * at + line);
+    bq_prefetch_to_l2(w->scales, 4 * at + line);
+    bq_prefetch_to_l2(w->zeros, 4 * at + line);
   }
 }
 
