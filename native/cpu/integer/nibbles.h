@@ -87,12 +87,12 @@ BQ_INLINE void prefetch_group(product_form form, const panel_view *w, int64_t gr
       bq_prefetch_to_l2(w->codes, group * GROUP_BYTES + line);
   const int64_t at = (group * BQ_X_GROUP >> w->block_shift) * BQ_PANEL_ROWS;
   if (form.weights != BQ_INT4_CODES) {
-    bq_prefetch_to_l2(w->scales, at);
+    bq_prefetch_at(w->scales, at);
     return;
   }
   BQ_UNROLL for (int line = 0; line < 4 * BQ_PANEL_ROWS; line += BQ_CACHE_LINE) {
-    bq_prefetch_to_l2(w->scales, 4 * at + line);
-    bq_prefetch_to_l2(w->zeros, 4 * at + line);
+    bq_prefetch_at(w->scales, 4 * at + line);
+    bq_prefetch_at(w->zeros, 4 * at + line);
   }
 }
 
