@@ -767,8 +767,8 @@ typedef struct bq_matmul_args {
 } bq_matmul_args;
 
 /* The workspace of this call, whose own workspace fields are not read. A GPU needs none for a
- * bfloat16 or float16 x whose address and pitch are multiples of 16 bytes. Negative if bq_matmul
- * would refuse the call. */
+ * bfloat16 or float16 x whose address and pitch are multiples of 16 bytes. Negative if the
+ * operands are invalid or do not agree. */
 int64_t bq_matmul_workspace_size(const bq_context *context, const bq_matmul_args *args);
 
 bq_status bq_matmul(const bq_context *context, const bq_matmul_args *args);

@@ -214,13 +214,16 @@ class WgmmaWarp {
     for (int32_t round = 0; round < product_.layout.chunks; round += round_chunks()) {
       const int32_t chunks = product_.layout.chunks - round - rank() * BQ_SEGMENT_CHUNKS;
       Sums sums;
-      if (!kCanSplit || chunks > 0)
+      if (!kCanSplit || chunks > 0) {
         multiply_segment(decoder, min(chunks, BQ_SEGMENT_CHUNKS), cursor, sums);
+      } else {
+#pragma unroll
+        for (float &sum : sums) sum = 0.0f;
+      }
       if (ranks() == 1) {
         add(sums, totals);
       } else {
-        const int32_t segments = (product_.layout.chunks - round - 1) / BQ_SEGMENT_CHUNKS + 1;
-        add_across_ranks(min(segments, ranks()), sums, totals);
+        add_across_ranks(sums, totals);
       }
     }
     if (owner() == rank()) epilogue.store<kDtype>(product_, item, totals);
@@ -280,15 +283,16 @@ class WgmmaWarp {
     for (int i = 0; i < kXRows / 2; i++) totals[i] += sums[i];
   }
 
-  // Sends this warp's sums to the warp that owns its tile. The first `segments` ranks have any.
-  BQ_DEVICE void add_across_ranks(int32_t segments, const Sums &sums, Sums &totals) {
+  // Sends this warp's sums to the warp that owns its tile. A rank with no segment sends zeros.
+  // They change no total, and waiting for them keeps the owner from getting a whole phase ahead.
+  BQ_DEVICE void add_across_ranks(const Sums &sums, Sums &totals) {
     constexpr int kQuads = kXRows / 8, kSlotBytes = kQuads * 512;
     const uint32_t lane = threadIdx.x % 32, owned_tile = tile_in_panel() >> cluster_split();
     const uint32_t slots =
         smem_ + product_.smem.partials + owned_tile * ranks() * kSlotBytes + lane * 16;
     uint64_t *full = &barriers().sums_full[warp_of(owner())];
     ptx::mbarrier_wait(&barriers().sums_empty[warp_], sums_parity_ ^ 1);
-    if (rank() < segments && rank() != owner()) {
+    if (rank() != owner()) {
       const uint32_t slot = ptx::mapa(slots + rank() * kSlotBytes, cta_of(owner()));
       const uint32_t owners_barrier = ptx::mapa(ptx::cvta_to_shared(full), cta_of(owner()));
 #pragma unroll
@@ -296,11 +300,10 @@ class WgmmaWarp {
         ptx::st_async(slot + quad * 512, sums + 4 * quad, owners_barrier);
     }
     if (rank() == owner()) {
-      if (lane == 0)
-        ptx::mbarrier_arrive_expect_tx(full, (segments - (rank() < segments)) * kSlotBytes);
+      if (lane == 0) ptx::mbarrier_arrive_expect_tx(full, (ranks() - 1) * kSlotBytes);
       ptx::mbarrier_wait(full, sums_parity_);
 #pragma unroll 1
-      for (int32_t segment = 0; segment < segments; segment++) {
+      for (int32_t segment = 0; segment < ranks(); segment++) {
         if (segment == rank()) {
           add(sums, totals);
           continue;

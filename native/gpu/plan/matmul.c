@@ -237,26 +237,37 @@ static bool prefers_mma(const problem *p) {
          warps >= 6 * p->card->multiprocessors;
 }
 
-static bq_status choose_shape(const problem *p, bq_matmul_launch *launch) {
-  // A tensor map cannot describe weights that have no codes.
-  const bool has_wgmma = p->card->capability == 90 && p->card->has_tma && p->layout.scales_offset;
-  const bool may_wgmma = has_wgmma && allows(p->wanted.kernel, BQ_MATMUL_WGMMA);
+// A tensor map cannot describe weights that have no codes.
+static bool has_wgmma(const problem *p) {
+  return p->card->capability == 90 && p->card->has_tma && p->layout.scales_offset;
+}
+
+static bool choose_shape(const problem *p, bq_matmul_launch *launch) {
   const bool may_mma = allows(p->wanted.kernel, BQ_MATMUL_MMA);
-  BQ_REQUIRE(may_wgmma || may_mma,
+  launch->kernel = BQ_MATMUL_MMA;
+  if (may_mma && prefers_mma(p) && plan_mma(p, launch)) return true;
+  if (has_wgmma(p) && allows(p->wanted.kernel, BQ_MATMUL_WGMMA) && plan_wgmma(p, launch)) {
+    launch->kernel = BQ_MATMUL_WGMMA;
+    return true;
+  }
+  return may_mma && plan_mma(p, launch);
+}
+
+// Says why choose_shape failed. If a card with ample shared memory would do, that is the cause.
+static bq_status refuse_plan(const problem *p, bq_matmul_launch *launch) {
+  BQ_REQUIRE(has_wgmma(p) || p->wanted.kernel != BQ_MATMUL_WGMMA,
              "plan.kernel is wgmma, which needs a card and a build for sm_90, and weights that are "
              "not empty");
-  launch->kernel = BQ_MATMUL_MMA;
-  if (may_mma && prefers_mma(p) && plan_mma(p, launch)) return BQ_OK;
-  if (may_wgmma && plan_wgmma(p, launch)) {
-    launch->kernel = BQ_MATMUL_WGMMA;
-    return BQ_OK;
-  }
-  BQ_REQUIRE(may_mma && plan_mma(p, launch),
-             "no kernel has this plan (x_rows %d, weight_rows %d, teams %d, cluster %d) within the "
-             "card's %d bytes of shared memory",
-             p->wanted.x_rows, p->wanted.weight_rows, p->wanted.teams, p->wanted.cluster,
+  bq_card ample_card = *p->card;
+  problem ample = *p;
+  ample_card.shared_per_block = 1 << 24;
+  ample.card = &ample_card;
+  BQ_REQUIRE(!choose_shape(&ample, launch),
+             "the plan needs more than the card's %d bytes of shared memory",
              p->card->shared_per_block);
-  return BQ_OK;
+  return bq_fail(BQ_INVALID_ARGUMENT,
+                 "no kernel for this card has the plan's x_rows, weight_rows, teams and cluster "
+                 "together; docs/matmul.md lists those that exist");
 }
 
 bq_status bq_plan_matmul(const bq_card *card, const bq_call *call) {
@@ -271,7 +282,7 @@ bq_status bq_plan_matmul(const bq_card *card, const bq_call *call) {
       .members = job->is_grouped ? bq_min(job->weights.prepacked.experts, job->out.rows) : 0};
   BQ_TRY(check_job(card, job));
   BQ_TRY(read_wanted_plan(call, &p.wanted));
-  BQ_TRY(choose_shape(&p, launch));
+  if (!choose_shape(&p, launch)) return refuse_plan(&p, launch);
 
   launch->layout = p.layout;
   launch->panels = (int32_t)bq_ceil_div(p.layout.tiles, shape->panel_tiles << shape->multicast);
