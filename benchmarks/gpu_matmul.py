@@ -4,7 +4,8 @@
 
 A time is the median replay of a graph of back-to-back calls, per call. The calls walk over copies
 of the weights that total 300 MB or more, so that none is found in L2; x is the same for all. Every
-result is first compared with the spec on sampled rows and columns.
+result is first compared with the spec on sampled rows and columns. `int4` has groups of 128, and
+`int4_32` groups of 32.
 """
 
 import argparse
@@ -82,9 +83,12 @@ def gaussian(*shape: int, dtype: Any = torch.bfloat16) -> Any:
 
 def quantized(w: Any, name: str) -> tuple[Any, Any]:
     """Return the weights in this format, and their last rows by themselves."""
-    if name == "int4":
+    if name.startswith("int4"):
+        quantize = partial(
+            bq.quantize_int4, group_size=int(name.removeprefix("int4_") if "_" in name else 128)
+        )
         host = w.cpu()
-        return bq.quantize_int4(host).to("cuda"), bq.quantize_int4(host[-SAMPLED_OUTPUTS:])
+        return quantize(host).to("cuda"), quantize(host[-SAMPLED_OUTPUTS:])
     q = bq.quantize(w, name)
     given = {"amax": q.tensor_scale} if q.tensor_scale_kind else {}
     return q, bq.quantize(w[-128 if q.recipe.square else -SAMPLED_OUTPUTS :], name, **given)
@@ -163,7 +167,7 @@ def experts(options: argparse.Namespace) -> None:
     w, x = gaussian(128, 1536, 2048) * 0.02, gaussian(int(counts.sum()), 2048)
     call = partial(bq.matmul, x, group_rows=torch.tensor(counts, device="cuda"))
     print("\n| 128 experts of 1536 x 2048 | us | Weights read, % of a copy's rate |\n|---|--:|--:|")
-    for name in (name for name in options.formats if name != "int4"):
+    for name in (name for name in options.formats if not name.startswith("int4")):
         copies = copies_of(partial(bq.prepack, bq.quantize_grouped(w, name)))
         check(call(copies[0]), x[-1:], quantized(w[-1], name)[1])
         elapsed = rotated(call, copies, 16)

@@ -188,12 +188,13 @@ def test_every_code_under_every_scale_in_x(device, name):
 # The first two are the limits of the short int4 decoder, and the others lie just past them.
 @pytest.mark.parametrize("x_type", HALF_TYPES, ids=str)
 @pytest.mark.parametrize(
-    ("zero", "scale"), [(0, 2048), (16, -2048), (7.5, 1), (-1, 1), (17, 1), (8, 2049), (0, 4400)]
+    ("zero", "scale"),
+    [(0, 64), (16, -64), (7.5, 1), (-1, 1), (17, 1), (8, 65), (8, 128), (0, 4400)],
 )
 def test_every_int4_code_and_zero_point(device, zero, scale, x_type):
     rng = np.random.default_rng(4)
     zeros = np.array([*range(17), zero] * 8, np.float32)[:, None]
-    scales = (rng.uniform(-1, 1, zeros.shape) * 2.0 ** rng.integers(-30, 11, zeros.shape)).astype(
+    scales = (rng.uniform(-1, 1, zeros.shape) * 2.0 ** rng.integers(-30, 7, zeros.shape)).astype(
         np.float32
     )
     scales[17] = scale

@@ -265,62 +265,96 @@ struct Fp8BlockDecoder {
   }
 };
 
-// Whether the short int4 decoder cannot take a group. It needs a whole zero point from 0 to 16, and
-// a scale with which no level overflows, in either type.
-BQ_DEVICE bool int4_scale_needs_fallback(float scale) { return !(fabsf(scale) <= 2048.0f); }
-BQ_DEVICE bool int4_zero_needs_fallback(float zero) {
-  return !(zero >= 0.0f && zero <= 16.0f && zero == rintf(zero));
+// Whether Int4Decoder cannot take a group. It needs one group for a whole chunk, a whole zero point
+// from 0 to 16, and a scale that float16 holds when it is raised by the codes' deficit.
+BQ_DEVICE bool int4_needs_fallback(const bq_gpu_layout &layout, float scale, float zero) {
+  return 1 << layout.block_shift < BQ_CHUNK_COLS || !(fabsf(scale) <= 64.0f) ||
+         !(zero >= 0.0f && zero <= 16.0f && zero == rintf(zero));
 }
 
-// Pair i of a word is at bits 4i and 16 + 4i. A code is put under the exponent of kBinade, whose
-// unit in the last place is 1, and one subtraction removes that power and a whole zero point.
-template <int kDtype, bool kTakesAnyGroup = false>
-struct Int4Decoder {
+// A lane's int4 codes of one chunk, and its two rows' scales and negated zero points. Pair i of a
+// word is at bits 4i and 16 + 4i.
+template <int kDtype>
+struct Int4Codes {
   static constexpr int kOperandDtype = kDtype, kBits = 4;
-  static constexpr uint32_t kBinade = kPowerOfTwoPair < kDtype, kDtype == BQ_BFLOAT16 ? 7 : 10 > ;
-  static constexpr uint32_t kNegatedBinade = kBinade | 0x80008000;
-  using Fallback = Int4Decoder<kDtype, true>;
+  // The largest power of two leaves the least subnormal this many binades short of 1.
+  static constexpr int kDeficit = kDtype == BQ_BFLOAT16 ? 6 : 9;
   uint32_t codes[8], scales, offsets;
 
   BQ_DEVICE static uint32_t scales_offset(const bq_gpu_layout &layout, uint32_t quad_lane) {
     return (32 * quad_lane >> layout.block_shift) * 16;
   }
 
-  BQ_DEVICE static uint32_t add(uint32_t a, uint32_t b) {
-    return ptx::fma_x2<kDtype>(a, kPowerOfTwoPair<kDtype, 0>, b);
-  }
-
-  BQ_DEVICE void load(const bq_gpu_layout &, const ChunkAddresses &at) {
+  BQ_DEVICE void load_parts(const ChunkAddresses &at) {
     const float4 rows = ptx::shared<float4>(at.scales);
     load_pieces<2>(at.codes, codes);
     scales = ptx::cvt_x2<kDtype>(rows.x, rows.z);
     offsets = ptx::cvt_x2<kDtype>(-rows.y, -rows.w);
-    if constexpr (kTakesAnyGroup) {
-      // Zero times a level that is not finite makes the scale NaN, as the spec has it.
-      constexpr uint32_t kFifteen = in_both_halves(kDtype == BQ_BFLOAT16 ? 0x4170 : 0x4B80);
-      const uint32_t lowest = ptx::mul_x2<kDtype>(offsets, scales);
-      const uint32_t highest = ptx::mul_x2<kDtype>(add(kFifteen, offsets), scales);
-      scales = ptx::fma_x2<kDtype>(highest, 0, ptx::fma_x2<kDtype>(lowest, 0, scales));
-    } else {
-      offsets = add(offsets, kNegatedBinade);
+  }
+
+  // Gives code * 2^-kDeficit + addend for pair i. A byte, read as a 16-bit float, is its value
+  // times the least subnormal, so its high nibble needs no shift.
+  BQ_DEVICE uint32_t raise(int step, int i, uint32_t addend) const {
+    constexpr int kLargest = kDtype == BQ_BFLOAT16 ? 127 : 15;
+    const uint32_t bytes = codes[step] >> i / 2 * 8;
+    return i % 2
+               ? ptx::fma_x2<kDtype>(bytes & 0x00F000F0, kPowerOfTwoPair<kDtype, kLargest - 4>,
+                                     addend)
+               : ptx::fma_x2<kDtype>(bytes & 0x000F000F, kPowerOfTwoPair<kDtype, kLargest>, addend);
+  }
+};
+
+// Takes any group.
+template <int kDtype>
+struct AnyInt4Decoder : Int4Codes<kDtype> {
+  // Zero times a level that is not finite makes the scale NaN, as the spec has it.
+  BQ_DEVICE void load(const bq_gpu_layout &, const ChunkAddresses &at) {
+    constexpr uint32_t kFifteen = in_both_halves(kDtype == BQ_BFLOAT16 ? 0x4170 : 0x4B80);
+    this->load_parts(at);
+    const uint32_t scales = this->scales, offsets = this->offsets;
+    const uint32_t lowest = ptx::mul_x2<kDtype>(offsets, scales);
+    const uint32_t highest = ptx::mul_x2<kDtype>(
+        ptx::fma_x2<kDtype>(kFifteen, kPowerOfTwoPair<kDtype, 0>, offsets), scales);
+    this->scales = ptx::fma_x2<kDtype>(highest, 0, ptx::fma_x2<kDtype>(lowest, 0, scales));
+  }
+
+  BQ_DEVICE void decode(const bq_gpu_layout &, int first_step, Batch &batch) const {
+    constexpr uint32_t kRepay = kPowerOfTwoPair<kDtype, Int4Codes<kDtype>::kDeficit>;
+#pragma unroll
+    for (int first = 0; first < kBatchSteps; first += 2) {
+      const uint32_t row_offsets = from_quad(this->offsets, first_step + first);
+      const uint32_t row_scales = from_quad(this->scales, first_step + first);
+#pragma unroll
+      for (int i = first; i < first + 2; i++) {
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+          batch[i][j] = ptx::fma_x2<kDtype>(this->raise(first_step + i, j, 0), kRepay,
+                                            ptx::mov_broadcast_half(row_offsets, j % 2));
+        scale_rows<kDtype>(batch[i], row_scales);
+      }
     }
+  }
+};
+
+// Subtracts the zero point while the code is still short by its deficit, which the scale repays.
+template <int kDtype>
+struct Int4Decoder : Int4Codes<kDtype> {
+  using Fallback = AnyInt4Decoder<kDtype>;
+
+  BQ_DEVICE void load(const bq_gpu_layout &, const ChunkAddresses &at) {
+    constexpr int kDeficit = Int4Codes<kDtype>::kDeficit;
+    this->load_parts(at);
+    this->scales = ptx::mul_x2<kDtype>(this->scales, kPowerOfTwoPair<kDtype, kDeficit>);
+    this->offsets = ptx::mul_x2<kDtype>(this->offsets, kPowerOfTwoPair<kDtype, -kDeficit>);
   }
 
   BQ_DEVICE void decode(const bq_gpu_layout &, int first_step, Batch &batch) const {
 #pragma unroll
-    for (int first = 0; first < kBatchSteps; first += 2) {
-      const uint32_t row_offsets = from_quad(offsets, first_step + first);
-      const uint32_t row_scales = from_quad(scales, first_step + first);
+    for (int i = 0; i < kBatchSteps; i++) {
 #pragma unroll
-      for (int i = first; i < first + 2; i++) {
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-          uint32_t pair = ptx::lop3_and_or(codes[first_step + i] >> 4 * j, 0x000F000F, kBinade);
-          if constexpr (kTakesAnyGroup) pair = add(pair, kNegatedBinade);
-          batch[i][j] = add(pair, ptx::mov_broadcast_half(row_offsets, j % 2));
-        }
-        scale_rows<kDtype>(batch[i], row_scales);
-      }
+      for (int j = 0; j < 4; j++)
+        batch[i][j] = this->raise(first_step + i, j, ptx::mov_broadcast_half(this->offsets, j % 2));
+      scale_rows<kDtype>(batch[i], this->scales);
     }
   }
 };

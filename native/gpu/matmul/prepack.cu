@@ -93,7 +93,7 @@ class ChunkWriter {
                               ? float2{__ldg(weights.scales + index), __ldg(weights.zeros + index)}
                               : float2{};
       reinterpret_cast<float2 *>(span())[entry] = pair;
-      needs_fallback_ |= int4_scale_needs_fallback(pair.x) || int4_zero_needs_fallback(pair.y);
+      needs_fallback_ |= int4_needs_fallback(layout, pair.x, pair.y);
     }
   }
 

@@ -66,12 +66,6 @@ BQ_DEVICE uint32_t mov_broadcast_half(uint32_t pair, int half) {
   return pair;
 }
 
-// (value & mask) | bits in one instruction. The compiler would spend two on two constants.
-BQ_DEVICE uint32_t lop3_and_or(uint32_t value, uint32_t mask, uint32_t bits) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(value) : "r"(mask), "r"(bits));
-  return value;
-}
-
 // Stops the compiler from computing an address again wherever it is used.
 BQ_DEVICE const char *opaque(const char *address) {
   asm volatile("" : "+l"(address));
