@@ -183,7 +183,7 @@ def test_too_large_a_header(tmp_path, read):
 def test_the_largest_header(tmp_path):
     entry = {"x": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}
     header = json.dumps(entry).encode().ljust(stated("Bytes of a safetensors header"))
-    weights = tmp_path / sources.WEIGHTS_FILE
+    weights = tmp_path / "model.safetensors"
     weights.write_bytes(len(header).to_bytes(8, "little") + header + b"\7")
     assert sources.open_checkpoint(tmp_path).tensors["x"].read().tolist() == [7]
     weights.unlink()

@@ -166,7 +166,7 @@ def test_other_schemes_are_not_misread(capsys, tmp_path, extra, section, cause):
 
 def test_a_mistyped_path_is_not_taken_for_a_hub_name(capsys, source, monkeypatch):
     monkeypatch.chdir(source.parent)
-    monkeypatch.setattr("blockquant.checkpoints.sources._download", pytest.fail)
+    monkeypatch.setattr("blockquant.checkpoints.hub.download", pytest.fail)
     for name in ("missing", "source/missing", "./a/b", "a/b/c", "a/b.safetensors"):
         assert "does not exist" in refusal(capsys, "convert", name, "out")
     assert "is empty" in refusal(capsys, "convert", "", "out")
@@ -174,9 +174,8 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_name(capsys, source, monkeypatch
 
 def test_an_existing_destination_needs_force(capsys, source, tmp_path):
     convert(source, tmp_path / "wanted")
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "notes.txt").write_text("mine")
-    assert_refused(capsys, source, "out already exists")
+    convert(source, tmp_path / "out", recipe="mxfp4")
+    assert_refused(capsys, source, "out already exists; --force replaces it")
     assert_refused(capsys, source, "no quantized layer", options=["--force", "--to=dense"])
     assert command(capsys, "convert", source, tmp_path / "out", "--force")[0] == 0
     assert files_in(tmp_path / "out") == files_in(tmp_path / "wanted")

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ..errors import CheckpointError
+from .versions import Version, reading
 
 FLOAT_DTYPES: Mapping[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
@@ -24,8 +25,12 @@ FLOAT_DTYPES: Mapping[str, np.dtype[Any]] = {
 PICKLE_REFUSAL = "is a pickle, which can run code when it is loaded; save it as safetensors first"
 BAND_BYTES = 8 << 20  # how much of a tensor is in memory at once
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+LFS_POINTER = b"version https://git-lfs"
 
 _LENGTH_BYTES = 8
+_NUMPY_DTYPES: Mapping[str, np.dtype[Any]] = {"F64": np.dtype("f8"), "BOOL": np.dtype(bool)} | {
+    f"{kind}{8 * size}": np.dtype(f"{kind.lower()}{size}") for kind in "IU" for size in (1, 2, 4, 8)
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class StoredTensor:
     nbytes: int
     path: Path
     offset: int  # from the start of the file
+    version: Version  # of the file, when its header was read
 
     @property
     def array_dtype(self) -> np.dtype[Any]:
@@ -43,20 +49,30 @@ class StoredTensor:
         return FLOAT_DTYPES.get(self.dtype, np.dtype(np.uint8))
 
     def read(self) -> NDArray[Any]:
-        """Read the tensor into memory with the safetensors library, which refuses FP8."""
-        with safe_open(self.path, "numpy") as file:
-            return file.get_tensor(self.name)
+        """Read the whole tensor, in its shape. Types that numpy lacks, such as FP8, are bytes."""
+        dtype = _NUMPY_DTYPES.get(self.dtype, self.array_dtype)
+        flat = self.runs(0, self.nbytes).reshape(-1).view(dtype)
+        # The shape of a packed F4 or F6 tensor counts codes, not bytes.
+        return flat.reshape(self.shape) if flat.size == math.prod(self.shape) else flat
 
     def bands(self, length: int) -> Iterator[NDArray[Any]]:
-        """Yield the tensor as flat, read-only mappings of the file, of `length` elements each.
+        """Yield the tensor as flat arrays of `length` elements each, which bounds the memory."""
+        step = length * self.array_dtype.itemsize
+        for first in range(0, self.nbytes, step):
+            yield self.runs(first, min(step, self.nbytes - first))[0].view(self.array_dtype)
 
-        Each is unmapped when it is dropped, which bounds the resident memory.
+    def runs(self, first: int, length: int, pitch: int = 0, count: int = 1) -> NDArray[np.uint8]:
+        """Read `count` runs of `length` bytes, `pitch` apart, from the tensor's byte `first` on.
+
+        They are copied, since a mapping would follow a change of the file, or crash if it shrank.
         """
-        dtype = self.array_dtype
-        count = self.nbytes // dtype.itemsize
-        for first in range(0, count, length):
-            offset = self.offset + first * dtype.itemsize
-            yield np.asarray(np.memmap(self.path, dtype, "r", offset, min(length, count - first)))
+        runs = np.empty((count, length), np.uint8)
+        with reading(self.path, self.version) as file:
+            for index, run in enumerate(runs):
+                file.seek(self.offset + first + index * pitch)
+                if file.readinto(run.data) != length:
+                    raise self.error("ends early")
+        return runs
 
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.path}: {self.name} {cause}")
@@ -73,17 +89,18 @@ class Entry(NamedTuple):
 
 def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """Return a file's tensors, in its order, and its metadata. safetensors checks the header."""
-    with path.open("rb") as file:
+    version = Version.of(path)
+    with reading(path, version) as file:
         start = file.read(64)
         length = int.from_bytes(start[:_LENGTH_BYTES], "little")
         file.seek(_LENGTH_BYTES)
         text = file.read(length) if length <= MAX_HEADER_BYTES else b""
-    try:
-        with safe_open(path, "numpy"):
-            pass
-    except SafetensorError as error:
-        cause = _diagnosis(start, text, path.stat().st_size) or f"is not valid safetensors: {error}"
-        raise CheckpointError(f"{path} {cause}") from None
+        try:
+            with safe_open(path, "numpy"):
+                pass
+        except SafetensorError as error:
+            cause = _diagnosis(start, text, version.size) or f"is not valid safetensors: {error}"
+            raise CheckpointError(f"{path} {cause}") from None
     header = json.loads(text)
     metadata = header.pop("__metadata__", None) or {}
     tensors = []
@@ -91,7 +108,8 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
         first, end = entry["data_offsets"]
         offset = _LENGTH_BYTES + length + first
         shape = tuple(entry["shape"])
-        tensors.append(StoredTensor(name, entry["dtype"], shape, end - first, path, offset))
+        size = end - first
+        tensors.append(StoredTensor(name, entry["dtype"], shape, size, path, offset, version))
     tensors.sort(key=lambda tensor: tensor.offset)
     return {tensor.name: tensor for tensor in tensors}, metadata
 
@@ -102,7 +120,7 @@ def _diagnosis(start: bytes, header: bytes, size: int) -> str | None:
     if size <= _LENGTH_BYTES:
         return f"is truncated: it has {size} bytes"
     if not start.startswith(b"{", _LENGTH_BYTES):
-        if start.startswith(b"version https://git-lfs"):
+        if start.startswith(LFS_POINTER):
             return "is a Git LFS pointer, not the weights; run `git lfs pull`"
         is_pickle = start.startswith((b"PK\3\4", b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"))
         return PICKLE_REFUSAL if is_pickle else "is not a safetensors file"

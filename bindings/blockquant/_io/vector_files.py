@@ -1,6 +1,5 @@
 """Files of test cases: safetensors or npz, with each array named `<case>.<field>`."""
 
-import math
 import zipfile
 import zlib
 from pathlib import Path
@@ -79,7 +78,7 @@ def read_cases(path: Path) -> tuple[Cases, dict[str, str]]:
                 f"{path} has vectors of version {metadata.get('version')!r}; expected {VERSION!r}"
             )
         names = list(tensors)
-        arrays = {name: _mapped(tensors[name]) for name in names if _is_field(name)}
+        arrays = {name: _read(tensors[name]) for name in names if _is_field(name)}
     if not arrays:
         found = ", ".join(map(repr, names[:5])) + ", ..." * (len(names) > 5)
         raise ValueError(
@@ -99,14 +98,11 @@ def _is_field(name: str) -> bool:
     return name.rpartition(".")[2] in FIELDS
 
 
-def _mapped(tensor: StoredTensor) -> NDArray[Any]:
-    if tensor.dtype == "F64":
-        return tensor.read()
-    if not tensor.dtype.startswith((*FLOAT_DTYPES, "U8", "I8", "F4", "F6", "F8")):
+def _read(tensor: StoredTensor) -> NDArray[Any]:
+    if not tensor.dtype.startswith((*FLOAT_DTYPES, "F64", "U8", "I8", "F4", "F6", "F8")):
         raise tensor.error(f"is {tensor.dtype}; expected F32, BF16, F16 or a one-byte type")
-    flat = next(tensor.bands(tensor.nbytes or 1), np.empty(0, tensor.array_dtype))
-    # The shape of a packed F4 or F6 tensor counts codes, not bytes.
-    return flat.reshape(tensor.shape) if flat.size == math.prod(tensor.shape) else flat
+    array = tensor.read()
+    return array.view(np.uint8) if tensor.dtype == "I8" else array
 
 
 def _read_npz(path: Path) -> tuple[list[str], dict[str, NDArray[Any]]]:
@@ -117,6 +113,9 @@ def _read_npz(path: Path) -> tuple[list[str], dict[str, NDArray[Any]]]:
             is_pickle = any(name.endswith(".pkl") for name in names)
             for name in filter(_is_field, names):
                 arrays[name] = np.asarray(archive[name])
+    except (MemoryError, OverflowError):
+        # numpy allocates what an array's header claims before it reads the array.
+        raise ValueError(f"{path}: {name} claims a shape that does not fit in memory") from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         is_pickle = "pickle" in str(error)
         if not is_pickle:

@@ -20,11 +20,12 @@ from ..errors import CheckpointError
 from . import plans
 from .configs import MODELOPT_FILE, SECTION, config_files, declared_method
 from .dialects import COMPRESSED_TENSORS, DENSE, MODELOPT, quantized_layers
+from .file_names import CONFIG_FILE, index_name, shard_names
 from .inspection import INVALID_TENSOR_SCALE, NAN_SCALE, dialect_of, findings
 from .patterns import Patterns
 from .plans import ConversionPlan
 from .ranks import Ranks
-from .sources import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, Checkpoint, open_checkpoint
+from .sources import Checkpoint, open_checkpoint
 from .staging import Staging
 from .steps import Pieces, Step, Worker
 
@@ -69,6 +70,7 @@ def convert(
     exclude: Sequence[str] = (),
     quantize_head: bool = False,
     dtype: FloatType | None = None,
+    revision: str | None = None,
     force: bool = False,
     device: str = "cpu",
     framework: Literal["torch", "cupy"] | None = None,
@@ -90,7 +92,8 @@ def convert(
         exclude: Patterns of weights to leave as they are. They win over `include`.
         quantize_head: Whether to quantize the output head too, if it is not tied.
         dtype: The type of decoded weights. It defaults to the config's, or to bfloat16.
-        force: Whether to replace a destination that exists.
+        revision: The branch, tag or commit of a hub name.
+        force: Whether to replace a destination that is a checkpoint or an empty folder.
         device: Where the kernels run: "cpu", "cuda" or "cuda:N".
         framework: What holds a GPU's memory. It defaults to the first that sees a GPU.
         threads: The most CPU threads to use.
@@ -111,7 +114,7 @@ def convert(
         local_rank = int(os.environ.get("LOCAL_RANK", 0)) if distributed else 0
         worker = Worker(open_device(device, framework, local_rank), threads)
         staging.check_is_free()
-        checkpoint = open_checkpoint(source)
+        checkpoint = open_checkpoint(source, revision)
         staging.check_keeps_source(checkpoint)
         if is_one_file and checkpoint.path.is_dir():
             raise CheckpointError(f"{destination} names one file, but {source} is a whole model")
@@ -121,7 +124,8 @@ def convert(
     shards = _output_shards(checkpoint, plan)
     configs = config_files(checkpoint, plan.scheme, plan.dtype)
     metadata = _metadata(checkpoint, plan, configs if is_one_file else {})
-    companions, left_behind = checkpoint.other_files()
+    companions, _ = checkpoint.other_files()
+    plan.notes += checkpoint.notes_on_files()
 
     def write() -> None:
         _write_shards(staging.folder, _share(shards, ranks), metadata, worker, progress)
@@ -129,8 +133,9 @@ def convert(
     def finish() -> None:
         if not is_one_file:
             _copy(companions, checkpoint.path, staging.folder)
-            _write_json_files(staging.folder, shards, configs)
-        staging.publish(staging.folder / WEIGHTS_FILE if is_one_file else staging.folder)
+            _write_json_files(staging.folder, shards, configs, checkpoint.stem)
+        checkpoint.check_is_unchanged()
+        staging.publish(staging.folder / min(shards) if is_one_file else staging.folder)
 
     try:
         ranks.on_first(staging.open)
@@ -144,9 +149,6 @@ def convert(
     finally:
         staging.close()
 
-    if left_behind:
-        names = ", ".join(str(path.relative_to(checkpoint.path)) for path in left_behind)
-        plan.notes.append(f"other weight files were not copied: {names}")
     sizes = sum(tensor.nbytes for tensor in checkpoint.tensors.values()), _size(plan.steps)
     return Conversion(plan.action, plan.recipe, plan.layers, plan.skipped, plan.notes, *sizes)
 
@@ -209,11 +211,7 @@ def _output_shards(source: Checkpoint, plan: ConversionPlan) -> Shards:
             if entry.name in names:
                 raise CheckpointError(f"{source.path} would give two tensors named {entry.name}")
             names.add(entry.name)
-    count = len(by_source)
-    return {
-        WEIGHTS_FILE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors": steps
-        for number, steps in enumerate(by_source.values(), 1)
-    }
+    return dict(zip(shard_names(source.stem, len(by_source)), by_source.values(), strict=True))
 
 
 def _share(shards: Shards, ranks: Ranks) -> Shards:
@@ -266,7 +264,7 @@ def _copy(files: list[Path], source: Path, folder: Path) -> None:
                 shutil.copyfileobj(original, copy)
 
 
-def _write_json_files(folder: Path, shards: Shards, configs: dict[str, Any]) -> None:
+def _write_json_files(folder: Path, shards: Shards, configs: dict[str, Any], stem: str) -> None:
     documents = dict(configs)
     if len(shards) > 1:
         weight_map = {
@@ -275,7 +273,7 @@ def _write_json_files(folder: Path, shards: Shards, configs: dict[str, Any]) -> 
             for step in steps
             for entry in step.entries
         }
-        documents[INDEX_FILE] = {
+        documents[index_name(stem)] = {
             "metadata": {"total_size": sum(map(_size, shards.values()))},
             "weight_map": dict(sorted(weight_map.items())),
         }

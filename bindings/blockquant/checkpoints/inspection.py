@@ -66,16 +66,17 @@ class Inspection:
 
 
 @in_default_float_mode
-def inspect(source: str | os.PathLike[str]) -> Inspection:
+def inspect(source: str | os.PathLike[str], *, revision: str | None = None) -> Inspection:
     """Name a checkpoint's dialect, and look for faults. It reads every scale, but no codes.
 
     Args:
         source: A model folder, a safetensors file, or a hub name such as "owner/model".
+        revision: The branch, tag or commit of a hub name.
 
     Returns:
         An `Inspection`.
     """
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_checkpoint(source, revision)
     declared_method(checkpoint)
     layers = quantized_layers(checkpoint)
     return Inspection(

@@ -29,9 +29,11 @@ class Patterns:
         for pattern, regex in self._exclude.items():
             if _matches(regex, name):
                 return f"excluded by {pattern!r}"
-        if self._include and not any(_matches(regex, name) for regex in self._include.values()):
-            return "not included"
-        return None
+        return "not included" if self._include and not self.asks_for(name) else None
+
+    def asks_for(self, name: str) -> bool:
+        """Tell whether a pattern of `--include` matches a weight."""
+        return any(_matches(regex, name) for regex in self._include.values())
 
 
 def _compiled(patterns: Sequence[str]) -> dict[str, re.Pattern[str]]:

@@ -65,7 +65,7 @@ def layout_and_recipe(dialect: str, wanted: str | Recipe) -> tuple[Layout, Recip
 def quantizing(
     source: Checkpoint, layout: Layout, recipe: Recipe, patterns: Patterns, quantize_head: bool
 ) -> ConversionPlan:
-    roles = Roles(source)
+    roles = Roles(source, patterns)
     patterns.check_each_matches(source.tensors)
     skipped, linear = {}, []
     for name, tensor in source.tensors.items():
@@ -166,8 +166,8 @@ def _scheme(
     layout: Layout, roles: Roles, modules: list[str], kept: Sequence[StoredTensor]
 ) -> Scheme:
     matrices = [tensor.name for tensor in kept if len(tensor.shape) == 2]
-    ignore = {module_of(name) for name in matrices if name.endswith(".weight")} | {roles.head}
-    return Scheme(layout, sorted(ignore - set(modules)), sorted(filter(roles.is_head, modules)))
+    dense = [module_of(name) for name in matrices if name.endswith(".weight")]
+    return Scheme(layout, roles.ignored(dense, modules), sorted(filter(roles.is_head, modules)))
 
 
 def _cache_scale_name(name: str, dialect: str) -> str:

@@ -1,10 +1,18 @@
-"""What a tensor is for, from its name, its shape and the config. No model code is run."""
+"""What a tensor is for, and what loaders call it.
+
+transformers' own model answers where it can be built. Names, shapes and the config answer for the
+rest, and for what only a server minds.
+"""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from .._io.tensor_files import FLOAT_DTYPES, StoredTensor
+from .loaders.outline import outline_of
+from .loaders.servers import NEVER_QUANTIZED
+from .loaders.servers import fused_groups as fused_groups
+from .patterns import Patterns
 from .sources import Checkpoint
 
 # Each is matched against a module's whole name.
@@ -15,7 +23,16 @@ _EMBEDDING = re.compile(
 )
 _NORM = re.compile(r"(.*\.)?([^.]*norm[^.]*|ln(_?\d+|_f)?)", re.IGNORECASE)
 _ROUTER = re.compile(r"(.*\.)?(gate|gate\.wg|[^.]*expert_gate|[^.]*router(\.[^.]*)?)")
-_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)|output")
+_HEAD = re.compile(r"(.*\.)?(lm_heads?(\.\d+)?|embed_out|shared_head\.head)|output|head")
+_ADAPTER = re.compile(r"(.*\.)?lora_(A|B|up|down)(\.[^.]*)?")
+_TOWER = re.compile(
+    r"(.*\.)?((vision|audio|image|video|speech)_(tower|model|encoder|backbone|adapter|projection)"
+    r"|visual|vision|vpm|apm|[^.]*projector|connector|aligner|resampler|mlp1|embed_(vision|audio))"
+    r"(\..*)?"
+)
+_PREDICTOR = re.compile(r"(.*\.)?(mtp|nextn)(_[^.]*)?(\..*)?")
+_LAYER_NUMBER = re.compile(r"(?:.*\.)?layers\.(\d{1,9})\..*")
+_UNQUANTIZED = re.compile(rf"(.*\.)?({'|'.join(map(re.escape, NEVER_QUANTIZED))})")
 _CONV1D = re.compile(r"(.*\.)?(c_attn|q_attn|c_proj|c_fc)")
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 
@@ -33,57 +50,65 @@ _HEAD_OF_MODEL = {
     "xlm-roberta": "lm_head.decoder",
 }
 
-# Siblings that servers join into one matrix, which has room for only one tensor scale.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("wq", "wk", "wv"),
-    ("query", "key", "value"),
-    ("to_q", "to_k", "to_v"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
+# How transformers has moved the parts of models with towers. They stand in if it cannot be asked.
+_USUAL_MOVES = (
+    (r"^language_model\.model\.", "model.language_model."),
+    (r"^language_model\.(?=lm_head)", ""),
+    (r"^model\.(?=layers\.)", "model.language_model."),
+    (r"^(?!model\.|language_model\.|lm_head)", "model."),
+    (r"^(model\.)?vision_tower\.vision_model\.", "model.vision_tower."),
 )
-_FUSED_WITH = {name: names for names in _FUSED for name in names}
+
+
+class Stacking(NamedTuple):
+    """How a file holds a stack of experts."""
+
+    outputs_last: bool
+    interleaved: bool  # whether the outputs of gate and up alternate
 
 
 def module_of(weight: str) -> str:
     return weight.removesuffix(".weight")
 
 
-def fused_groups(modules: Iterable[str]) -> list[list[str]]:
-    """Return the sets of sibling modules that a server joins into one matrix."""
-    groups = defaultdict(list)
-    for module in sorted(modules):
-        parent, _, name = module.rpartition(".")
-        if name in _FUSED_WITH:
-            groups[parent, _FUSED_WITH[name]].append(module)
-    return [group for group in groups.values() if len(group) > 1]
-
-
 class Roles:
     """Tells the linear layers of one checkpoint from its other tensors."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, patterns: Patterns | None = None) -> None:
         self._tensors = checkpoint.tensors
+        self._patterns = patterns or Patterns((), ())
+        self.outline = outline = outline_of(checkpoint)
+        self._tied, self._towers = set(map(module_of, outline.tied)), set(outline.towers)
+
         text_config = checkpoint.config.get("text_config")
         config = (text_config if isinstance(text_config, dict) else {}) | checkpoint.config
         model_type = str(config.get("model_type"))
-        self.head = _HEAD_OF_MODEL.get(model_type, "lm_head")
-        self._is_tied = config.get("tie_word_embeddings", True)
+        self.head = next(iter(outline.heads), _HEAD_OF_MODEL.get(model_type, "lm_head"))
+        self._may_be_tied = outline.failure and config.get("tie_word_embeddings", True)
         self._vocabulary = config.get("vocab_size")
         self._has_conv1d = model_type in _CONV1D_MODELS or any(
             map(_is_transposed_conv1d, self._tensors.values())
         )
+        # DeepSeek and its kin number their prediction layers after the model's own.
+        self._layers = config.get("num_nextn_predict_layers") and config.get("num_hidden_layers")
+        # A model that is only a vision encoder has no tower.
+        modules = [name.rpartition(".")[0] for name, x in self._tensors.items() if len(x.shape) > 1]
+        kinds = {bool(_TOWER.fullmatch(module)) for module in modules if not self.is_head(module)}
+        self._has_towers = len(kinds) == 2
 
     def is_head(self, module: str) -> bool:
-        return module == self.head or _HEAD.fullmatch(module) is not None
+        return self.head in (module, *self.outline.modules_of(module)) or bool(
+            _HEAD.fullmatch(module)
+        )
 
     def reason_to_skip(self, tensor: StoredTensor, quantize_head: bool) -> str | None:
         """Say why a tensor stays as it is, or return None for a linear layer's weight."""
         module = module_of(tensor.name)
+        loaded = self.outline.modules_of(module)
+        classes = {self.outline.classes.get(name) for name in loaded}
         if tensor.name.rpartition(".")[2] == "bias":
             return "bias"
-        if _NORM.fullmatch(module):
+        if _NORM.fullmatch(module) and classes != {"Linear"}:
             return "norm"
         if len(tensor.shape) != 2 or tensor.nbytes == 0:
             return "not a matrix"
@@ -91,16 +116,94 @@ class Roles:
             return "not named *.weight, so not a linear layer's"
         if tensor.dtype not in FLOAT_DTYPES:
             return f"dtype {tensor.dtype}"
-        if self.is_head(module):
-            if self._is_tied:
-                return "output head, tied to the embedding unless the config says otherwise"
-            return None if quantize_head else "output head (see --quantize-head)"
-        if _EMBEDDING.fullmatch(module) or self._spans_vocabulary(module, tensor):
-            return "embedding"
+        if _ADAPTER.fullmatch(module):
+            return "adapter"
         if _ROUTER.fullmatch(module):
             return "router"
-        if self._has_conv1d and _CONV1D.fullmatch(module):
+        if self.is_head(module) and classes <= {"Linear"}:
+            if self._tied.intersection(loaded):
+                return "output head, tied to the embedding"
+            if self._may_be_tied:
+                return "output head, tied to the embedding unless the config says otherwise"
+            if not quantize_head:
+                return "output head (see --quantize-head)"
+        elif reason := self._why_not_linear(tensor, classes):
+            return reason
+        elif self._tied.intersection(loaded):
+            return "tied to another layer"
+        return self.reason_to_spare(tensor.name)
+
+    def reason_to_spare(self, name: str) -> str | None:
+        """Say why a weight that could be quantized is not, unless `--include` asks for it."""
+        if self._patterns.asks_for(name):
+            return None
+        module = module_of(name)
+        number = _LAYER_NUMBER.fullmatch(module)
+        if self._towers.intersection(self.outline.modules_of(module)) or (
+            self._has_towers and _TOWER.fullmatch(module)
+        ):
+            return "vision or audio tower, or its projector (see --include)"
+        if _PREDICTOR.fullmatch(module) or (
+            number and isinstance(self._layers, int) and 0 < self._layers <= int(number[1])
+        ):
+            return "prediction layer (see --include)"
+        if _UNQUANTIZED.fullmatch(module):
+            return "servers keep it dense (see --include)"
+        return None
+
+    def stacking(self, name: str) -> Stacking | None:
+        """Say how transformers reads a stack of experts, if it is known."""
+        stack = self.outline.stacks.get(next(iter(self.outline.parameters.get(name, ())), ""))
+        operations = self.outline.operations.get(name, [])
+        if stack is None or stack["outputs_last"] is None:
+            return None
+        if operations == ["TransposeToFit"] and name in self._tensors:
+            is_turned = list(self._tensors[name].shape) != stack["shape"]
+        elif operations in ([], ["Transpose"]):
+            is_turned = bool(operations)
+        else:
+            return None
+        return Stacking(stack["outputs_last"] != is_turned, stack["interleaved"])
+
+    def names_of(self, module: str) -> list[str]:
+        """List the names under which loaders know a module of the file, its own first."""
+        if self.outline.failure is None:
+            loaded = self.outline.modules_of(module)
+        elif self._has_towers:
+            loaded = [re.sub(pattern, new, module) for pattern, new in _USUAL_MOVES]
+        else:
+            loaded = []
+        return list(dict.fromkeys([module, *loaded, *self._in_other_classes(loaded)]))
+
+    def ignored(self, kept: Iterable[str], quantized: Collection[str]) -> list[str]:
+        """List every name that a loader could take for a quantized layer's, but must not."""
+        taken = {name for module in quantized for name in self.names_of(module)}
+        names = {self.head, *(name for module in kept for name in self.names_of(module))}
+        # The file lacks some linear layers, such as tied ones.
+        linear = [name for name, kind in self.outline.classes.items() if kind == "Linear"]
+        return sorted(names.union(linear) - taken)
+
+    def _in_other_classes(self, modules: list[str]) -> Iterable[str]:
+        """Yield linear layers' names in the model without its head or towers, or with a head."""
+        prefix = self.outline.base_prefix
+        for module in modules:
+            if self.outline.classes.get(module) == "Linear" and not self.is_head(module):
+                is_bare = self.outline.loader == "AutoModel"
+                yield f"{prefix}.{module}" if is_bare else module.removeprefix(f"{prefix}.")
+                yield module.replace("model.language_model.", "model.", 1)
+
+    def _why_not_linear(self, tensor: StoredTensor, classes: set[str | None]) -> str | None:
+        module = module_of(tensor.name)
+        if classes == {"Linear"}:
+            return None
+        if "Embedding" in classes:
+            return "embedding"
+        if "Conv1D" in classes or (self._has_conv1d and _CONV1D.fullmatch(module)):
             return "Conv1D weight, stored transposed"
+        if classes:
+            return f"{min(map(str, classes - {'Linear'}))} in transformers, not a linear layer"
+        if _EMBEDDING.fullmatch(module) or self._spans_vocabulary(module, tensor):
+            return "embedding"
         bias = self._tensors.get(f"{module}.bias")
         if bias is not None and bias.shape == tensor.shape[1:] != tensor.shape[:1]:
             return "stored transposed"

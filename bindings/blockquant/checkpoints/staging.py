@@ -6,14 +6,24 @@ moment, the one that it replaces. The next run clears whatever a killed run left
 
 import fcntl
 import os
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from .._io.tensor_files import read_header
 from ..errors import CheckpointError
+from . import file_names
 from .sources import Checkpoint
 
 _LOCK_ATTEMPTS = 100
+
+# What a checkpoint's folder usually holds beside its weights.
+_MODEL_FILE = re.compile(
+    r"(.*_)?config(_.*)?\.json|(tokenizer|vocab|merges|chat_template|special_tokens|added_tokens).*"
+    r"|.*\.(model|tiktoken)|(configuration|modeling|tokenization|processing)_.*\.py"
+    r"|README\.md|LICENSE.*|NOTICE.*|\.gitattributes|\.cache|\.DS_Store|\._.*"
+)
 
 
 class Staging:
@@ -24,15 +34,17 @@ class Staging:
         self._root = self._destination.parent / f".{self._destination.name}.partial"
         self._old = self._root / "old"
         self._lock: int | None = None
+        self._rewritten: set[Path] = set()  # the source's other files, relative to its folder
         self.folder = self._root / "new"
 
     def check_is_free(self) -> None:
-        """Refuse a destination that exists, unless it can and may be replaced."""
+        """Refuse a destination that exists, unless `force` was given and it can be moved away."""
         destination = self._destination
         if not os.path.lexists(destination):
             return
         if not self._force:
-            raise CheckpointError(f"{self._named} already exists; --force replaces it")
+            advice = "name a new folder or file" if self._stranger() else "--force replaces it"
+            raise CheckpointError(f"{self._named} already exists; {advice}")
         if Path.cwd().is_relative_to(destination) or os.path.ismount(destination):
             raise CheckpointError(
                 f"{self._named} is a mount point or holds the working directory, so it cannot be "
@@ -53,6 +65,41 @@ class Staging:
             real = Path(os.path.realpath(path))
             if any(real.is_relative_to(doomed) for doomed in (self._destination, self._root)):
                 raise CheckpointError(f"writing {self._named} would delete the source's {path}")
+        self._rewritten = {path.relative_to(source.path) for path in companions}
+
+    def _check_is_replaceable(self) -> None:
+        self.check_is_free()
+        if os.path.lexists(self._destination) and (stranger := self._stranger()):
+            raise CheckpointError(
+                f"{self._named} {stranger}; --force replaces only a checkpoint or an empty folder"
+            )
+
+    def _stranger(self) -> str | None:
+        """Say what the destination is or holds that is no part of a checkpoint, if anything."""
+        folder = self._destination
+        if not folder.is_dir():
+            is_weights = folder.is_file() and folder.suffix == ".safetensors"
+            return None if is_weights else "is not a safetensors file"
+        names = sorted(os.listdir(folder))
+        weights = file_names.model_files(names)
+        stems = set(map(file_names.stem_of, weights))
+        if len(stems) != 1:
+            return f"holds {names[0]}, and is not one model's folder" if names else None
+        # A conversion may have copied small files of any name there, from another source.
+        is_ours = any(_was_converted(path) for path in folder.glob("*.safetensors"))
+        if not is_ours and file_names.CONFIG_FILE not in names and stems != {"model"}:
+            return f"holds {weights[0]} with no {file_names.CONFIG_FILE}"
+        for name in names:
+            path = folder / name
+            if name.endswith(file_names.WEIGHT_SUFFIXES) or file_names.is_index(name):
+                belongs = file_names.stem_of(name) in stems
+            else:
+                belongs = bool(_MODEL_FILE.fullmatch(name)) or (is_ours and not path.is_dir())
+            if not belongs:
+                for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+                    if not file.is_dir() and file.relative_to(folder) not in self._rewritten:
+                        return f"holds {file.relative_to(folder)}, which would be lost"
+        return None
 
     def open(self) -> None:
         """Take the lock, and make an empty folder to work in."""
@@ -68,7 +115,7 @@ class Staging:
         else:
             raise CheckpointError(f"the lock file in {self._root} keeps disappearing")
         self._clear()
-        self.check_is_free()
+        self._check_is_replaceable()
         self.folder.mkdir()
 
     def _flock(self, descriptor: int) -> None:
@@ -82,7 +129,7 @@ class Staging:
     def publish(self, result: Path) -> None:
         """Move `result`, which is the new folder or one file in it, to the destination."""
         _sync(self.folder)
-        self.check_is_free()
+        self._check_is_replaceable()
         if os.path.lexists(self._destination):
             self._destination.rename(self._old)
         result.rename(self._destination)
@@ -106,6 +153,13 @@ class Staging:
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
+
+
+def _was_converted(shard: Path) -> bool:
+    try:
+        return shard.is_file() and "blockquant" in read_header(shard)[1]
+    except CheckpointError:
+        return False
 
 
 def _sync(folder: Path) -> None:

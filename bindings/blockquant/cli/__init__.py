@@ -15,31 +15,33 @@ from blockquant_spec import __version__
 
 from ..errors import DeviceError, UnsupportedError
 from . import convert, explain, info, inspect, report, selftest, vectors
+from .streams import forgiving_streams
+from .text import printable
 
 COMMANDS = (report, convert, inspect, vectors, explain, selftest, info)
 
 USER_ERRORS = (ValueError, OSError, MemoryError, ImportError, UnsupportedError, DeviceError)
 
+# What these print is only a summary, so they succeed even if it cannot be written.
+_WRITE_FILES = ("convert", "vectors")
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0 on success, 1 if a check found a fault, and 2 if the job could not be done."""
-    args = _parser().parse_args(arguments)
-    if getattr(args, "no_progress", False):
-        # The hub reads this when it is imported, which is only for a download.
-        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    try:
-        status: int = args.run(args)
-        sys.stdout.flush()
-        return status
-    except BrokenPipeError:
-        # Python flushes stdout again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except USER_ERRORS as error:
-        print(f"blockquant {args.command}: {_one_line(error)}", file=sys.stderr)
-        return 2
+    with forgiving_streams() as stdout:
+        args = _parser().parse_args(arguments)
+        if getattr(args, "no_progress", False):
+            # The hub reads this when it is imported, which is only for a download.
+            os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+        try:
+            status: int = args.run(args)
+            stdout.check(is_the_result=args.command not in _WRITE_FILES)
+            return status
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+        except USER_ERRORS as error:
+            print(f"blockquant {args.command}: {_one_line(error)}", file=sys.stderr)
+            return 2
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -65,4 +67,4 @@ def _one_line(error: Exception) -> str:
     message = str(error) or type(error).__name__
     if isinstance(error, OSError) and error.filename and error.strerror:
         message = f"{error.filename}: {error.strerror}"
-    return " ".join(message.splitlines())
+    return printable(message.replace("\n", " "))

@@ -26,7 +26,7 @@ from .text import byte_size, counted, natural_order, printable, progress_bar, ta
 
 # These arguments go to `convert` as they are, under the same names.
 _PASSED_ON = ["source", "destination", "to", "recipe", "include", "exclude", "quantize_head"]
-_PASSED_ON += ["dtype", "force", "device", "framework"]
+_PASSED_ON += ["dtype", "revision", "force", "device", "framework"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=FLOAT_TYPES, help="for --to dense (default: the config's, else bfloat16)"
     )
-    parser.add_argument("--force", action="store_true", help="replace DST if it exists")
+    options.add_revision_option(parser)
+    parser.add_argument("--force", action="store_true", help="replace DST if it is a checkpoint")
     options.add_device_options(parser)
 
 

@@ -18,11 +18,12 @@ JSON_VERSION = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    options.add_revision_option(parser)
     options.add_progress_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    result = inspect(args.model)
+    result = inspect(args.model, revision=args.revision)
     if args.json:
         print(json.dumps({"version": JSON_VERSION, **dataclasses.asdict(result)}, indent=2))
     else:

@@ -5,7 +5,13 @@ import argparse
 from .._arrays import GPU_BACKENDS
 from .._native.library import lib
 
-MODEL_HELP = "a model folder, a safetensors file, or a hub name such as distilbert/distilgpt2"
+MODEL_HELP = (
+    "a model folder, a safetensors file, or a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
+)
+
+
+def add_revision_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
 
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:

@@ -64,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="plot the error per layer, as PNG, SVG or PDF"
     )
+    options.add_revision_option(parser)
     options.add_pattern_options(parser)
     options.add_device_options(parser)
 
@@ -119,7 +120,7 @@ def _chosen_matrices(args: argparse.Namespace, title: str) -> list[Matrix]:
     if args.demo:
         matrices = _built_in_matrices()
     else:
-        stored = open_checkpoint(args.model).tensors.values()
+        stored = open_checkpoint(args.model, args.revision).tensors.values()
         tensors = filter(_is_matrix, stored)
         coded = sum(map(_holds_codes, stored))
         matrices = [Matrix(t.name, t.shape, t.nbytes, t.read, str(t.path)) for t in tensors]

@@ -1,0 +1,1 @@
+"""What the programs that load a checkpoint make of it."""
