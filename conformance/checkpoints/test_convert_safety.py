@@ -141,9 +141,9 @@ def test_bad_options(capsys, source, options, cause):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [("", "already a compressed-tensors"), ("--recipe=mxfp4", "already quantized")],
+    [("", "already a compressed-tensors"), ("--recipe=nvfp4", "already a compressed-tensors")],
 )
-def test_nothing_is_quantized_twice(capsys, source, options, cause):
+def test_a_conversion_that_would_change_nothing(capsys, source, options, cause):
     convert(source, source.parent / "packed")
     assert_refused(capsys, source.parent / "packed", cause, options=options.split())
 

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import blockquant as bq
 import blockquant_spec as spec
-from blockquant.checkpoints.inspection import is_finite
+from blockquant.checkpoints.layers import is_finite
 from blockquant.cli import measurement
 from blockquant.dispatch import cuda_unsupported_reason
 from support import models

@@ -3,34 +3,34 @@
 import json
 import os
 import shutil
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from blockquant_spec import Recipe, __version__
-from blockquant_spec._support import checks
 from blockquant_spec._support.float_mode import in_default_float_mode
-from blockquant_spec._support.floats import FloatType, float_type
+from blockquant_spec._support.floats import FloatType
 
 from .._io.tensor_files import durable_file, write_tensors
 from ..dispatch import open_device
 from ..errors import CheckpointError
 from . import plans
-from .configs import MODELOPT_FILE, SECTION, config_files, declared_method
-from .dialects import COMPRESSED_TENSORS, DENSE, MODELOPT, quantized_layers
+from .choices import Choices
+from .configs import CONFIG_FILES, config_files
+from .dialects import SECTION, Pieces
+from .experts import FORM_KEY, recorded
 from .file_names import CONFIG_FILE, index_name, shard_names
-from .inspection import INVALID_TENSOR_SCALE, NAN_SCALE, dialect_of, findings
-from .patterns import Patterns
+from .layers import Worker
 from .plans import ConversionPlan
 from .ranks import Ranks
 from .sources import Checkpoint, open_checkpoint
 from .staging import Staging
-from .steps import Pieces, Step, Worker
+from .steps import Step
 
-TARGETS = (COMPRESSED_TENSORS, MODELOPT, DENSE)
 PROVENANCE_VERSION = 1
+
+_SUFFIXES_OF_FILES = (".gguf", ".ggml", ".onnx", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".zip")
 
 Shards = dict[str, list[Step]]
 Progress = Callable[[int, int], object] | None
@@ -42,7 +42,8 @@ class Conversion:
 
     Attributes:
         action: "quantized", "repacked" or "decoded".
-        recipe: The recipe that was used, or the format that was repacked or decoded.
+        recipe: The recipes that were used, or the formats that were repacked or decoded, with
+            commas between them.
         layers: The names of the modules that were converted.
         skipped: For each tensor that was not quantized, the reason.
         notes: What else the user should know, such as a loader that misreads the result.
@@ -64,11 +65,13 @@ def convert(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     *,
-    to: Literal["compressed-tensors", "modelopt", "dense"] = "compressed-tensors",
+    to: str = "compressed-tensors",
     recipe: str | Recipe | None = None,
+    rules: Mapping[str, str | Recipe] | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     quantize_head: bool = False,
+    activations: Literal["dynamic"] | None = None,
     dtype: FloatType | None = None,
     revision: str | None = None,
     force: bool = False,
@@ -78,19 +81,24 @@ def convert(
     distributed: bool = False,
     progress: Progress = None,
 ) -> Conversion:
-    """Quantize a dense checkpoint, or repack or decode a quantized one.
+    """Quantize a checkpoint, move it to another dialect or format, or decode it.
 
     The destination appears whole or not at all. A fault in the files raises `CheckpointError`.
 
     Args:
         source: A model folder, a safetensors file, or a hub name such as "owner/model".
         destination: A new folder or, for a source of one file, a new *.safetensors.
-        to: The dialect to write: "compressed-tensors", "modelopt", or "dense" to decode.
-        recipe: "nvfp4" (the default), "mxfp4", "mxfp6_e2m3" or "mxfp8", computed as the dialect's
-            own library does; or a full name such as "mxfp4:ocp", or a `Recipe`.
+        to: The dialect to write: "compressed-tensors", "modelopt", "fp8" or "gpt-oss"; or
+            "dense" to decode.
+        recipe: A format such as "nvfp4", "mxfp4", "mxfp8", "fp8" or "int4", computed as the
+            dialect's own library does; or a full name such as "mxfp4:ocp", or a `Recipe`. By
+            default a quantized layer keeps its codes if the dialect can hold them, and any other
+            gets the dialect's first format.
+        rules: The recipe, or "dense", for the weights that match each pattern. The first wins.
         include: Patterns of the only weights to quantize: globs, or regexes after "re:".
         exclude: Patterns of weights to leave as they are. They win over `include`.
         quantize_head: Whether to quantize the output head too, if it is not tied.
+        activations: "dynamic" declares that loaders quantize the inputs of MX and FP8 layers too.
         dtype: The type of decoded weights. It defaults to the config's, or to bfloat16.
         revision: The branch, tag or commit of a hub name.
         force: Whether to replace a destination that is a checkpoint or an empty folder.
@@ -110,7 +118,7 @@ def convert(
     is_one_file = destination.suffix == ".safetensors"
 
     def prepare() -> tuple[Checkpoint, ConversionPlan, Worker]:
-        request = _Request(to, recipe, Patterns(include, exclude), quantize_head, dtype)
+        asked = Choices(to, recipe, rules, include, exclude, quantize_head, activations, dtype)
         local_rank = int(os.environ.get("LOCAL_RANK", 0)) if distributed else 0
         worker = Worker(open_device(device, framework, local_rank), threads)
         staging.check_is_free()
@@ -118,7 +126,7 @@ def convert(
         staging.check_keeps_source(checkpoint)
         if is_one_file and checkpoint.path.is_dir():
             raise CheckpointError(f"{destination} names one file, but {source} is a whole model")
-        return checkpoint, request.plan(checkpoint), worker
+        return checkpoint, plans.plan(checkpoint, asked), worker
 
     checkpoint, plan, worker = ranks.on_all(prepare)
     shards = _output_shards(checkpoint, plan)
@@ -149,56 +157,21 @@ def convert(
     finally:
         staging.close()
 
+    plan.notes += _remarks(ranks.gathered(dict(worker.remarks)))
+    if destination.suffix.lower() in _SUFFIXES_OF_FILES:
+        plan.notes.append(f"{destination} is a folder of safetensors, whatever its name suggests")
     sizes = sum(tensor.nbytes for tensor in checkpoint.tensors.values()), _size(plan.steps)
     return Conversion(plan.action, plan.recipe, plan.layers, plan.skipped, plan.notes, *sizes)
 
 
-@dataclass
-class _Request:
-    """The user's choices. They are checked at once, so that a slip costs no download."""
-
-    to: str
-    recipe: str | Recipe | None
-    patterns: Patterns
-    quantize_head: bool
-    dtype: Any
-
-    def __post_init__(self) -> None:
-        checks.choice("to", self.to, TARGETS)
-        if self.to == DENSE and self.recipe is not None:
-            raise ValueError(f"a recipe was given, but {DENSE!r} decodes whatever the source holds")
-        if self.to != DENSE and self.dtype is not None:
-            raise ValueError(f"a dtype was given, but only {DENSE!r} takes one")
-        if self.dtype is not None:
-            self.dtype = float_type(self.dtype, "dtype").name
-        if self.recipe is not None:
-            plans.layout_and_recipe(self.to, self.recipe)
-
-    def plan(self, source: Checkpoint) -> ConversionPlan:
-        declared_method(source)
-        layers = quantized_layers(source)
-        if not layers and self.to != DENSE:
-            layout, recipe = plans.layout_and_recipe(self.to, self.recipe or "nvfp4")
-            return plans.quantizing(source, layout, recipe, self.patterns, self.quantize_head)
-
-        formats = {layer.layout.format for layer in layers}
-        is_other_recipe = self.recipe is not None and formats != {self.recipe}
-        if layers and (is_other_recipe or self.patterns or self.quantize_head):
-            raise CheckpointError(
-                f"{source.path} is already quantized ({dialect_of(layers)}, {min(formats)}), so "
-                f"its recipe and layers cannot be chosen; decode it with --to {DENSE} first"
-            )
-        faults = findings(source, layers)
-        for fault in faults:
-            if fault.kind in (NAN_SCALE, INVALID_TENSOR_SCALE):
-                raise CheckpointError(str(fault))
-        if self.to == DENSE:
-            plan = plans.decoding(source, layers, self.dtype)
-        else:
-            plan = plans.repacking(source, layers, self.to)
-        for kind, count in Counter(fault.kind for fault in faults).items():
-            plan.notes.append(f"the source has {count} x {kind}; see `blockquant inspect`")
-        return plan
+def _remarks(by_rank: list[dict[str, list[str]]]) -> list[str]:
+    """Turn what the workers found out about layers into notes."""
+    notes = []
+    for remark in sorted({remark for remarks in by_rank for remark in remarks}):
+        modules = [module for remarks in by_rank for module in remarks.get(remark, ())]
+        others = f" and {len(modules) - 1} more" if len(modules) > 1 else ""
+        notes.append(f"{min(modules)}{others} {remark}")
+    return notes
 
 
 def _output_shards(source: Checkpoint, plan: ConversionPlan) -> Shards:
@@ -229,6 +202,9 @@ def _metadata(source: Checkpoint, plan: ConversionPlan, configs: dict[str, Any])
     """Return each shard's metadata. A lone file keeps its quantization_config there too."""
     metadata = {"format": "pt"} | source.metadata
     metadata.pop(SECTION, None)
+    metadata.pop(FORM_KEY, None)
+    if plan.form:
+        metadata[FORM_KEY] = recorded(plan.form)
     if SECTION in configs.get(CONFIG_FILE, {}):
         metadata[SECTION] = json.dumps(configs[CONFIG_FILE][SECTION])
     provenance = {"version": PROVENANCE_VERSION, "blockquant": __version__}
@@ -258,7 +234,7 @@ def _write_shards(
 def _copy(files: list[Path], source: Path, folder: Path) -> None:
     for path in files:
         relative = path.relative_to(source)
-        if str(relative) not in (CONFIG_FILE, MODELOPT_FILE):
+        if str(relative) not in CONFIG_FILES:
             (folder / relative).parent.mkdir(parents=True, exist_ok=True)
             with path.open("rb") as original, durable_file(folder / relative) as copy:
                 shutil.copyfileobj(original, copy)

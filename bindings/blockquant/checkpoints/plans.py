@@ -1,26 +1,25 @@
 """Decides what a conversion does to each tensor, before anything is written."""
 
-import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
-from blockquant_spec import RECIPES, Recipe
 from blockquant_spec._support.floats import type_name
-from blockquant_spec.casts import recipes
 
 from .._io.tensor_files import FLOAT_DTYPES, StoredTensor
 from ..errors import CheckpointError
-from . import steps
-from .configs import Scheme, declares_weights_only, has_fp8_cache
-from .dialects import DENSE, LAYOUTS, MODELOPT, Layout, QuantizedLayer, scalar_of
-from .patterns import Patterns
-from .roles import Roles, fused_groups, module_of
+from . import cache_scales, experts, steps
+from .cache_scales import Cache, is_cache_tensor
+from .choices import Choices
+from .dialects import QuantizedLayer, Scheme, Source, declaration, quantized_layers
+from .experts import Form
+from .inspection import Finding, findings, is_fatal
+from .layers import Layer
+from .roles import Roles, module_of
+from .selection import Choice, Selection
 from .sources import Checkpoint
 from .steps import Step
-
-_CACHE_SCALE = re.compile(r"(.*\.)(?:([kv])_proj\.\2|(?<!_proj\.)([kv]))_scale")
 
 
 @dataclass
@@ -35,165 +34,215 @@ class ConversionPlan:
     skipped: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     dtype: str | None = None  # of decoded weights, if the caller chose it
+    split: Sequence[str] = ()  # the stacks of experts that become one matrix for each
+    form: Form | None = None  # how the dense model stacks the experts that the result has split
 
 
-def layout_and_recipe(dialect: str, wanted: str | Recipe) -> tuple[Layout, Recipe]:
-    """Return how a dialect stores a recipe, and the recipe itself.
-
-    A format's bare name, such as "nvfp4", stands for the arithmetic of the dialect's own library.
-    """
-    layouts = [layout for layout in LAYOUTS if layout.dialect == dialect]
-    for layout in layouts:
-        if wanted == layout.format:
-            return layout, layout.recipe
-    recipe = recipes.recipe(wanted)
-    for layout in layouts:
-        if _can_store(layout, recipe):
-            return layout, recipe
-    others = [
-        known.name
-        for known in RECIPES.values()
-        if any(_can_store(layout, known) for layout in layouts)
-    ]
-    accepted = dict.fromkeys([*(layout.format for layout in layouts), *others])
-    raise ValueError(
-        f"recipe is {recipe.name!r}, which {dialect} cannot store; expected one of "
-        f"{', '.join(accepted)}"
-    )
+def plan(source: Checkpoint, asked: Choices) -> ConversionPlan:
+    layers = quantized_layers(source)
+    faults = findings(source, layers) if layers else []
+    _refuse_fatal(faults, layers, keeps_input_scales=False)
+    if asked.dialect is None:
+        result = _decoding(source, layers, asked.dtype)
+    else:
+        result = _converting(source, layers, asked)
+        if result.scheme and result.scheme.static_inputs:
+            _refuse_fatal(faults, layers, keeps_input_scales=True)
+    for kind, count in Counter(fault.kind for fault in faults).items():
+        result.notes.append(f"the source has {count} x {kind}; see `blockquant inspect`")
+    return result
 
 
-def quantizing(
-    source: Checkpoint, layout: Layout, recipe: Recipe, patterns: Patterns, quantize_head: bool
-) -> ConversionPlan:
-    roles = Roles(source, patterns)
-    patterns.check_each_matches(source.tensors)
-    skipped, linear = {}, []
-    for name, tensor in source.tensors.items():
-        reason = roles.reason_to_skip(tensor, quantize_head)
-        if reason is None:
-            linear.append(module_of(name))
-            reason = patterns.refusal(name)
-        if reason is None and tensor.shape[1] % recipe.block:
-            reason = f"its width, {tensor.shape[1]}, is not a multiple of {recipe.block}"
-        if reason is not None:
-            skipped[name] = reason
-    weights = {
-        module_of(name): tensor for name, tensor in source.tensors.items() if name not in skipped
-    }
-    if not weights:
+def _refuse_fatal(
+    faults: Sequence[Finding], layers: Sequence[QuantizedLayer], keeps_input_scales: bool
+) -> None:
+    input_scales = {layer.input_scale.name for layer in layers if layer.input_scale}
+    for fault in faults:
+        if is_fatal(fault, fault.tensor in input_scales, keeps_input_scales):
+            raise CheckpointError(str(fault))
+
+
+def _converting(source: Checkpoint, layers: list[QuantizedLayer], asked: Choices) -> ConversionPlan:
+    assert asked.dialect is not None
+    roles, dtype = Roles(source, asked.patterns), _dtype_of(source, None)
+    selection = Selection(source, layers, roles, asked)
+    chosen = [choice for choice in selection.choices.values() if choice.layout]
+    dense = [choice for choice in selection.choices.values() if not choice.layout]
+    copied = {n: why for n, why in selection.skipped.items() if not (layers and is_cache_tensor(n))}
+    skipped = copied | {choice.layer.name: choice.reason for choice in dense}
+    if not chosen:
         raise CheckpointError(f"{source.path} has no linear weight to quantize: {_tally(skipped)}")
+    if not (asked.dynamic_inputs or any(_changes(c, asked) for c in selection.choices.values())):
+        raise CheckpointError(f"{source.path} is already a {asked.dialect.name} checkpoint")
 
-    notes = []
-    sharing = {module: [weight] for module, weight in weights.items()}
-    for group in fused_groups(linear):
-        chosen = [module for module in group if module in weights]
-        sharing |= {module: [weights[sibling] for sibling in chosen] for module in chosen}
-        if 0 < len(chosen) < len(group):
-            left = next(module for module in group if module not in weights)
-            notes.append(
-                f"{left} is not quantized but {chosen[0]} is, so a server cannot fuse them"
-            )
-
-    has_experts = any(".experts." in module for module in linear)
-    if has_experts and layout.dialect != MODELOPT and layout.format in ("nvfp4", "mxfp8"):
-        notes.append(f"transformers 5.27 misreads experts in {layout.format}; it does read mxfp4")
-
-    kept = [source.tensors[name] for name in skipped]
-    work = [steps.quantized(weights[name], layout, recipe, sharing[name]) for name in weights]
-    scheme = _scheme(layout, roles, list(weights), kept)
-    work += map(steps.copied, kept)
-    return ConversionPlan("quantized", recipe.name, scheme, list(weights), work, skipped, notes)
-
-
-def repacking(source: Checkpoint, layers: list[QuantizedLayer], dialect: str) -> ConversionPlan:
-    modules, others = [layer.module for layer in layers], _other_tensors(source, layers)
-    if declares_weights_only(source):
-        layers = [replace(layer, input_scale=None) for layer in layers]
-    for layer in layers:
-        if layer.layout.dialect == dialect:
-            raise CheckpointError(f"{source.path} is already a {dialect} checkpoint")
-        if layer.layout.format != "nvfp4":
-            raise layer.codes.error(
-                f"is {layer.layout.dialect} {layer.layout.format}, for which {dialect} has no "
-                f"layout here; decode it with --to {DENSE}"
-            )
-        if (layer.input_scale is None) != (layers[0].input_scale is None):
-            raise layer.codes.error(f"and {layers[0].codes.name} differ in having an input scale")
-    layout, _ = layout_and_recipe(dialect, "nvfp4")
-    scheme = _scheme(layout, Roles(source), modules, others)._replace(
-        quantizes_inputs=layers[0].input_scale is not None, has_fp8_cache=has_fp8_cache(source)
+    declared = declaration(source)
+    is_weights_only = (
+        declared.dialect and declared.dialect.has_static_inputs(declared.section) is False
     )
-    work = [steps.repacked(layer, layout) for layer in layers]
-    work += [steps.copied(tensor, _cache_scale_name(tensor.name, dialect)) for tensor in others]
+    static = {c.layer.module for c in chosen if _keeps_input_scale(c) and not is_weights_only}
+    cache = cache_scales.moved(source, asked.dialect) if layers else Cache()
+
+    def source_of(choice: Choice) -> Source:
+        return steps.source_of(
+            choice.layer, dtype, choice.layout.row_multiple if choice.layout else 1
+        )
+
+    work = [*cache.steps, *(steps.copied(source.tensors[name]) for name in copied)]
+    work += [steps.dense(choice.layer, dtype) for choice in dense]
+    layouts = {choice.layer.module: choice.layout for choice in chosen if choice.layout}
+    for choice in chosen:
+        module, fused = choice.layer.module, list(map(source_of, choice.fused or [choice]))
+        step = steps.stored(
+            source_of(choice), layouts[module], fused, choice.is_kept, module in static
+        )
+        work.append(step)
+
+    unquantized = [(name, source.tensors[name].shape) for name in copied]
+    unquantized += [(choice.layer.name, choice.layer.shape) for choice in dense]
+    scheme = Scheme(
+        asked.dialect,
+        layouts,
+        roles.ignored(_linear_modules(unquantized), layouts),
+        roles.names_of,
+        sorted(filter(roles.is_head, layouts)),
+        frozenset(static),
+        asked.dynamic_inputs,
+        cache.is_fp8,
+    )
+    asked.dialect.config_files(scheme)  # It refuses a scheme that it cannot describe.
+
+    notes = [*_inversion_notes(chosen, static), *_rounding_notes(chosen), *selection.notes]
+    notes += [*cache.notes, *_option_notes(selection, asked, roles, layouts)]
+    dropped = sum(map(_has_input_scale, selection.choices.values())) - len(static)
+    if dropped and not is_weights_only:
+        notes.append(f"dropped {dropped} input scales, which were calibrated for another format")
+    formats = {layout.format for layout in layouts.values()}
+    has_experts = any(".experts." in module for module in layouts)
+    if has_experts and asked.dialect.name == "compressed-tensors" and not layers:
+        for name in sorted(formats & {"nvfp4", "mxfp8"}):
+            notes.append(f"transformers 5.27 misreads experts in {name}; it does read mxfp4")
+
+    names = {c.layout.format if c.is_kept else c.layout.name for c in chosen if c.layout}
+    form = selection.form
+    if not form and experts.FORM_KEY in source.metadata and not selection.is_restacked:
+        form = experts.dense_form(source)
     return ConversionPlan(
-        "repacked", "nvfp4", scheme, modules, work, notes=[_inversion_note(layers)]
+        "repacked" if all(choice.is_kept for choice in chosen) else "quantized",
+        ", ".join(sorted(names)),
+        scheme,
+        list(layouts),
+        work,
+        skipped,
+        notes,
+        split=selection.split,
+        form=form,
     )
 
 
-def decoding(source: Checkpoint, layers: list[QuantizedLayer], dtype: str | None) -> ConversionPlan:
+def _decoding(
+    source: Checkpoint, layers: list[QuantizedLayer], dtype: str | None
+) -> ConversionPlan:
     if not layers:
         raise CheckpointError(f"{source.path} has no quantized layer to decode")
-    others = _other_tensors(source, layers)
-    kept = [tensor for tensor in others if not _CACHE_SCALE.fullmatch(tensor.name)]
-    spellings = {type_name(stored): spelling for spelling, stored in FLOAT_DTYPES.items()}
-    wanted = dtype or source.config.get("dtype") or source.config.get("torch_dtype")
-    work = [steps.decoded(layer, spellings.get(str(wanted), "BF16")) for layer in layers]
+    written: dict[str, Layer] = {layer.name: layer for layer in layers}
+    done = {part.name for layer in layers for part in layer.parts}
+    form = experts.dense_form(source)
+    for stack in experts.restacked(source, written, form) if form else ():
+        written[stack.name] = stack
+        for member in (member for members in stack.members for member in members):
+            written.pop(member.name, None)
+            done.add(member.name)
+    others = [tensor for name, tensor in source.tensors.items() if name not in done]
+    kept = [tensor for tensor in others if not is_cache_tensor(tensor.name)]
+    work = [steps.dense(layer, _dtype_of(source, dtype)) for layer in written.values()]
     work += map(steps.copied, kept)
     notes = []
     if dropped := len(others) - len(kept) + sum(layer.input_scale is not None for layer in layers):
         notes.append(f"dropped {dropped} input and KV cache scales, which a dense model lacks")
-    formats = ", ".join(sorted({layer.layout.format for layer in layers}))
+    formats = ", ".join(sorted({layer.format for layer in layers}))
     modules = [layer.module for layer in layers]
     return ConversionPlan("decoded", formats, None, modules, work, notes=notes, dtype=dtype)
 
 
-def _can_store(layout: Layout, recipe: Recipe) -> bool:
-    """Tell whether a recipe's results fit a layout.
-
-    `square` and `non_finite` must match too, since weights are quantized in bands of rows, and
-    those that are not finite are found by their NaN scales.
-    """
-    fields = ("element", "block", "scale_format", "tensor_scale_kind", "square", "non_finite")
-    return all(getattr(recipe, name) == getattr(layout.recipe, name) for name in fields)
-
-
-def _other_tensors(source: Checkpoint, layers: list[QuantizedLayer]) -> list[StoredTensor]:
-    claimed = {part.name for layer in layers for part in layer.parts}
-    return [tensor for name, tensor in source.tensors.items() if name not in claimed]
+def _dtype_of(source: Checkpoint, asked: str | None) -> str:
+    """Return the dtype that layers are decoded to, as a safetensors header spells it."""
+    text = source.config.get("text_config")
+    configs = (source.config, text if isinstance(text, dict) else {})
+    given = (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
+    spellings = {type_name(stored): spelling for spelling, stored in FLOAT_DTYPES.items()}
+    return spellings.get(str(asked or next(filter(None, given), None)), "BF16")
 
 
-def _scheme(
-    layout: Layout, roles: Roles, modules: list[str], kept: Sequence[StoredTensor]
-) -> Scheme:
-    matrices = [tensor.name for tensor in kept if len(tensor.shape) == 2]
-    dense = [module_of(name) for name in matrices if name.endswith(".weight")]
-    return Scheme(layout, roles.ignored(dense, modules), sorted(filter(roles.is_head, modules)))
+def _linear_modules(tensors: Iterable[tuple[str, tuple[int, ...]]]) -> Iterable[str]:
+    """Name the modules of these dense tensors that a loader might take to be quantized."""
+    for name, shape in tensors:
+        if len(shape) == 2 and name.endswith(".weight"):
+            yield module_of(name)
+        elif len(shape) == 3 and (block := experts.block_of(name)):
+            yield block
 
 
-def _cache_scale_name(name: str, dialect: str) -> str:
-    """Return a dialect's name for a KV cache scale, and any other name unchanged.
-
-    ModelOpt keeps k_scale and v_scale on the projections, and compressed-tensors on their parent.
-    """
-    match = _CACHE_SCALE.fullmatch(name)
-    if match is None:
-        return name
-    parent, letter = match[1], match[2] or match[3]
-    return f"{parent}{f'{letter}_proj.' if dialect == MODELOPT else ''}{letter}_scale"
+def _changes(choice: Choice, asked: Choices) -> bool:
+    layer = choice.layer
+    if not isinstance(layer, QuantizedLayer):
+        return choice.layout is not None or layer.own_dtype is None
+    if not (choice.is_kept and choice.layout and asked.dialect) or layer.window:
+        return True
+    return (layer.dialect, layer.format) != (asked.dialect.name, choice.layout.format)
 
 
-def _inversion_note(layers: list[QuantizedLayer]) -> str:
+def _has_input_scale(choice: Choice) -> bool:
+    return isinstance(choice.layer, QuantizedLayer) and choice.layer.input_scale is not None
+
+
+def _keeps_input_scale(choice: Choice) -> bool:
+    layer, layout = choice.layer, choice.layout
+    if not (layout and layout.input_scale and isinstance(layer, QuantizedLayer)):
+        return False
+    return choice.is_kept and layer.input_scale is not None and layer.format == layout.format
+
+
+def _inversion_notes(chosen: Sequence[Choice], static: set[str]) -> list[str]:
+    scales: dict[str, StoredTensor] = {}
+    for choice in chosen:
+        layer, layout = choice.layer, choice.layout
+        if not (choice.is_kept and layout and isinstance(layer, QuantizedLayer)):
+            continue
+        if layer.tensor_scale and layer.scales_divide != layout.scales_divide:
+            inverted = (layer.tensor_scale, layer.input_scale if layer.module in static else None)
+            scales |= {scale.name: scale for scale in inverted if scale}
+    values = [value for scale in scales.values() for value in scale.read().astype("f4").flat]
     # The product of two float32 numbers is exact in float64.
-    scalars = [part for layer in layers for part in layer.parts[2:]]
-    errors = [
-        abs(float(scalar_of(scale)) * float(steps.reciprocal(scale)) - 1) for scale in scalars
-    ]
+    errors = [abs(float(value) * float(value.dtype.type(1) / value) - 1) for value in values]
     if not any(errors):
-        return "the dialects store reciprocal tensor scales, and every one inverted exactly"
-    return (
+        note = "the dialects store reciprocal tensor scales, and every one inverted exactly"
+        return [note] if errors else []
+    return [
         f"inverting {sum(map(bool, errors))} of {len(errors)} tensor scales was inexact, by at "
         f"most {max(errors):.1e} of their value; codes and block scales are unchanged"
+    ]
+
+
+def _rounding_notes(chosen: Sequence[Choice]) -> list[str]:
+    count = sum(not choice.is_kept and choice.layer.own_dtype is None for choice in chosen)
+    note = (
+        f"{count} of the layers were already quantized, so they are now rounded twice; quantizing "
+        "the dense model would be more accurate"
     )
+    return [note] if count else []
+
+
+def _option_notes(
+    selection: Selection, asked: Choices, roles: Roles, quantized: Iterable[str]
+) -> Iterable[str]:
+    taken = Counter(choice.rule.pattern for choice in selection.choices.values() if choice.rule)
+    for rule in asked.rules:
+        yield f"the rule {rule} took {taken[rule.pattern] or 'none'} of the layers"
+    if asked.quantize_head and not any(map(roles.is_head, quantized)):
+        reasons = selection.skipped | {n: choice.reason for n, choice in selection.choices.items()}
+        heads = (why for name, why in reasons.items() if roles.is_head(module_of(name)) and why)
+        cause = next(heads, "the files hold no output head, as when it is tied to the embedding")
+        yield f"--quantize-head had no effect: {cause}"
 
 
 def _tally(skipped: dict[str, str]) -> str:

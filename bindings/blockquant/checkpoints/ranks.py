@@ -38,6 +38,13 @@ class Ranks:
             raise failure
         return result
 
+    def gathered(self, value: T) -> list[T]:
+        """Return every rank's value, in their order."""
+        values = [value] * self.count
+        if self._group is not None:
+            self._group.all_gather_object(values, value)
+        return values
+
     def on_first(self, work: Callable[[], object]) -> None:
         """Do some work on rank 0, while the others wait. If it fails, it fails on all."""
         self.on_all(work if self.rank == 0 else lambda: None)

@@ -1,45 +1,17 @@
-"""What becomes of one tensor or layer: it is copied, quantized, repacked or decoded.
+"""What becomes of one tensor or layer: it is copied, put into a layout, or written dense.
 
 A step knows its outputs' shapes in advance, and makes their bytes a band of rows at a time.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from blockquant_spec import Quantized, Recipe
-
-from .. import casts
-from .._arrays.base import ArrayBackend, transfer
 from .._io.tensor_files import BAND_BYTES, FLOAT_DTYPES, Entry, StoredTensor
-from .dialects import GPT_OSS, Layout, QuantizedLayer, scalar_of
-from .inspection import is_finite, nan_scale_count
-
-Pieces = Iterator[tuple[str, NDArray[Any]]]
-
-_NOT_FINITE = "holds NaN or Inf"
-
-
-@dataclass
-class Worker:
-    """Where the kernels run. It keeps each weight's amax, which fused siblings ask for again."""
-
-    device: ArrayBackend
-    threads: int | None
-    _amaxes: dict[str, float] = field(default_factory=dict)
-
-    def amax(self, tensor: StoredTensor) -> float:
-        if tensor.name not in self._amaxes:
-            bands = map(self.device.upload, _row_bands(tensor))
-            amax = max(float(casts.amax(band, threads=self.threads)) for band in bands)
-            if math.isinf(amax):
-                raise tensor.error(_NOT_FINITE)
-            self._amaxes[tensor.name] = amax
-        return self._amaxes[tensor.name]
+from ..fusion import transpose
+from .dialects import Layout, Pieces, QuantizedLayer, Source, entry
+from .layers import NOT_FINITE, DenseLayer, Layer, Worker, is_finite
 
 
 class Step(NamedTuple):
@@ -48,94 +20,73 @@ class Step(NamedTuple):
     pieces: Callable[[Worker], Pieces]
 
 
-def copied(tensor: StoredTensor, name: str | None = None) -> Step:
-    name = name or tensor.name
+def source_of(layer: Layer, dtype: str, row_multiple: int = 1) -> Source:
+    """Prepare to read a layer in bands. `dtype` is for one that has to be decoded."""
+    dtype = layer.own_dtype or dtype
+    rows = BAND_BYTES // (layer.shape[-1] * FLOAT_DTYPES[dtype].itemsize)
+    return Source(layer, dtype, max(rows // row_multiple, 1) * row_multiple)
+
+
+def copied(tensor: StoredTensor, target: Entry | None = None) -> Step:
+    """Copy a tensor's bytes, under another name and shape if a target is given."""
+    name, shape = (target.name, target.shape) if target else (tensor.name, tensor.shape)
     # Other tensors, such as attention masks, may hold infinities on purpose.
     is_weight = tensor.dtype in FLOAT_DTYPES and name.endswith(("weight", ".bias", "_proj"))
 
     def pieces(worker: Worker) -> Pieces:
         for band in tensor.bands(BAND_BYTES // tensor.array_dtype.itemsize):
             if is_weight and not is_finite(band):
-                raise tensor.error(_NOT_FINITE)
+                raise tensor.error(NOT_FINITE)
             yield name, band
 
-    return Step(tensor, [Entry(name, tensor.dtype, tensor.shape, tensor.nbytes)], pieces)
+    return Step(tensor, [Entry(name, tensor.dtype, shape, tensor.nbytes)], pieces)
 
 
-def quantized(
-    weight: StoredTensor, layout: Layout, recipe: Recipe, fused: Sequence[StoredTensor]
+def one(beside: StoredTensor, target: Entry) -> Step:
+    """Write a float32 scale of 1 into another tensor's shard."""
+    return Step(beside, [target], lambda _: iter([(target.name, np.ones(1, np.float32))]))
+
+
+def stored(
+    source: Source, layout: Layout, fused: Sequence[Source], is_kept: bool, has_input_scale: bool
 ) -> Step:
-    """Quantize a weight. `fused` are those that share its tensor scale, itself among them."""
-    entries = layout.entries(weight.name.removesuffix("weight"), weight.shape)
+    """Put a layer into a layout: with the codes that it has if `is_kept`, and else by rounding."""
+    layer = source.layer
+    entries = layout.entries(layer, source.dtype, is_kept)
+    if has_input_scale:
+        entries.append(entry(f"{layer.module}{layout.input_scale}", "F32", layout.scalar_shape))
 
     def pieces(worker: Worker) -> Pieces:
-        device = worker.device
-        amax = max(map(worker.amax, fused)) if layout.tensor_scale else None
-        for band in _row_bands(weight):
-            q = casts.quantize(device.upload(band), recipe, amax=amax, threads=worker.threads)
-            q = transfer(q, device.download)
-            # The recipe gives a NaN scale to exactly the blocks that are not finite.
-            if nan_scale_count(q.scales, recipe.scale_format):
-                raise weight.error(_NOT_FINITE)
-            yield entries[0].name, q.data
-            yield entries[1].name, q.scales
-        if layout.tensor_scale:
-            yield entries[2].name, q.tensor_scale
+        yield from (layout.kept if is_kept else layout.quantized)(source, fused, worker)
+        if has_input_scale:
+            assert isinstance(layer, QuantizedLayer) and layer.input_scale
+            expert = layer.matrices()[0].expert
+            factor = layer.factor(layer.input_scale, expert, layout.scales_divide)
+            yield entries[-1].name, np.array(factor)
 
-    return Step(weight, entries, pieces)
+    return Step(layer.origin, entries, pieces)
 
 
-def repacked(layer: QuantizedLayer, layout: Layout) -> Step:
-    """Move a layer to the other dialect, which keeps its bytes but inverts its tensor scales."""
-    entries = layout.entries(layer.prefix, layer.shape)
-    if layer.input_scale:
-        entries.append(layout.scalar(f"{layer.prefix}{layout.input_scale}"))
+def dense(layer: Layer, dtype: str) -> Step:
+    """Write a layer's values as a dense model has them. `dtype` is for one that is decoded."""
+    if isinstance(layer, DenseLayer) and layer.window is None:
+        return copied(layer.origin)
+    source, (*experts, rows, columns) = source_of(layer, dtype), layer.shape
+    shape = (*experts, columns, rows) if layer.outputs_last else layer.shape
+    target = entry(layer.name, source.dtype, shape[:-1] if layer.name.endswith("bias") else shape)
 
-    def pieces(worker: Worker) -> Pieces:
-        for part, entry in zip(layer.parts[:2], entries, strict=False):
-            yield from copied(part, entry.name).pieces(worker)
-        for part, entry in zip(layer.parts[2:], entries[2:], strict=True):
-            yield entry.name, np.array(reciprocal(part))
-
-    return Step(layer.codes, entries, pieces)
-
-
-def reciprocal(tensor_scale: StoredTensor) -> np.float32:
-    return np.float32(1) / scalar_of(tensor_scale)
-
-
-def decoded(layer: QuantizedLayer, dtype: str) -> Step:
-    """Decode a layer. A dense gpt-oss model holds each expert transposed, as [inputs, outputs]."""
-    *experts, rows, columns = layer.shape
-    array_dtype = FLOAT_DTYPES[dtype]
-    nbytes = math.prod(layer.shape) * array_dtype.itemsize
-    is_transposed = layer.layout.dialect == GPT_OSS
-    if is_transposed:
-        entry = Entry(layer.prefix, dtype, (*experts, columns, rows), nbytes)
-    else:
-        entry = Entry(f"{layer.prefix}weight", dtype, layer.shape, nbytes)
-
-    def pieces(worker: Worker) -> Pieces:
-        device = worker.device
-        for q in layer.bands(rows if is_transposed else _band_rows(columns, array_dtype)):
-            if is_transposed:
-                q = Quantized(q.recipe, (columns, rows), q.data, q.scales, direction="transpose")
-            values = casts.dequantize(
-                transfer(q, device.upload), array_dtype, threads=worker.threads
-            )
-            values = device.download(values)
+    def checked(worker: Worker) -> Pieces:
+        for values in source.values(worker):
             if not is_finite(values):
-                raise layer.codes.error(f"decodes to NaN or Inf as {array_dtype.name}")
-            yield entry.name, values
+                decoded = f"decodes to NaN or Inf as {values.dtype.name}"
+                raise layer.origin.error(NOT_FINITE if layer.own_dtype else decoded)
+            yield target.name, values
 
-    return Step(layer.codes, [entry], pieces)
+    def transposed(worker: Worker) -> Pieces:
+        matrix = np.empty((columns, rows), FLOAT_DTYPES[source.dtype])
+        for band, (_, values) in zip(source.bands(), checked(worker), strict=True):
+            matrix[:, band.rows.start : band.rows.stop] = transpose(values, threads=worker.threads)
+            if band.rows.stop == rows:
+                yield target.name, matrix
 
-
-def _band_rows(columns: int, dtype: np.dtype[Any]) -> int:
-    return max(BAND_BYTES // (columns * dtype.itemsize), 1)
-
-
-def _row_bands(matrix: StoredTensor) -> Iterator[NDArray[Any]]:
-    columns = matrix.shape[1]
-    for band in matrix.bands(_band_rows(columns, matrix.array_dtype) * columns):
-        yield band.reshape(-1, columns)
+    return Step(layer.origin, [target], transposed if layer.outputs_last else checked)

@@ -1,6 +1,7 @@
 """Quantize a checkpoint, repack it in another dialect, or decode it.
 
-A dense SRC is quantized. A quantized SRC keeps its codes, or with `--to dense` is decoded.
+A dense SRC is quantized. A quantized SRC keeps its codes where the new format can hold them, and
+is otherwise rounded again, or with `--to dense` decoded.
 Under torchrun, the ranks divide the shards among them.
 """
 
@@ -18,14 +19,14 @@ from typing import Any
 from blockquant_spec._support.floats import FLOAT_TYPES
 
 from ..checkpoints import Conversion, convert
-from ..checkpoints.conversion import TARGETS
+from ..checkpoints.choices import ACTIVATIONS, DEFAULT_TARGET, TARGETS
 from ..checkpoints.ranks import launched_rank, process_group
 from ..dispatch import get_threads
 from . import options
 from .text import byte_size, counted, natural_order, printable, progress_bar, table
 
 # These arguments go to `convert` as they are, under the same names.
-_PASSED_ON = ["source", "destination", "to", "recipe", "include", "exclude", "quantize_head"]
+_PASSED_ON = ["source", "destination", "to", "include", "exclude", "quantize_head", "activations"]
 _PASSED_ON += ["dtype", "revision", "force", "device", "framework"]
 
 
@@ -35,17 +36,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "destination", metavar="DST", help="a new folder, or for one file a new *.safetensors"
     )
     parser.add_argument(
-        "--to", choices=TARGETS, default=TARGETS[0], help="the dialect (default: %(default)s)"
+        "--to", choices=TARGETS, default=DEFAULT_TARGET, help="the dialect (default: %(default)s)"
     )
     parser.add_argument(
         "--recipe",
+        action="append",
+        default=[],
         metavar="NAME",
-        help="nvfp4 (the default), mxfp4, mxfp6_e2m3 or mxfp8, computed as the dialect's own "
-        "library does; or a full name such as mxfp4:ocp",
+        help="nvfp4, mxfp4, mxfp6_e2m3, mxfp8, fp8 or int4, computed as the dialect's own library "
+        "does; or a full name such as mxfp4:ocp (default: SRC's format, else the dialect's first)",
+    )
+    parser.add_argument(
+        "--rule",
+        action="append",
+        default=[],
+        type=_rule,
+        metavar="PATTERN=RECIPE",
+        help="another recipe, or dense, for the weights that match; repeatable, and the first wins",
     )
     options.add_pattern_options(parser)
     parser.add_argument(
         "--quantize-head", action="store_true", help="quantize the output head too, if it is untied"
+    )
+    parser.add_argument(
+        "--activations",
+        choices=ACTIVATIONS,
+        help="declare that loaders quantize the inputs of MX and FP8 layers too",
     )
     parser.add_argument(
         "--dtype", choices=FLOAT_TYPES, help="for --to dense (default: the config's, else bfloat16)"
@@ -53,6 +69,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_revision_option(parser)
     parser.add_argument("--force", action="store_true", help="replace DST if it is a checkpoint")
     options.add_device_options(parser)
+
+
+def _rule(text: str) -> tuple[str, str]:
+    pattern, _, recipe = text.rpartition("=")
+    if not (pattern and recipe):
+        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=RECIPE, as in down_proj=mxfp8")
+    return pattern, recipe
 
 
 def run(args: argparse.Namespace) -> int:
@@ -84,6 +107,10 @@ def _convert(args: argparse.Namespace, rank: int | None) -> Conversion:
             bars[0].update(written - bars[0].n)
 
         chosen = {name: getattr(args, name) for name in _PASSED_ON}
+        chosen["recipe"] = args.recipe[-1] if args.recipe else None
+        chosen["rules"] = {}
+        for pattern, recipe in args.rule:
+            chosen["rules"].setdefault(pattern, recipe)
         chosen["progress"] = None if rank or args.no_progress else progress
         return convert(**chosen, threads=threads, distributed=rank is not None)
 
@@ -109,7 +136,10 @@ def _summary(result: Conversion, args: argparse.Namespace, seconds: float) -> st
         lines += [table([("skipped", "count", "why"), *_families(result.skipped)], [1]), ""]
     layers = counted(len(result.layers), "layer")
     lines.append(f"{result.action.capitalize()} {layers}: {result.recipe}")
-    lines += [printable(f"Note: {note}") for note in result.notes]
+    notes = list(result.notes)
+    if len(set(args.recipe)) > 1:
+        notes.append(f"only the last --recipe, {args.recipe[-1]}, counts; --rule mixes formats")
+    lines += [printable(f"Note: {note}") for note in notes]
     sizes = f"{byte_size(result.source_bytes)} to {byte_size(result.written_bytes)}"
     lines.append(printable(f"Wrote {args.destination} ({args.to}): {sizes} in {seconds:.1f} s"))
     return "\n".join(lines)

@@ -20,7 +20,8 @@ from blockquant_spec import recipe
 
 from .._io.tensor_files import FLOAT_DTYPES, StoredTensor
 from ..checkpoints import CheckpointError
-from ..checkpoints.inspection import is_finite
+from ..checkpoints.dialects import split_off_quantized
+from ..checkpoints.layers import is_finite
 from ..checkpoints.patterns import Patterns
 from ..checkpoints.sources import open_checkpoint
 from ..dispatch import get_threads, open_device
@@ -120,9 +121,9 @@ def _chosen_matrices(args: argparse.Namespace, title: str) -> list[Matrix]:
     if args.demo:
         matrices = _built_in_matrices()
     else:
-        stored = open_checkpoint(args.model, args.revision).tensors.values()
-        tensors = filter(_is_matrix, stored)
-        coded = sum(map(_holds_codes, stored))
+        checkpoint = open_checkpoint(args.model, args.revision)
+        coded, dense = split_off_quantized(checkpoint)
+        tensors = filter(_is_matrix, dense)
         matrices = [Matrix(t.name, t.shape, t.nbytes, t.read, str(t.path)) for t in tensors]
         matrices.sort(key=lambda matrix: natural_order(matrix.name))
     if not matrices:
@@ -135,11 +136,6 @@ def _chosen_matrices(args: argparse.Namespace, title: str) -> list[Matrix]:
         line = f"blockquant report: {title}: left out {counted(coded, 'quantized weight')}"
         print(printable(line), file=sys.stderr)
     return matrices
-
-
-def _holds_codes(tensor: StoredTensor) -> bool:
-    is_weight = tensor.name.endswith(("weight", "weight_packed", "_blocks"))
-    return is_weight and tensor.dtype.startswith(("F8", "U8", "I8", "I32"))
 
 
 def _is_matrix(tensor: StoredTensor) -> bool:
