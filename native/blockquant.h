@@ -172,7 +172,7 @@ typedef enum bq_scale_rule {
 } bq_scale_rule;
 
 /* A two-level recipe has a tensor scale above its block scales. This says what `tensor_scale`
- * holds, where amax is the whole tensor's and range is 448 * max. */
+ * holds, where amax is the whole tensor's and range is the recipe's bound times max. */
 typedef enum bq_tensor_rule {
   BQ_TENSOR_NONE,
   BQ_TENSOR_AMAX,              /* the amax itself */
@@ -224,6 +224,22 @@ typedef enum bq_work_dtype { BQ_WORK_FLOAT32, BQ_WORK_INPUT } bq_work_dtype;
 /* Whether a block that holds NaN or Inf gets a NaN scale, or keeps its finite elements. */
 typedef enum bq_non_finite { BQ_NON_FINITE_NAN_BLOCK, BQ_NON_FINITE_SATURATE } bq_non_finite;
 
+/* The scales that each block tries, of which the one with the least error is kept. More than one
+ * needs E2M1 elements, byte scales, and blocks of 16 or 32, or squares of 16. The recipes with a
+ * window are said to search. */
+typedef enum bq_candidates {
+  BQ_CANDIDATES_ONE,           /* the scale rule's */
+  BQ_CANDIDATES_FOUR_OVER_SIX, /* that, and 1.5 times that; it needs BQ_TENSOR_AMAX */
+  BQ_CANDIDATES_SHORT_WINDOW,  /* the codes from 4 below the scale rule's to 1 above */
+  BQ_CANDIDATES_LONG_WINDOW    /* from 9 below to 6 above */
+} bq_candidates;
+
+/* What an element's error adds to its block's. One candidate takes only the first. */
+typedef enum bq_norm { BQ_NORM_SQUARED, BQ_NORM_ABSOLUTE } bq_norm;
+
+/* The E4M3 scale that the tensor scale gives to the block with the tensor's amax. */
+typedef enum bq_bound { BQ_BOUND_448, BQ_BOUND_256 } bq_bound;
+
 /* Each field holds a value of the enum of the same name, unless it says otherwise. */
 typedef struct bq_recipe {
   uint32_t size;
@@ -239,6 +255,12 @@ typedef struct bq_recipe {
   int32_t zero_sign;
   int32_t work_dtype;
   int32_t non_finite;
+  int32_t candidates;
+  int32_t norm;
+  int32_t bound;
+  /* 1 for a tensor scale for each line, which is always measured. It needs BQ_TENSOR_AMAX, E2M1
+   * elements, and blocks of 16 or 32 that are not square. */
+  int32_t per_line;
 } bq_recipe;
 
 /* Fills `recipe`, whose size the caller has set, from a name such as "nvfp4". */
@@ -307,7 +329,10 @@ typedef struct bq_quantized {
   int64_t data_bytes; /* the buffer's size, at least what the size query says */
   void *scales;
   int64_t scales_bytes;
-  float *tensor_scale; /* one, or one per member; unused if the recipe has none */
+  /* One, or one per member; unused if the recipe has none. With per_line it has one for each line,
+   * member after member. If the members' lines are given by an array, it needs room for all of x's
+   * rows or columns, and the members cannot be packed. */
+  float *tensor_scale;
   /* The given amax or factor is `given_value` if `given` is null. Otherwise the kernel reads it
    * from `given`, which holds `given_count` floats: one, or one per member. The call cannot refuse
    * a value there, so an amax loses its sign, and a factor that is not a positive normal number
@@ -318,6 +343,13 @@ typedef struct bq_quantized {
   /* Groups only, and optional: members + 1 offsets, in bytes of data and in elements of scales. */
   int64_t *data_offsets;
   int64_t *scale_offsets;
+  /* For quantizing with a recipe that searches, and optional: `importance_count` weights, which say
+   * what an error costs at each position of a line. Members of one line length share one line's
+   * weights, or each have their own. If the length is given by an array, the weights go with x's
+   * rows or columns, and the members cannot be packed. A CPU refuses a weight that is negative or
+   * not finite. A GPU cannot, and takes it as zero. */
+  const float *importance;
+  int64_t importance_count;
 } bq_quantized;
 
 typedef enum bq_rounding { BQ_NEAREST, BQ_STOCHASTIC } bq_rounding;

@@ -9,7 +9,13 @@ import blockquant_spec as spec
 from blockquant_spec import Grouped, Quantized, Recipe
 from blockquant_spec._support import cast_arguments, checks
 from blockquant_spec._support.arrays import Array
-from blockquant_spec._support.cast_arguments import CastOptions, Directions, Scale, Sizes
+from blockquant_spec._support.cast_arguments import (
+    CastOptions,
+    Directions,
+    Importance,
+    Scale,
+    Sizes,
+)
 from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec._support.float_mode import in_default_float_mode
 from blockquant_spec._support.floats import FloatType, float_name
@@ -78,6 +84,7 @@ def quantize(
     member: int = 0,
     hadamard: Directions | None = None,
     hadamard_signs: int = DEFAULT_SIGNS,
+    importance: Importance = None,
     noop: bool | Array | None = None,
     plan: Plan | None = None,
     out: Quantized | tuple[Quantized, Quantized] | None = None,
@@ -105,7 +112,7 @@ def quantize(
     # This is `from_arguments(locals())`, less a microsecond that a repeated call would notice.
     options = tuple.__new__(CastOptions, (
         recipe, direction, scale_layout, amax, encode_scale, decode_scale, rounding, seed, offset,
-        origin, member, hadamard, hadamard_signs, noop, plan, stream, threads,
+        origin, member, hadamard, hadamard_signs, importance, noop, plan, stream, threads,
     ))  # fmt: skip
     if out is not None and call_cache.repeat(x, options, out):
         return out
@@ -151,6 +158,7 @@ def quantize_grouped(
     member: int = 0,
     hadamard: Directions | None = None,
     hadamard_signs: int = DEFAULT_SIGNS,
+    importance: Importance = None,
     noop: bool | Array | None = None,
     plan: Plan | None = None,
     out: Grouped | tuple[Grouped, Grouped] | None = None,

@@ -9,7 +9,13 @@ import blockquant_spec as spec
 from blockquant_spec import Grouped, Quantized, Recipe
 from blockquant_spec._support import fused_arguments
 from blockquant_spec._support.arrays import Array
-from blockquant_spec._support.cast_arguments import CastOptions, Directions, Scale, Sizes
+from blockquant_spec._support.cast_arguments import (
+    CastOptions,
+    Directions,
+    Importance,
+    Scale,
+    Sizes,
+)
 from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec._support.floats import FloatType
 from blockquant_spec._support.fused_arguments import Axes, Function, Inputs, Shape
@@ -161,6 +167,7 @@ def quantize_fused(
     member: int = 0,
     hadamard: Directions | None = None,
     hadamard_signs: int = DEFAULT_SIGNS,
+    importance: Importance = None,
     noop: bool | Array | None = None,
     prepare: bool = False,
     plan: Plan | None = None,

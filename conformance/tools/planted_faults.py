@@ -114,8 +114,8 @@ FAULTS = [
           "step ? job->out : job->acc", "step && !job->acc ? job->out : job->acc",
           "operations/test_mmt4d.py"),
 
-    Fault("tie of the quick E2M1 rounding", GPU + "common/convert.cuh",
-          "12.375f * kE2m1Shrink", "12.376f * kE2m1Shrink",
+    Fault("tie of the quick E2M1 rounding", GPU + "common/math.cuh",
+          "12.375f * unit", "12.376f * unit",
           "operations/test_quantize.py -m gpu -k 'ties and nvfp4'"),
     Fault("padding in a line's second word", GPU + "casts/tile/writer.cuh",
           "words.y & real.y", "words.y", "operations/test_quantize.py -m gpu -k swizzled"),

@@ -135,6 +135,7 @@ static bq_status check_scale_source(const bq_cast_job *job, const bq_quantized *
   if (q->scale_source == BQ_SOURCE_MEASURE) return BQ_OK;
   BQ_REQUIRE(tensor_rule != BQ_TENSOR_NONE,
              "scale_source is set, but the recipe has no tensor scale");
+  BQ_REQUIRE(!job->recipe.per_line, "scale_source is set, but each line's amax is measured");
   BQ_REQUIRE(q->scale_source == BQ_SOURCE_AMAX || tensor_rule != BQ_TENSOR_AMAX,
              "scale_source is BQ_SOURCE_FACTOR, but the recipe stores the amax");
   if (q->given) {
@@ -150,6 +151,24 @@ static bq_status check_scale_source(const bq_cast_job *job, const bq_quantized *
   return BQ_OK;
 }
 
+static bq_status check_importance(const bq_cast_job *job, const bq_quantized *q,
+                                  bq_buffers *buffers) {
+  if (!q->importance) return BQ_OK;
+  const bool of_rows = q->direction != BQ_ROW, varies = bq_size_varies(job, of_rows);
+  BQ_REQUIRE(bq_searches(&job->recipe), "importance is set, but the recipe does not search");
+  BQ_REQUIRE(!varies || job->groups.arrangement != BQ_PACKED,
+             "importance is set, but the packed members' lines differ in length");
+  const int64_t all = bq_entry_count(job, of_rows);
+  const int64_t shared = !job->grouped || varies ? all
+                         : of_rows               ? job->groups.rows
+                                                 : job->groups.cols;
+  BQ_REQUIRE(q->importance_count == shared || q->importance_count == all,
+             "importance_count is %" PRId64 "; expected %" PRId64 "%s", q->importance_count, shared,
+             all == shared ? "" : ", or that many for each member");
+  bq_add_buffer(buffers, "importance", q->importance, 4 * q->importance_count, 4, false);
+  return BQ_OK;
+}
+
 bq_status bq_add_quantized_buffers(const bq_cast_job *job, int output, bq_buffers *buffers) {
   const bq_quantized *q = &job->quantized[output];
   const bq_geometry g = bq_geometry_of(&job->recipe, q, job->x.rows, job->x.cols);
@@ -158,7 +177,14 @@ bq_status bq_add_quantized_buffers(const bq_cast_job *job, int output, bq_buffer
   BQ_TRY(add_sized_buffer(job, output ? "the second data" : "data", q->data, q->data_bytes,
                           g.data_bytes, 1, written, buffers));
   BQ_TRY(bq_add_scales_buffer(job, output, written, buffers));
-  if (job->recipe.tensor_rule != BQ_TENSOR_NONE) {
+  if (job->recipe.per_line) {
+    const bool of_rows = q->direction == BQ_ROW;
+    BQ_REQUIRE(job->groups.arrangement != BQ_PACKED || !bq_size_varies(job, of_rows),
+               "the recipe has a tensor scale for each line, so packed members must all have as "
+               "many lines");
+    bq_add_buffer(buffers, "tensor_scale", q->tensor_scale, 4 * bq_entry_count(job, of_rows), 4,
+                  written);
+  } else if (job->recipe.tensor_rule != BQ_TENSOR_NONE) {
     // A caller may pass an earlier result's tensor scale as the given one. That overlap is
     // harmless, because the scale is rewritten with its own value.
     const int32_t stored_kind =
@@ -173,6 +199,7 @@ bq_status bq_add_quantized_buffers(const bq_cast_job *job, int output, bq_buffer
     add_optional_buffer(buffers, "data_offsets", q->data_offsets, members + 1, 8, true);
     add_optional_buffer(buffers, "scale_offsets", q->scale_offsets, members + 1, 8, true);
   }
+  BQ_TRY(check_importance(job, q, buffers));
   return check_scale_source(job, q, members, buffers);
 }
 

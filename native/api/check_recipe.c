@@ -14,6 +14,21 @@
   _Static_assert(!twos_complement || name == BQ_INT8, #name ": only INT8 is two's complement");
 BQ_FORMATS(CHECK_FORMAT)
 
+static bq_status check_choice_of_scales(const bq_recipe *recipe) {
+  BQ_REQUIRE(recipe->candidates || !recipe->norm,
+             "recipe->norm is set, but one candidate needs no error");
+  if (bq_has_plain_scales(recipe)) return BQ_OK;
+  BQ_REQUIRE(recipe->element == BQ_E2M1 && bq_scale_bytes(recipe) == 1 &&
+                 recipe->block <= (recipe->square ? 16 : 32),
+             "recipe->candidates and per_line need E2M1 elements, byte scales, and blocks of 16 or "
+             "32, or squares of 16");
+  const bool needs_amax = recipe->per_line || recipe->candidates == BQ_CANDIDATES_FOUR_OVER_SIX;
+  BQ_REQUIRE(!needs_amax || recipe->tensor_rule == BQ_TENSOR_AMAX,
+             "four-over-six and recipe->per_line need BQ_TENSOR_AMAX");
+  BQ_REQUIRE(!recipe->per_line || !recipe->square, "recipe->per_line excludes square blocks");
+  return BQ_OK;
+}
+
 bq_status bq_read_recipe(const bq_recipe *given, bq_recipe *recipe) {
   BQ_TRY(bq_read_struct("recipe", given, recipe, sizeof *recipe, BQ_FIRST_RECIPE_SIZE));
   recipe->size = sizeof *recipe;
@@ -42,10 +57,14 @@ bq_status bq_read_recipe(const bq_recipe *given, bq_recipe *recipe) {
   REQUIRE_UP_TO(zero_sign, BQ_ZERO_SIGN_NEVER);
   REQUIRE_UP_TO(work_dtype, BQ_WORK_INPUT);
   REQUIRE_UP_TO(non_finite, BQ_NON_FINITE_SATURATE);
+  REQUIRE_UP_TO(candidates, BQ_CANDIDATES_LONG_WINDOW);
+  REQUIRE_UP_TO(norm, BQ_NORM_ABSOLUTE);
+  REQUIRE_UP_TO(bound, BQ_BOUND_256);
+  REQUIRE_UP_TO(per_line, 1);
   BQ_REQUIRE(two_level == (recipe->tensor_rule != BQ_TENSOR_NONE) &&
                  two_level == (recipe->apply != BQ_APPLY_MULTIPLIER),
              "recipe->tensor_rule and apply must be nonzero exactly when the scales are E4M3");
-  BQ_REQUIRE(two_level || (!recipe->min_scale && !recipe->zero_scale),
-             "recipe->min_scale and zero_scale are for E4M3 scales");
-  return BQ_OK;
+  BQ_REQUIRE(two_level || (!recipe->bound && !recipe->min_scale && !recipe->zero_scale),
+             "recipe->bound, min_scale and zero_scale are for E4M3 scales");
+  return check_choice_of_scales(recipe);
 }

@@ -78,8 +78,8 @@ static bq_status read_lines(const char *name, const bq_recipe *recipe, const bq_
              name, q->data_bytes, q->scales_bytes, data_bytes, scales_bytes);
   bq_add_buffer(buffers, "data", q->data, data_bytes, 1, written);
   bq_add_buffer(buffers, "scales", q->scales, scales_bytes, bq_scale_bytes(recipe), written);
-  if (recipe->tensor_rule != BQ_TENSOR_NONE)
-    bq_add_buffer(buffers, "tensor_scale", q->tensor_scale, 4 * experts, 4, written);
+  bq_add_buffer(buffers, "tensor_scale", q->tensor_scale,
+                4 * experts * bq_tensor_scale_count(recipe, count), 4, written);
   return BQ_OK;
 }
 

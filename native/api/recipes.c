@@ -15,6 +15,12 @@
 #define SATURATE .non_finite = BQ_NON_FINITE_SATURATE
 #define ZERO_SIGN(rule) .zero_sign = BQ_ZERO_SIGN_##rule
 #define IN_INPUT_DTYPE .work_dtype = BQ_WORK_INPUT
+#define TE_NVFP4(...) \
+  NVFP4(BQ_SCALE_A_TIMES_GR, BQ_TENSOR_AMAX, BQ_APPLY_RECIPROCAL, SATURATE, __VA_ARGS__)
+#define FOUR_OVER_SIX(norm_, bound_, ...)                                               \
+  NVFP4(BQ_SCALE_RATIO_TIMES_G, BQ_TENSOR_AMAX, BQ_APPLY_RECIPROCAL, SATURATE,          \
+        .candidates = BQ_CANDIDATES_FOUR_OVER_SIX, .norm = BQ_NORM_##norm_,             \
+        .bound = BQ_BOUND_##bound_, __VA_ARGS__)
 #define OCP_AND_TORCHAO(name, element)                    \
   {name ":ocp", MX(element, BQ_SCALE_FLOOR)},             \
   {name ":torchao-floor", MX(element, BQ_SCALE_FLOOR)},   \
@@ -31,8 +37,7 @@ static const struct {
   {"mxfp8_2d", MX(BQ_E4M3, BQ_SCALE_RCEIL_RECIPROCAL, .square = 1, SATURATE)},
   {"mxfp8:fast", MX(BQ_E4M3, BQ_SCALE_RCEIL_RECIPROCAL, ZERO_SIGN(NEGATIVE_INPUT))},
   {"nvfp4", BQ_RECIPE_NVFP4},
-  {"nvfp4_2d",
-   NVFP4(BQ_SCALE_A_TIMES_GR, BQ_TENSOR_AMAX, BQ_APPLY_RECIPROCAL, .square = 1, SATURATE)},
+  {"nvfp4_2d", TE_NVFP4(.square = 1)},
   {"nvfp4:fast",
    NVFP4(BQ_SCALE_A_TIMES_GR, BQ_TENSOR_AMAX, BQ_APPLY_BF16_RATIO, ZERO_SIGN(NEGATIVE_INPUT))},
   {"fp8_1x128", BQ_RECIPE_FP8_1X128},
@@ -73,6 +78,16 @@ static const struct {
   {"mxfp8:triton-ref", MX(BQ_E4M3, BQ_SCALE_RCEIL)},
   {"nvfp4:vllm-ref", NVFP4(BQ_SCALE_AR_TIMES_G, BQ_TENSOR_ENCODE_RECIPROCAL,
                            BQ_APPLY_GUARDED_RECIPROCAL, ZERO_SIGN(NEGATIVE))},
+
+  {"nvfp4:4over6", FOUR_OVER_SIX(ABSOLUTE, 256, .square = 0)},
+  {"nvfp4:4over6-mse", FOUR_OVER_SIX(SQUARED, 256, .square = 0)},
+  {"nvfp4:4over6-448", FOUR_OVER_SIX(ABSOLUTE, 448, .square = 0)},
+  {"nvfp4:4over6-mse-448", FOUR_OVER_SIX(SQUARED, 448, .square = 0)},
+  {"nvfp4_2d:4over6", FOUR_OVER_SIX(ABSOLUTE, 256, .square = 1)},
+  {"nvfp4_per_row", TE_NVFP4(.per_line = 1)},
+  {"nvfp4_per_row:4over6", FOUR_OVER_SIX(ABSOLUTE, 256, .per_line = 1)},
+  {"nvfp4:search", TE_NVFP4(.candidates = BQ_CANDIDATES_LONG_WINDOW)},
+  {"mxfp4:search", MX(BQ_E2M1, BQ_SCALE_FLOOR, .candidates = BQ_CANDIDATES_SHORT_WINDOW)},
 };
 // clang-format on
 
@@ -83,10 +98,12 @@ const char *bq_recipe_name_at(int32_t index) {
 bq_status bq_recipe_named(const char *name, bq_recipe *recipe) {
   BQ_REQUIRE(name, "name is null");
   for (int i = 0; i < BQ_COUNT(named); i++) {
-    if (strcmp(name, named[i].name) == 0) {
-      return bq_write_struct("recipe", recipe, &named[i].recipe, sizeof *recipe,
-                             BQ_FIRST_RECIPE_SIZE);
-    }
+    if (strcmp(name, named[i].name)) continue;
+    const bq_recipe *found = &named[i].recipe;
+    BQ_REQUIRE(!recipe || recipe->size != BQ_FIRST_RECIPE_SIZE || bq_has_plain_scales(found),
+               "\"%s\" needs fields that this bq_recipe lacks; expected a newer blockquant.h",
+               name);
+    return bq_write_struct("recipe", recipe, found, sizeof *recipe, BQ_FIRST_RECIPE_SIZE);
   }
   return bq_fail(BQ_INVALID_ARGUMENT, "no recipe is named \"%.100s\"; see bq_recipe_name_at", name);
 }

@@ -20,10 +20,10 @@ typedef struct bq_cast_job {
   float *amax;  // bq_amax's result
 } bq_cast_job;
 
-// Whether this output's tensor scale needs a pass over x.
+// Whether this output's one tensor scale, or that of each member, needs a pass over x.
 BQ_INLINE bool bq_needs_amax(const bq_cast_job *job, int output) {
   return output < job->quantized_count && job->recipe.tensor_rule != BQ_TENSOR_NONE &&
-         job->quantized[output].scale_source == BQ_SOURCE_MEASURE;
+         !job->recipe.per_line && job->quantized[output].scale_source == BQ_SOURCE_MEASURE;
 }
 
 // Reads a value from the caller's memory, which on a CPU need not be aligned.

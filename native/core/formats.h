@@ -61,6 +61,11 @@ BQ_INLINE int32_t bq_scale_bytes(const bq_recipe *recipe) {
   return bq_scale_format_of(recipe) == BQ_SCALES_FLOAT32 ? 4 : 1;
 }
 
+// Returns the number of tensor scales of a matrix with this many lines.
+BQ_INLINE int64_t bq_tensor_scale_count(const bq_recipe *recipe, int64_t lines) {
+  return recipe->per_line ? lines : recipe->tensor_rule != BQ_TENSOR_NONE;
+}
+
 BQ_INLINE int32_t bq_block_shift(const bq_recipe *recipe) {
   return 4 + (recipe->block >= 32) + (recipe->block >= 64) + (recipe->block >= 128);
 }
@@ -68,6 +73,17 @@ BQ_INLINE int32_t bq_block_shift(const bq_recipe *recipe) {
 // Whether a block's factor divides its elements rather than multiplies them.
 BQ_INLINE bool bq_divides(const bq_recipe *recipe) {
   return recipe->apply == BQ_APPLY_DIVIDE_BY_PRODUCT || recipe->apply == BQ_APPLY_DIVIDE_BY_RATIO;
+}
+
+// Whether a block's scale follows from its own amax and at most one number for the whole matrix.
+// Any other recipe has E2M1 elements, byte scales, and blocks of at most 32.
+BQ_INLINE bool bq_has_plain_scales(const bq_recipe *recipe) {
+  return recipe->candidates == BQ_CANDIDATES_ONE && !recipe->per_line;
+}
+
+// Whether the recipe's candidates are a window of scales, whose errors importance can weigh.
+BQ_INLINE bool bq_searches(const bq_recipe *recipe) {
+  return recipe->candidates >= BQ_CANDIDATES_SHORT_WINDOW;
 }
 
 // Whether an element needs only one multiply-add before the format's own rounding.

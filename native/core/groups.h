@@ -123,6 +123,48 @@ BQ_INLINE bq_matrix bq_member_matrix(const bq_cast_job *job, const bq_member *me
   return x;
 }
 
+// Returns the number that a member's tensor scale starts from, which was measured or given.
+BQ_INLINE float bq_tensor_input(const bq_cast_job *job, int output, int64_t member) {
+  const bq_quantized *q = &job->quantized[output];
+  return q->scale_source == BQ_SOURCE_MEASURE ? *bq_measured_amax(job, member, output)
+                                              : bq_given_scale(q, member);
+}
+
+// Some arrays have an entry for each row, or each column, of each member. These three give whether
+// that size varies, how long such an array is, and where a member's entries start.
+BQ_INLINE bool bq_size_varies(const bq_cast_job *job, bool of_rows) {
+  return of_rows ? job->groups.row_sizes : job->groups.col_sizes;
+}
+
+BQ_INLINE int64_t bq_entry_count(const bq_cast_job *job, bool of_rows) {
+  if (!job->grouped || bq_size_varies(job, of_rows)) return of_rows ? job->x.rows : job->x.cols;
+  return job->groups.members * (of_rows ? job->groups.rows : job->groups.cols);
+}
+
+BQ_INLINE int64_t bq_first_entry(const bq_cast_job *job, bool of_rows, int64_t index,
+                                 const bq_member *member) {
+  if (bq_size_varies(job, of_rows)) return member->start.input;
+  return index * (of_rows ? member->rows : member->cols);
+}
+
+// Returns a member's tensor scales, in a recipe that has one for each line.
+BQ_INLINE float *bq_line_amaxes(const bq_cast_job *job, int output, int64_t index,
+                                const bq_member *member) {
+  const bq_quantized *q = &job->quantized[output];
+  const int64_t first = bq_first_entry(job, q->direction == BQ_ROW, index, member);
+  return (float *)((uintptr_t)q->tensor_scale + 4 * first);
+}
+
+// Returns the importance of the positions of a member's lines, or null if there is none.
+BQ_INLINE const float *bq_member_importance(const bq_cast_job *job, int output, int64_t index,
+                                            const bq_member *member) {
+  const bq_quantized *q = &job->quantized[output];
+  const bool of_rows = q->direction != BQ_ROW;
+  if (!q->importance || q->importance_count != bq_entry_count(job, of_rows)) return q->importance;
+  return (const float *)((uintptr_t)q->importance +
+                         4 * bq_first_entry(job, of_rows, index, member));
+}
+
 #ifdef __CUDA_ARCH__
 #define BQ_WRITE(address, value) (*(address) = (value))
 #else

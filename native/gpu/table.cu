@@ -37,7 +37,7 @@ constexpr bq_kernel rows[] = {
         "aligned, untransformed rows of a multiple of 8 elements", can_dequantize_rows),
     row("dequantize_cuda_columns", bq_op_dequantize, 0, run_dequantize_columns,
         "aligned, untransformed columns of one matrix, whose sides are multiples of 8 below four "
-        "million",
+        "million, with at most one tensor scale",
         can_dequantize_columns),
     row("dequantize_cuda_tiles", bq_op_dequantize, 0, run_dequantize_tiles),
     row("convert_scales_cuda", bq_op_convert_scales, 0, run_convert_scales),

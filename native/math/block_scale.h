@@ -13,9 +13,9 @@
 
 // The upper level of a two-level recipe; tensor_scale.h derives it.
 typedef struct bq_tensor_scale {
-  float stored;
-  float encode;  // g
-  float decode;  // d
+  bq_f32 stored;
+  bq_f32 encode;  // g
+  bq_f32 decode;  // d
 } bq_tensor_scale;
 
 typedef struct bq_block_scale {
@@ -23,7 +23,15 @@ typedef struct bq_block_scale {
   bq_f32 factor;  // multiplies the elements, or divides them if bq_divides()
 } bq_block_scale;
 
-BQ_INLINE float bq_full_range(bq_format format) { return 448.0f * format.max_value; }
+BQ_INLINE float bq_full_range(const bq_recipe *recipe, bq_format format) {
+  return (recipe->bound == BQ_BOUND_256 ? 256.0f : 448.0f) * format.max_value;
+}
+
+// Each quotient is written out, so that for a constant format neither is computed at run time.
+BQ_INLINE float bq_reciprocal_of_range(const bq_recipe *recipe, bq_format format) {
+  return recipe->bound == BQ_BOUND_256 ? 1.0f / (256.0f * format.max_value)
+                                       : 1.0f / (448.0f * format.max_value);
+}
 
 // Returns how far, in ulps, a value can lie below the power of two that ends the binade of `bits`
 // and still have a float32 log2 that rounds to that integer. Above the power of two that starts the
@@ -93,31 +101,19 @@ BQ_INLINE bq_f32 bq_e8m0_value(bq_u32 code) {
   return f32_from_bits(u32_max(code << 23, u32_splat(0x400000)));
 }
 
-// Returns the E4M3 scale before rounding, clamped to [0, 448].
-BQ_INLINE bq_f32 bq_unrounded_scale(const bq_recipe *recipe, bq_format format, int32_t dtype,
-                                    bq_tensor_scale tensor, bq_f32 a) {
+// Returns the E4M3 scale before it is clamped and rounded.
+BQ_INLINE bq_f32 bq_wanted_scale(const bq_recipe *recipe, bq_format format, int32_t dtype,
+                                 bq_tensor_scale tensor, bq_f32 a) {
   BQ_ASSERT_CASES(E4M3, BQ_RULE_BIT(BQ_SCALE_A_TIMES_GR) | BQ_RULE_BIT(BQ_SCALE_AR_TIMES_G) |
                             BQ_RULE_BIT(BQ_SCALE_RATIO_TIMES_G) |
                             BQ_RULE_BIT(BQ_SCALE_RATIO_OVER_D) |
                             BQ_RULE_BIT(BQ_SCALE_A_OVER_MAX_D));
-  bq_f32 wanted;
-  if (recipe->scale_rule == BQ_SCALE_A_TIMES_GR) {
-    wanted = a * (tensor.encode * format.reciprocal);
-  } else if (recipe->scale_rule == BQ_SCALE_AR_TIMES_G) {
-    wanted = (a * format.reciprocal) * tensor.encode;
-  } else if (recipe->scale_rule == BQ_SCALE_A_OVER_MAX_D) {
-    wanted = a / (format.max_value * tensor.decode);
-  } else {
-    const bq_f32 ratio = bq_round_to_work_dtype(recipe, dtype, a / format.max_value);
-    wanted = recipe->scale_rule == BQ_SCALE_RATIO_TIMES_G ? ratio * tensor.encode
-                                                          : ratio / tensor.decode;
-  }
-  if (recipe->zero_scale == BQ_ZERO_SCALE_ONE) {
-    wanted = f32_select(wanted == 0.0f, f32_splat(1.0f), wanted);
-  }
-  wanted = f32_min(wanted, f32_splat(448.0f));
-  if (recipe->min_scale == BQ_MIN_SCALE_ZERO) return wanted;
-  return f32_max(wanted, f32_splat(recipe->min_scale == BQ_MIN_SCALE_NORMAL ? 0x1p-6f : 0x1p-9f));
+  if (recipe->scale_rule == BQ_SCALE_A_TIMES_GR) return a * (tensor.encode * format.reciprocal);
+  if (recipe->scale_rule == BQ_SCALE_AR_TIMES_G) return (a * format.reciprocal) * tensor.encode;
+  if (recipe->scale_rule == BQ_SCALE_A_OVER_MAX_D) return a / (format.max_value * tensor.decode);
+  const bq_f32 ratio = bq_round_to_work_dtype(recipe, dtype, a / format.max_value);
+  return recipe->scale_rule == BQ_SCALE_RATIO_TIMES_G ? ratio * tensor.encode
+                                                      : ratio / tensor.decode;
 }
 
 // A backend may define its own, which need be right only below 2^126 and may give NaN for zero.
@@ -128,8 +124,9 @@ BQ_INLINE bq_f32 bq_unrounded_scale(const bq_recipe *recipe, bq_format format, i
 BQ_INLINE bq_f32 bq_two_level_factor(const bq_recipe *recipe, bq_tensor_scale tensor, bq_f32 s) {
   bq_f32 factor = s * tensor.decode;
   if (recipe->apply == BQ_APPLY_RECIPROCAL) {
-    // A tensor scale that comes from a finite amax keeps s * d below 2^126.
-    factor = recipe->tensor_rule == BQ_TENSOR_AMAX ? BQ_RECIPROCAL(factor) : 1.0f / factor;
+    // A tensor scale that brings a finite amax to the largest scale keeps s * d below 2^126.
+    const bool is_bounded = recipe->tensor_rule == BQ_TENSOR_AMAX && recipe->bound == BQ_BOUND_448;
+    factor = is_bounded ? BQ_RECIPROCAL(factor) : 1.0f / factor;
   } else if (recipe->apply == BQ_APPLY_GUARDED_RECIPROCAL) {
     factor = 1.0f / f32_select(factor == 0.0f, f32_splat(1e8f), factor);
   } else if (recipe->apply == BQ_APPLY_DIVIDE_BY_RATIO) {
@@ -155,6 +152,26 @@ BQ_INLINE bq_f32 bq_two_level_factor(const bq_recipe *recipe, bq_tensor_scale te
 #define BQ_CHOSEN_SCALE_VALUE BQ_SCALE_VALUE
 #endif
 
+// Clamps and rounds an E4M3 scale, and gives it with its factor.
+BQ_INLINE bq_block_scale bq_e4m3_scale(const bq_recipe *recipe, bq_tensor_scale tensor,
+                                       bq_f32 wanted) {
+  if (recipe->zero_scale == BQ_ZERO_SCALE_ONE) {
+    wanted = f32_select(wanted == 0.0f, f32_splat(1.0f), wanted);
+  }
+  wanted = f32_min(wanted, f32_splat(448.0f));
+  if (recipe->min_scale != BQ_MIN_SCALE_ZERO) {
+    const float least = recipe->min_scale == BQ_MIN_SCALE_NORMAL ? 0x1p-6f : 0x1p-9f;
+    wanted = f32_max(wanted, f32_splat(least));
+  }
+  bq_block_scale scale;
+  scale.stored = BQ_ROUND_SCALE(wanted);
+  if (recipe->zero_scale == BQ_ZERO_SCALE_EIGHTH) {
+    scale.stored = u32_select(scale.stored == 0u, u32_splat(0x20), scale.stored);
+  }
+  scale.factor = bq_two_level_factor(recipe, tensor, BQ_CHOSEN_SCALE_VALUE(scale.stored));
+  return scale;
+}
+
 // Whether the recipe marks a block with this amax as NaN. Its codes are then all zero.
 BQ_INLINE bq_mask bq_is_nan_block(const bq_recipe *recipe, bq_f32 amax) {
   const uint32_t last_good =
@@ -178,12 +195,7 @@ BQ_INLINE bq_block_scale bq_choose_scale(const bq_recipe *recipe, bq_format form
     scale.factor = bq_e8m0_value(254u - scale.stored);
   } else if (bq_scale_format_of(recipe) == BQ_SCALES_E4M3) {
     nan_scale = 0x7F;
-    const bq_f32 wanted = bq_unrounded_scale(recipe, format, dtype, tensor, amax);
-    scale.stored = BQ_ROUND_SCALE(wanted);
-    if (recipe->zero_scale == BQ_ZERO_SCALE_EIGHTH) {
-      scale.stored = u32_select(scale.stored == 0u, u32_splat(0x20), scale.stored);
-    }
-    scale.factor = bq_two_level_factor(recipe, tensor, BQ_CHOSEN_SCALE_VALUE(scale.stored));
+    scale = bq_e4m3_scale(recipe, tensor, bq_wanted_scale(recipe, format, dtype, tensor, amax));
   } else {
     BQ_ASSERT_CASES(FLOAT32, BQ_RULE_BIT(BQ_SCALE_POWER_OF_TWO) | BQ_RULE_BIT(BQ_SCALE_FREE));
     nan_scale = BQ_NAN_BITS;
@@ -205,7 +217,7 @@ BQ_INLINE bq_block_scale bq_choose_scale(const bq_recipe *recipe, bq_format form
 }
 
 // Returns the number that multiplies the values of a block's codes when they are dequantized.
-BQ_INLINE bq_f32 bq_decoded_scale(const bq_recipe *recipe, bq_format format, float tensor_scale,
+BQ_INLINE bq_f32 bq_decoded_scale(const bq_recipe *recipe, bq_format format, bq_f32 tensor_scale,
                                   bq_u32 stored) {
   if (bq_scale_format_of(recipe) == BQ_SCALES_FLOAT32) return f32_from_bits(stored);
   if (bq_scale_format_of(recipe) == BQ_SCALES_E8M0) {
@@ -213,7 +225,7 @@ BQ_INLINE bq_f32 bq_decoded_scale(const bq_recipe *recipe, bq_format format, flo
   }
   const bq_f32 s = BQ_SCALE_VALUE(stored);
   if (recipe->tensor_rule == BQ_TENSOR_AMAX) {
-    return (s * tensor_scale) * (1.0f / bq_full_range(format));
+    return (s * tensor_scale) * bq_reciprocal_of_range(recipe, format);
   }
   return recipe->tensor_rule == BQ_TENSOR_DECODE ? s * tensor_scale : s / tensor_scale;
 }

@@ -8,9 +8,10 @@ A cast, in casts/:
     3. quantize.py: the steps of quantizing and dequantizing. The next files expand them.
     4. rules.py: the formulas for scales, each with its source.
     5. scales.py: how a formula's result is clamped, stored and decoded.
-    6. hadamard.py and stochastic.py: the transform, and the random bits.
-    7. geometry.py, bit_packing.py and layouts.py: where each code and scale is stored.
-    8. partition.py and grouped.py: several matrices in one call.
+    6. candidates.py: the choice of a scale by its error, in the recipes that try several.
+    7. hadamard.py and stochastic.py: the transform, and the random bits.
+    8. geometry.py, bit_packing.py and layouts.py: where each code and scale is stored.
+    9. partition.py and grouped.py: several matrices in one call.
 
 A fused expression, in fusion/:
     1. evaluation.py: the value of each instruction.

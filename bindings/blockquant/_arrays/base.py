@@ -97,6 +97,10 @@ class ArrayBackend(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the work that the device has been given."""
 
+    def is_capturing(self) -> bool:
+        """Tell whether the call's stream is being captured into a graph."""
+        return False
+
     @staticmethod
     def gpu_count() -> int:
         """Return the number of GPUs that the framework can use."""

@@ -54,6 +54,9 @@ class CupyBackend(ArrayBackend):
             stack.enter_context(cuda.ExternalStream(handle, self.device))
         return stack
 
+    def is_capturing(self) -> bool:
+        return bool(sys.modules["cupy"].cuda.runtime.streamIsCapturing(self.stream()))
+
     def synchronize(self) -> None:
         sys.modules["cupy"].cuda.Device(self.device).synchronize()
 

@@ -78,6 +78,10 @@ class TorchBackend(ArrayBackend):
             return cuda.stream(cuda.default_stream(self.device))
         return cuda.stream(cuda.ExternalStream(self.given_stream, self.device))
 
+    def is_capturing(self) -> bool:
+        with self.on_stream():
+            return self.on_gpu and bool(sys.modules["torch"].cuda.is_current_stream_capturing())
+
     def synchronize(self) -> None:
         if self.on_gpu:
             sys.modules["torch"].cuda.synchronize(self.device)

@@ -68,10 +68,13 @@ class Outputs:
     def _shapes_and_dtypes(self, geometry: Geometry) -> dict[str, tuple[tuple[int, ...], Any]]:
         parts, members = self.parts, self.parts.members if self.parts else 0
         data, scales = parts.buffer_sizes(geometry) if parts else (0, 0)
+        tensor_shape = (
+            (parts.tensor_scale_count(geometry),) if parts else geometry.tensor_scale_shape
+        )
         return {
             "data": ((data,) if parts else geometry.data_shape, "uint8"),
             "scales": ((scales,) if parts else geometry.scales_shape, geometry.scales_dtype),
-            "tensor_scale": ((members,) if parts else (), "float32"),
+            "tensor_scale": (tensor_shape, "float32"),
             **dict.fromkeys(OFFSET_ARRAYS, ((members + 1,), "int64")),
             **dict.fromkeys(("member_rows", "member_cols"), ((members,), "int64")),
             "status": ((), "int32"),

@@ -86,6 +86,8 @@ def remember(call: Call, job: Quantization, matrix: CData, x: Array, options: Ca
     kernel read every mutable argument in place, and read no copy or temporary.
     """
     key = job.results[0]
+    if options.importance is not None:  # Its values need checking each time.
+        return
     if call.overrides.card or not _is_same(options, _last_options.get(key)):
         _last_options[key] = options
         return

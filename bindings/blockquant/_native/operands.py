@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockquant_spec import Grouped, Int4Weights, Quantized, Recipe
-from blockquant_spec._support import cast_arguments, checks
+from blockquant_spec._support import cast_arguments, checks, importance
 from blockquant_spec._support.arrays import Array
 from blockquant_spec._support.cast_arguments import CastOptions, GivenScale, Sizes
 from blockquant_spec._support.float_mode import in_default_float_mode
@@ -22,7 +22,7 @@ from blockquant_spec.casts.stochastic import MEMBER_LIMIT, random_stream
 from .._arrays import backend_of, is_on_gpu
 from .._arrays.base import View
 from .._arrays.numpy import NumpyBackend
-from .call import Call
+from .call import Call, Shape
 from .library import CData, Struct, lib
 
 new_options, new_quantized = Struct("bq_options"), Struct("bq_quantized")
@@ -89,11 +89,13 @@ def quantized_struct(call: Call, name: str, q: Quantized | Grouped) -> CData:
     scales = call.input(f"{name}.scales", q.scales, storage.scales_shape, geometry.scales_dtype)
     if not q.tensor_scale_kind:
         return storage.struct(data, scales)
-    if scale is not None and not is_group:
+    if scale is not None and not is_group and not q.recipe.per_line:
         is_on_host = call.backend.on_gpu and not is_on_gpu(f"{name}.tensor_scale", scale)
         if is_on_host or isinstance(scale, (int, float, np.generic)):
             scale = call.upload(np.array(scale, np.float32))
-    shape = (len(q),) if isinstance(q, Grouped) else ()
+    shape = geometry.tensor_scale_shape
+    if isinstance(q, Grouped):
+        shape = (q.partition.tensor_scale_count(geometry),)
     return storage.struct(data, scales, call.input(f"{name}.tensor_scale", scale, shape, "float32"))
 
 
@@ -167,6 +169,21 @@ def set_given_scale(struct: CData, call: Call, given: GivenScale, members: int |
             f"one float32{'' if members is None else ', or one for each member'}"
         )
     struct.given, struct.given_count = call.read(view).address, count
+
+
+def set_importance(struct: CData, call: Call, given: Any, shapes: Sequence[Shape]) -> None:
+    """Check an importance that must have one of these shapes, and put it in a bq_quantized.
+
+    Its values are checked on the host. While a graph is captured they cannot be read, so then the
+    kernel reads the array in place.
+    """
+    if is_on_gpu("importance", given) and call.backend.is_capturing():
+        view = call.view("importance", given)
+        importance.check_shape(view.shape, shapes)
+    else:
+        view = call.view("importance", call.upload(importance.checked(given, shapes)))
+    struct.importance = call.input("importance", view, view.shape, "float32")
+    struct.importance_count = math.prod(view.shape)
 
 
 def groups_struct(call: Call, group: Group, prefix: str = "group") -> CData:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from blockquant_spec._support import cast_arguments
+from blockquant_spec._support import cast_arguments, importance
 from blockquant_spec._support.cast_arguments import CastOptions
 from blockquant_spec.casts import recipes
 from blockquant_spec.casts.geometry import Geometry
@@ -49,12 +49,19 @@ class Quantization:
         geometries, self.recipe = self._outputs.geometries, storage[0].recipe
 
         given = options.given_scales(geometries)
-        self.measures_amax = None in given and geometries[0].recipe.tensor_rule is not None
+        recipe = geometries[0].recipe
+        self.measures_amax = None in given and bool(recipe.tensor_rule) and not recipe.per_line
         structs = [operands.new_quantized.copy(stored.template) for stored in storage]
         self.first, self.second = structs if len(structs) == 2 else (structs[0], ffi.NULL)
         for index, scale in enumerate(given):
             if scale is not None:
                 operands.set_given_scale(structs[index], call, scale, members)
+        if options.importance is not None:
+            weights = importance.by_direction(recipe, len(structs), options.importance)
+            for struct, geometry, own in zip(structs, geometries, weights, strict=True):
+                if own is not None:
+                    shapes = importance.accepted_shapes(geometry, parts)
+                    operands.set_importance(struct, call, own, shapes)
         self.options, self.plan = operands.new_options(), plan_struct(options.plan)
         if not options.has_default_rounding():
             operands.set_rounding(self.options, call, options, geometries, members)

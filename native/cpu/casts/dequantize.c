@@ -7,6 +7,7 @@ typedef struct thread_state {
   bq_scratch scratch;
   uint8_t scales[sizeof(float) * (BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK)];
   float factors[BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK];
+  float line_amaxes[BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK];
 } thread_state;
 
 static void read_factors(const bq_walk *walk, const bq_store *store, float tensor_scale,
@@ -15,8 +16,10 @@ static void read_factors(const bq_walk *walk, const bq_store *store, float tenso
   const int32_t across = bq_blocks_across(&walk->tile, store->blocking);
   const int32_t count = bq_blocks_down(&walk->tile, store->blocking) * across;
   bq_read_scales(store, &walk->area, across, work->scales);
-  split->tiles->decode_scales(&split->job->recipe, tensor_scale, work->scales, count,
-                              work->factors);
+  const bq_tensor_inputs tensor = split->job->recipe.per_line
+                                      ? bq_line_inputs(walk, 0, work->line_amaxes)
+                                      : (bq_tensor_inputs){.shared = tensor_scale};
+  split->tiles->decode_scales(&split->job->recipe, tensor, work->scales, count, work->factors);
   if (!store->geometry.scale_line_shift) return;
   // A square block has one stored scale, which was read for its first line. Copy it to the others.
   const int32_t mask = split->job->recipe.block - 1;
@@ -70,7 +73,7 @@ static void dequantize_tile(const bq_walk *walk, const bq_store *store, thread_s
 static void dequantize_region(const bq_region *region) {
   const bq_cast_job *job = region->split->job;
   const bq_store store = bq_store_of(job, 0, &region->split->table[region->member]);
-  const float tensor_scale = job->recipe.tensor_rule == BQ_TENSOR_NONE
+  const float tensor_scale = job->recipe.tensor_rule == BQ_TENSOR_NONE || job->recipe.per_line
                                  ? 1.0f
                                  : bq_read_float(store.q->tensor_scale, region->member);
   thread_state work;

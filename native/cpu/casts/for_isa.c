@@ -1,6 +1,7 @@
 // The functions of tile_functions.h, compiled for each instruction set.
 #include BQ_ISA_FILE
 // The headers below are written in the lanes that it defines.
+#include "cpu/casts/tiles/candidates.h"
 #include "cpu/casts/tiles/decode.h"
 #include "cpu/casts/tiles/encode.h"
 #include "cpu/casts/tiles/hadamard.h"
@@ -14,6 +15,7 @@ const bq_tile_functions BQ_OF_ISA(bq_tiles) = {
     .block_maxima = block_maxima,
     .share_maxima = share_maxima,
     .choose_scales = choose_scales,
+    .choose_candidates = choose_candidates,
     .decode_scales = decode_scales,
     .draw_random = draw_random,
     .encode = encode,

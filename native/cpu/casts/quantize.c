@@ -17,7 +17,9 @@ enum { MIN_NONTEMPORAL_BYTES = 4 << 20 };
 // What is fixed for one direction of one member.
 typedef struct target {
   bq_store store;
-  bq_tensor_scale tensor;
+  int output;
+  bq_tensor_inputs tensor;
+  const float *importance;  // or null
   bq_random random;
   bool nontemporal;
 } target;
@@ -27,6 +29,7 @@ typedef struct thread_state {
   uint32_t maxima[BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK];
   float factors[BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK];
   uint32_t maxima_with_nan[BQ_TILE_BLOCKS];
+  float line_amaxes[BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK];
 } thread_state;
 
 static bool wants_nontemporal(const bq_work_split *split, const bq_store *store) {
@@ -35,17 +38,20 @@ static bool wants_nontemporal(const bq_work_split *split, const bq_store *store)
          ((uintptr_t)store->data.data | (uintptr_t)store->data.pitch) % BQ_CACHE_LINE == 0;
 }
 
-static bq_tensor_scale tensor_scale_of(const bq_cast_job *job, int output, int64_t member) {
-  if (job->recipe.tensor_rule == BQ_TENSOR_NONE) return (bq_tensor_scale){1.0f, 1.0f, 1.0f};
-  return bq_tensor_scale_of(&job->recipe, bq_format_of(job->recipe.element), job->x.dtype,
-                            job->quantized[output].scale_source,
-                            bq_tensor_input(job, output, member));
+static bool has_one_tensor_scale(const bq_recipe *recipe) {
+  return recipe->tensor_rule != BQ_TENSOR_NONE && !recipe->per_line;
+}
+
+static bq_tensor_inputs tensor_input_of(const bq_cast_job *job, int output, int64_t member) {
+  const float input = has_one_tensor_scale(&job->recipe) ? bq_tensor_input(job, output, member) : 1;
+  return (bq_tensor_inputs){job->quantized[output].scale_source, input, NULL};
 }
 
 // Writes the tile's scales to `stored` and its factors to `work`. Returns the maxima that
 // bq_fix_nonfinite_codes needs, or null if every value is finite.
-static const uint32_t *scale_tile(const bq_work_split *split, const target *to, const bq_tile *tile,
+static const uint32_t *scale_tile(const bq_walk *walk, const target *to, const bq_tile *tile,
                                   thread_state *work, uint8_t *stored) {
+  const bq_work_split *split = walk->region->split;
   const bq_recipe *recipe = &split->job->recipe;
   const bq_blocking blocking = to->store.blocking;
   const int32_t count = bq_blocks_down(tile, blocking) * bq_blocks_across(tile, blocking);
@@ -59,8 +65,20 @@ static const uint32_t *scale_tile(const bq_work_split *split, const target *to, 
     }
   }
   if (recipe->square) split->tiles->share_maxima(tile, blocking, work->maxima);
-  split->tiles->choose_scales(recipe, tile->dtype, &to->tensor, work->maxima, count, stored,
-                              work->factors);
+  const bq_rectangle *area = &walk->area;
+  bq_scaling scaling = {.recipe = recipe,
+                        .blocking = blocking,
+                        .tensor = to->tensor,
+                        .maxima = work->maxima,
+                        .lines = (int32_t)(blocking.by_column ? area->cols : area->rows),
+                        .positions = (int32_t)(blocking.by_column ? area->rows : area->cols),
+                        .stored = stored,
+                        .factors = work->factors};
+  if (recipe->per_line) scaling.tensor = bq_line_inputs(walk, to->output, work->line_amaxes);
+  if (to->importance)
+    scaling.importance = to->importance + (blocking.by_column ? area->top : area->left);
+  (recipe->candidates ? split->tiles->choose_candidates : split->tiles->choose_scales)(tile,
+                                                                                       &scaling);
   return nonfinite_maxima;
 }
 
@@ -76,7 +94,7 @@ static void quantize_tile(const bq_walk *walk, const target *to, thread_state *w
   const int64_t blocks_above = (area->top - panel->top) * tile.width >> blocking.shift;
 
   const uint32_t *nonfinite_maxima =
-      scale_tile(split, to, &tile, work, panel_scales + blocks_above * store->scale_bytes);
+      scale_tile(walk, to, &tile, work, panel_scales + blocks_above * store->scale_bytes);
 
   const bool transposed = store->q->direction == BQ_TRANSPOSE;
   const bool staged = transposed || nonfinite_maxima || bq_is_ragged(walk);
@@ -130,8 +148,11 @@ static void quantize_region(const bq_region *region) {
     target *to =
         &targets[job->quantized[0].direction == BQ_TRANSPOSE ? job->quantized_count - 1 - output
                                                              : output];
-    to->store = bq_store_of(job, output, &region->split->table[region->member]);
-    to->tensor = tensor_scale_of(job, output, region->member);
+    const bq_member *member = &region->split->table[region->member];
+    to->output = output;
+    to->store = bq_store_of(job, output, member);
+    to->tensor = tensor_input_of(job, output, region->member);
+    to->importance = bq_member_importance(job, output, region->member, member);
     to->nontemporal = wants_nontemporal(region->split, &to->store);
     if (options->rounding != BQ_STOCHASTIC) continue;
     to->random = bq_random_of(options, bq_seed(options), bq_offset(options),
@@ -166,17 +187,33 @@ void bq_quantize_members(const bq_work_split *split) {
     bq_parallel_for(split->threads, split->members, clear_padding, (void *)split);
   }
   bq_for_each_region(split, quantize_region);
-  if (job->recipe.tensor_rule == BQ_TENSOR_NONE) return;
+  if (!has_one_tensor_scale(&job->recipe)) return;
   for (int output = 0; output < job->quantized_count; output++) {
     for (int64_t member = 0; member < split->members; member++) {
-      const float stored = tensor_scale_of(job, output, member).stored;
-      BQ_WRITE(job->quantized[output].tensor_scale + member, stored);
+      const bq_tensor_inputs input = tensor_input_of(job, output, member);
+      const bq_tensor_scale scale =
+          bq_tensor_scale_of(&job->recipe, bq_format_of(job->recipe.element), job->x.dtype,
+                             input.source, input.shared);
+      BQ_WRITE(job->quantized[output].tensor_scale + member, scale.stored);
     }
   }
 }
 
+bq_status bq_check_importance(const bq_cast_job *job) {
+  for (const bq_quantized *q = job->quantized; q < job->quantized + job->quantized_count; q++) {
+    for (int64_t i = 0; q->importance && i < q->importance_count; i++) {
+      const float weight = bq_read_float(q->importance, i);
+      BQ_REQUIRE(weight >= 0.0f && weight <= BQ_MAX_FLOAT,
+                 "importance[%lld] is %g; expected zero or a positive, finite number", (long long)i,
+                 weight);
+    }
+  }
+  return BQ_OK;
+}
+
 bq_status bq_cpu_quantize(const bq_call *call) {
   const bq_cast_job *job = call->job;
+  BQ_TRY(bq_check_importance(job));
   if (bq_is_noop(&job->options)) return BQ_OK;
   bq_work_split split;
   BQ_TRY(bq_split_work(&split, job, call->kernel->detail, NULL, call->context.threads));

@@ -257,3 +257,23 @@ bq_tile bq_read_tile(const bq_walk *walk, const bq_quantized *q, bq_scratch *scr
   }
   return copy;
 }
+
+bq_tensor_inputs bq_line_inputs(const bq_walk *walk, int output, float *per_block) {
+  const bq_work_split *split = walk->region->split;
+  const bq_cast_job *job = split->job;
+  const int64_t member = walk->region->member;
+  const float *amaxes = bq_line_amaxes(job, output, member, &split->table[member]);
+  const bq_blocking blocking = {bq_block_shift(&job->recipe),
+                                job->quantized[output].direction != BQ_ROW};
+  const int32_t across = bq_blocks_across(&walk->tile, blocking);
+  float *next = per_block;
+  for (int32_t down = 0; down < bq_blocks_down(&walk->tile, blocking); down++) {
+    for (int32_t i = 0; i < across; i++) {
+      const int64_t line = blocking.by_column ? walk->area.left + bq_min(i, walk->area.cols - 1)
+                                              : walk->area.top + down;
+      *next++ = bq_read_float(amaxes, line);
+    }
+  }
+  for (int32_t i = 0; i < BQ_BLOCKS_SLACK; i++) *next++ = 1.0f;
+  return (bq_tensor_inputs){BQ_SOURCE_AMAX, 1.0f, per_block};
+}

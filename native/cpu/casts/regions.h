@@ -105,8 +105,16 @@ uint8_t *bq_scratch_scales(const bq_walk *walk, bq_scratch *scratch, int output)
 bq_tile bq_read_tile(const bq_walk *walk, const bq_quantized *q, bq_scratch *scratch,
                      bq_prefetch *ahead);
 
-// Runs the amax pass, if an output needs it, and leaves each member's amaxes in the workspace.
+// Returns the tensor scale of each block of the walk's tile, in a recipe that has one for each
+// line. It fills `per_block`, which has room for BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK.
+bq_tensor_inputs bq_line_inputs(const bq_walk *walk, int output, float *per_block);
+
+// Runs the amax pass, if an output needs it. It leaves each member's amaxes in the workspace, or
+// each line's in the output's tensor_scale.
 void bq_measure_if_needed(const bq_work_split *split);
+
+// Refuses a weight of importance that is negative or not finite.
+bq_status bq_check_importance(const bq_cast_job *job);
 
 // Writes every output. The amax pass must have run.
 void bq_quantize_members(const bq_work_split *split);

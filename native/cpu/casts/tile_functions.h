@@ -75,8 +75,26 @@ typedef struct bq_coding {
   bq_code_prefetch codes_ahead;
 } bq_coding;
 
+// What the tensor scales of a tile's blocks come from, or when decoding, what they are.
+typedef struct bq_tensor_inputs {
+  int32_t source;  // bq_scale_source
+  float shared;
+  const float *per_block;  // in its place if the recipe is per line, and otherwise null
+} bq_tensor_inputs;
+
+// What turns the maxima of a tile's blocks into their scales and factors.
+typedef struct bq_scaling {
+  const bq_recipe *recipe;
+  bq_blocking blocking;
+  bq_tensor_inputs tensor;
+  const uint32_t *maxima;
+  int32_t lines, positions;  // of the tile, less any padding
+  const float *importance;   // of those positions, or null
+  uint8_t *stored;           // bytes or floats, as in the caller's buffer
+  float *factors;
+} bq_scaling;
+
 struct bq_random;
-struct bq_tensor_scale;
 
 typedef struct bq_tile_functions {
   // Returns the float32 bits of the largest magnitude, skipping NaN.
@@ -86,11 +104,10 @@ typedef struct bq_tile_functions {
   bool (*block_maxima)(const bq_tile *tile, bq_blocking blocking, uint32_t *maxima);
   // Gives each block the maximum of its square.
   void (*share_maxima)(const bq_tile *tile, bq_blocking blocking, uint32_t *maxima);
-  // Turns maxima into scales and factors. `stored` is bytes or floats, as in the caller's buffer.
-  void (*choose_scales)(const bq_recipe *recipe, int32_t dtype,
-                        const struct bq_tensor_scale *tensor, const uint32_t *maxima, int32_t count,
-                        uint8_t *stored, float *factors);
-  void (*decode_scales)(const bq_recipe *recipe, float tensor_scale, const uint8_t *stored,
+  // These write the scales and factors, for a recipe with one candidate and with several.
+  void (*choose_scales)(const bq_tile *tile, const bq_scaling *scaling);
+  void (*choose_candidates)(const bq_tile *tile, const bq_scaling *scaling);
+  void (*decode_scales)(const bq_recipe *recipe, bq_tensor_inputs tensor, const uint8_t *stored,
                         int32_t count, float *factors);
   // Writes a random byte for each element of a tile whose corner is at this row and column of its
   // matrix. By column, `bytes` needs its rows rounded up to 16.

@@ -116,8 +116,8 @@ static void fill_tile(bq_walk *walk) {
   const bool sums = job->dbias && !all->measuring;
   if (sums && walk->area.top == walk->panel.top) memset(work->sums, 0, sizeof work->sums);
   // Without a transform, the amax pass needs only the largest value and no tile.
-  const bool only_amax =
-      all->measuring && !job->cast.quantized[0].hadamard && !job->cast.quantized[1].hadamard;
+  const bool only_amax = all->measuring && !job->cast.recipe.per_line &&
+                         !job->cast.quantized[0].hadamard && !job->cast.quantized[1].hadamard;
   float amax = 0.0f;
   bq_evaluation part = {.routine = &all->routine,
                         .arena = &work->arena,
@@ -157,6 +157,7 @@ static void finish_dbias(void *shared, int64_t task) {
 
 bq_status bq_cpu_quantize_fused(const bq_call *call) {
   const bq_fused_job *job = call->job;
+  BQ_TRY(bq_check_importance(&job->cast));
   if (bq_is_noop(&job->cast.options)) return BQ_OK;
   fusion all = {.source = {enter_region, fill_tile, job->dbias != NULL},
                 .job = job,

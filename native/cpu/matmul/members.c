@@ -41,11 +41,18 @@ void bq_for_each_member(const bq_matmul_job *job, float divisor,
   const bq_panels panels = bq_panels_of(&job->weights);
   const bq_recipe *x_recipe = job->is_x_quantized ? &job->x_lines.recipe : NULL;
   bq_product_member member = {
-      .job = job, .x_factor = bq_tensor_factor(x_recipe, job->x_lines.q.tensor_scale, divisor)};
+      .job = job,
+      .x_factor = bq_tensor_factor(x_recipe, job->x_lines.q.tensor_scale, divisor),
+      .divisor = divisor};
+  if (x_recipe && x_recipe->per_line)
+    member.x_amaxes = (const uint8_t *)job->x_lines.q.tensor_scale;
+  const bool per_line = panels.recipe && panels.recipe->per_line;
   for (; member.expert < job->weights.prepacked.experts; member.expert++) {
     member.rows = rows_of(job, member.expert);
     if (!member.rows) continue;
-    const void *tensor_scale = (const void *)((uintptr_t)panels.extras + 4 * member.expert);
+    const void *tensor_scale =
+        (const void *)((uintptr_t)panels.extras + 4 * member.expert * (per_line ? out->cols : 1));
+    if (per_line) member.weights_amaxes = tensor_scale;
     member.weights_factor = bq_tensor_factor(panels.recipe, tensor_scale, divisor);
     if (job->x.cols) {
       multiply(shared, &member);

@@ -11,6 +11,9 @@ typedef struct bq_product_member {
   int64_t rows;
   float weights_factor;
   float x_factor;
+  // An operand with a tensor scale for each line has those here, in place of its factor.
+  const uint8_t *weights_amaxes, *x_amaxes;
+  float divisor;
 } bq_product_member;
 
 // Refuses counts that are negative or exceed x.
@@ -62,7 +65,16 @@ BQ_INLINE void bq_write_results(const bq_product_member *member, int64_t row, in
                                 int count, const float *totals) {
   const bq_matrix *bias = &member->job->bias, *out = &member->job->out;
   float y[BQ_PANEL_ROWS], biases[BQ_PANEL_ROWS];
-  for (int i = 0; i < count; i++) y[i] = totals[i] * member->weights_factor * member->x_factor;
+  const float x_factor = member->x_amaxes
+                             ? bq_tensor_factor(&member->job->x_lines.recipe,
+                                                member->x_amaxes + 4 * row, member->divisor)
+                             : member->x_factor;
+  for (int i = 0; i < count; i++) y[i] = totals[i] * member->weights_factor * x_factor;
+  for (int i = 0; member->weights_amaxes && i < count; i++) {
+    const uint8_t *amax = member->weights_amaxes + 4 * (col + i);
+    y[i] = totals[i] * bq_tensor_factor(&member->job->weights.recipe, amax, member->divisor) *
+           x_factor;
+  }
   if (bias->rows) {
     bq_load_floats(bias, bias->rows > 1 ? member->expert : 0, col, count, biases);
     for (int i = 0; i < count; i++) y[i] += biases[i];

@@ -94,8 +94,9 @@ static bq_status rearrange(const bq_call *call, bool unpacks) {
     memset(l->q.data, 0, (size_t)(experts * l->data_stride));
     memset(l->q.scales, 0, (size_t)(experts * l->scales_stride));
   }
-  if (r.panels.recipe && r.panels.recipe->tensor_rule && experts)
-    copy(&r, r.panels.extras, (uint8_t *)l->q.tensor_scale, 4 * experts);
+  const int64_t tensor_scales =
+      r.panels.recipe ? experts * bq_tensor_scale_count(r.panels.recipe, l->geometry.lines) : 0;
+  if (tensor_scales) copy(&r, r.panels.extras, (uint8_t *)l->q.tensor_scale, 4 * tensor_scales);
   bq_parallel_for(bq_threads_for(call->context.threads, r.panels.bytes, BQ_BYTES_PER_THREAD),
                   panels, copy_panel, &r);
   return BQ_OK;

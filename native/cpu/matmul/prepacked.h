@@ -7,7 +7,7 @@
 //           in a Quantized, which is cut into words. So a vector holds one word of adjacent rows.
 //   scales  [panel][block][row], as they were stored. A square float32 scale stands once for all
 //           the rows of a panel that share it. int4's blocks are its groups.
-//   extras  int4's zero points, laid out like its scales, or each expert's stored tensor scale.
+//   extras  int4's zero points, laid out like its scales, or each expert's stored tensor scales.
 #pragma once
 
 #include "core/dispatch.h"
@@ -50,7 +50,8 @@ BQ_INLINE bq_panels bq_panels_of(const bq_weights *weights) {
   const int64_t codes_bytes = w->experts * p.count * p.words * BQ_PANEL_WORD_BYTES;
   const int64_t scales_bytes = w->experts * p.count * p.blocks * bq_block_scales_bytes(&p);
   const int64_t extras_offset = codes_bytes + scales_bytes;
-  p.bytes = extras_offset + (!recipe ? scales_bytes : recipe->tensor_rule ? 4 * w->experts : 0);
+  p.bytes = extras_offset +
+            (recipe ? 4 * w->experts * bq_tensor_scale_count(recipe, w->rows) : scales_bytes);
   p.codes = w->data;
   p.scales = (uint8_t *)((uintptr_t)w->data + codes_bytes);
   p.extras = (uint8_t *)((uintptr_t)w->data + extras_offset);

@@ -81,8 +81,8 @@ struct Grid {
 bool can_dequantize_columns(const void *given) {
   const bq_cast_job &job = cast_job_of(given);
   const Grid grid(job);
-  return job.quantized[0].direction != BQ_ROW && is_vectorizable(job) && job.x.rows % kRows == 0 &&
-         grid.across <= kMaxAcross && grid.bands <= kMaxBands;
+  return job.quantized[0].direction != BQ_ROW && !job.recipe.per_line && is_vectorizable(job) &&
+         job.x.rows % kRows == 0 && grid.across <= kMaxAcross && grid.bands <= kMaxBands;
 }
 
 bq_status run_dequantize_columns(const bq_call *call) {

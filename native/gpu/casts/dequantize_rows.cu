@@ -38,11 +38,13 @@ __global__ void __launch_bounds__(BQ_ROW_THREADS)
     codes[i] = load_bytes(source + i * geometry.data_pitch, chunk_bytes);
     stored[i] = load_scale(job.recipe, q.scales, first_scale + i * arguments.scale_step);
   }
-  const float tensor_scale = job.recipe.tensor_rule ? __ldg(q.tensor_scale) : 1.0f;
+  float tensor_scale = job.recipe.tensor_rule ? __ldg(q.tensor_scale) : 1.0f;
   char *target = static_cast<char *>(job.x.data) + first_row * job.x.pitch + 16 * chunk;
 #pragma unroll
   for (int i = 0; i < kChunks; i++) {
     if (i >= rows) return;
+    if (kElement == BQ_E2M1 && job.recipe.per_line)
+      tensor_scale = __ldg(q.tensor_scale + first_row + i);
     const float scale = bq_decoded_scale(&job.recipe, format, tensor_scale, stored[i]);
     float values[kCount];
 #pragma unroll

@@ -83,8 +83,9 @@ __global__ void __launch_bounds__(kThreads)
                            bq_code_offset(&g, &q, format.bits, place.row, place.col);
     const uint8_t *scales =
         static_cast<const uint8_t *>(q.scales) + place.member.start.scales_bytes[0];
-    const float tensor_scale =
-        job.recipe.tensor_rule ? __ldg(q.tensor_scale + place.member_index) : 1.0f;
+    const float *tensor_scales = job.recipe.per_line
+                                     ? bq_line_amaxes(&job, 0, place.member_index, &place.member)
+                                     : q.tensor_scale + place.member_index;
 
 #pragma unroll 1
     for (int item = threadIdx.x; item < kTile * kRunsPerLine; item += kThreads) {
@@ -97,6 +98,8 @@ __global__ void __launch_bounds__(kThreads)
       const int64_t scale_index =
           bq_scale_index(&g, (by_row ? row : col) >> g.scale_line_shift,
                          (by_row ? col : row) >> bq_block_shift(&job.recipe));
+      const int64_t own = job.recipe.per_line ? (by_row ? row : col) : 0;
+      const float tensor_scale = job.recipe.tensor_rule ? __ldg(tensor_scales + own) : 1.0f;
       const float scale = bq_decoded_scale(&job.recipe, format, tensor_scale,
                                            load_scale(job.recipe, scales, scale_index));
       float values[BQ_RUN];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/recipes.h"
+#include "gpu/casts/candidates.cuh"
 #include "gpu/common/convert.cuh"
 #include "gpu/common/fragment.cuh"
 #include "gpu/plan/config.h"
@@ -26,13 +27,19 @@ enum Preset {
   kFp8Squares,
   kAnyMxfp4,  // other libraries' scale rules, ties and zeros
   kAnyNvfp4,  // other libraries' orders of operations
-  kAnyOcp,    // MXFP4's recipe with any element format
-  kAnyRecipe
+  kNvfp4Lines,
+  kNvfp4Search,
+  kMxfp4Search,
+  kFourOverSix,  // TransformerEngine's, in all its forms
+  kAnyChoice,    // any recipe whose scales are not plain
+  kAnyOcp,       // MXFP4's recipe with any element format
+  kAnyRecipe     // any whose scales are plain, or in a fused kernel any at all
 };
 #undef BQ_PRESET_NAME
 
 constexpr int highest_bit(uint64_t bits) { return bits > 1 ? 1 + highest_bit(bits >> 1) : 0; }
 constexpr int kLargestE8m0Rule = highest_bit(BQ_RULES_OF(E8M0));
+constexpr int kLargestByteRule = highest_bit(BQ_RULES_OF(E8M0) | BQ_RULES_OF(E4M3));
 
 // Returns the recipe with each field that the preset fixes set to that constant. Other fields may
 // be clamped, which tells the compiler that it can drop the cases beyond. A preset fits a recipe
@@ -48,6 +55,25 @@ BQ_INLINE bq_recipe specialize(int preset, const bq_recipe &recipe) {
   if (preset == kMxfp8Squares || preset == kNvfp4Squares || preset == kFp8Squares) {
     result = preset == kMxfp8Squares ? mxfp8 : preset == kNvfp4Squares ? nvfp4 : fp8;
     result.square = 1;
+  } else if (preset == kNvfp4Lines) {
+    result = nvfp4;
+    result.per_line = 1;
+  } else if (preset == kNvfp4Search || preset == kMxfp4Search) {
+    result = preset == kNvfp4Search ? nvfp4 : mxfp4;
+    result.candidates =
+        preset == kNvfp4Search ? BQ_CANDIDATES_LONG_WINDOW : BQ_CANDIDATES_SHORT_WINDOW;
+  } else if (preset == kFourOverSix) {
+    result = nvfp4;
+    result.scale_rule = BQ_SCALE_RATIO_TIMES_G;
+    result.candidates = BQ_CANDIDATES_FOUR_OVER_SIX;
+    result.square = recipe.square;
+    result.norm = recipe.norm;
+    result.bound = recipe.bound;
+    result.per_line = recipe.per_line;
+  } else if (preset == kAnyChoice) {
+    result.element = BQ_E2M1;
+    result.block = recipe.block == 16 ? 16 : 32;
+    result.scale_rule = bq_min(recipe.scale_rule, kLargestByteRule);
   } else if (preset == kAnyOcp) {
     result = mxfp4;
     result.element = recipe.element;
@@ -65,25 +91,28 @@ BQ_INLINE bq_recipe specialize(int preset, const bq_recipe &recipe) {
     result.tensor_rule = bq_max(recipe.tensor_rule, BQ_TENSOR_AMAX);
     result.zero_sign = bq_min(recipe.zero_sign, BQ_ZERO_SIGN_NEGATIVE);
     result.non_finite = BQ_NON_FINITE_NAN_BLOCK;
+    result.bound = BQ_BOUND_448;
   }
+  if (preset == kAnyNvfp4 || preset == kAnyRecipe) result.candidates = result.per_line = 0;
   return result;
 }
 
 #ifndef __CUDACC_RTC__
-// Calls visit(Constant<preset>) for the first of these presets that fits, else for kAnyRecipe.
-template <int kFirst = kAnyRecipe, int... kRest, class Visit>
+// Calls visit(Constant<preset>) for the first of these presets that fits, or else the last.
+template <int kFirst, int... kRest, class Visit>
 auto with_first_fitting(const bq_recipe &recipe, Visit visit) {
-  if constexpr (kFirst != kAnyRecipe) {
+  if constexpr (sizeof...(kRest) > 0) {
     const bq_recipe fitted = specialize(kFirst, recipe);
     if (memcmp(&fitted, &recipe, sizeof recipe)) return with_first_fitting<kRest...>(recipe, visit);
   }
   return visit(Constant<kFirst>());
 }
 
+// Does that for a recipe with plain scales, among BQ_PRESETS, these variations and kAnyRecipe.
 template <int... kVariations, class Visit>
 auto with_preset(const bq_recipe &recipe, Visit visit) {
 #define BQ_PRESET_NAME(name, fields) name,
-  return with_first_fitting<BQ_PRESETS(BQ_PRESET_NAME) kVariations...>(recipe, visit);
+  return with_first_fitting<BQ_PRESETS(BQ_PRESET_NAME) kVariations..., kAnyRecipe>(recipe, visit);
 #undef BQ_PRESET_NAME
 }
 #endif
@@ -123,12 +152,22 @@ class Encoder {
       : recipe(recipe_of(arguments.job)),
         format(kPreset >= kAnyOcp && !kIsJit ? arguments.format : bq_format_of(recipe.element)) {}
 
-  BQ_DEVICE bool has_tensor_scale() const { return recipe.tensor_rule != BQ_TENSOR_NONE; }
+  // Whether most of the recipe is constant.
+  static constexpr bool kIsTuned = kIsJit || (kPreset != kAnyRecipe && kPreset != kAnyChoice);
+
+  // Whether a matrix has one tensor scale.
+  BQ_DEVICE bool has_tensor_scale() const {
+    return recipe.tensor_rule != BQ_TENSOR_NONE && !recipe.per_line;
+  }
 
   BQ_DEVICE bq_tensor_scale tensor_scale(const bq_cast_job &job, int output, int64_t member) const {
     if (!has_tensor_scale()) return {};
     return bq_tensor_scale_of(&recipe, format, kDtype, job.quantized[output].scale_source,
                               bq_tensor_input(&job, output, member));
+  }
+
+  BQ_DEVICE bq_tensor_scale line_scale(float line_amax) const {
+    return bq_tensor_scale_of(&recipe, format, kDtype, BQ_SOURCE_AMAX, line_amax);
   }
 
   // Returns a run's amax as float32 bits, so that an integer maximum over a block's runs gives the
@@ -208,7 +247,8 @@ class Encoder {
                                 [[maybe_unused]] Codes &codes) const {
 #ifdef BQ_HAS_QUICK_E2M1
     if constexpr (kDtype != BQ_FLOAT32 &&
-                  (kPreset == kNvfp4 || kPreset == kNvfp4Squares || kPreset == kMxfp4)) {
+                  (kPreset == kNvfp4 || kPreset == kNvfp4Squares || kPreset == kNvfp4Lines ||
+                   kPreset == kFourOverSix || kPreset == kMxfp4)) {
       float values[BQ_RUN];
       run.widen(values);
       const float shrunk_factor = factor * kE2m1Shrink;
@@ -225,7 +265,8 @@ class Encoder {
   BQ_DEVICE void apply_factor(float (&values)[BQ_RUN], uint32_t block_amax, float factor,
                               bool is_stochastic) const {
     const bool shrinks = is_stochastic && recipe.element == BQ_E2M1;
-    const bool folds = shrinks && kPreset != kAnyRecipe && can_shrink(factor);
+    const bool folds =
+        shrinks && kPreset != kAnyRecipe && kPreset != kAnyChoice && can_shrink(factor);
     apply_recipe(values, block_amax, folds ? factor * kE2m1Shrink : factor, is_stochastic);
     if (shrinks && !folds) map_values(values, [](float v) { return v * kE2m1Shrink; });
   }

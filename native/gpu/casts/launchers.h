@@ -40,17 +40,19 @@ bq_status check_pitch(const bq_cast_job &job);
 // Fills a group's member table, zeroes its amaxes, and writes its offsets, sizes and status.
 bq_status set_up_group(const bq_context &context, const bq_cast_job &job);
 
-// Enqueues what a quantization needs before its amax pass: a group's set-up, or else zeroed amaxes.
+// Enqueues what a quantization needs before its amax pass: a group's set-up, and zeroed amaxes.
 // Sets where each output's amax goes, or null for an output that needs none.
 bq_status set_up_cast(const bq_context &context, const bq_cast_job &job, float *(&targets)[2]);
 
 // These take the maximum of x's amax and each target, which starts as zero. They skip a null
-// target. Member i of a group has target + 2 * i. The first takes no group and no transform.
+// target. Member i of a group has target + 2 * i, unless each line has its own. The first takes
+// none of that, and no transform.
 bq_status amax_rows(const bq_context &context, const bq_cast_job &job, float *first, float *second);
 bq_status amax_tiles(const bq_context &context, const bq_cast_job &job,
                      const bq_resolved_plan &resolved, float *first, float *second);
 
 bq_status quantize_rows(const bq_context &context, const bq_cast_job &job);
+bq_status quantize_lines(const bq_context &context, const bq_cast_job &job);
 bq_status quantize_tiles(const bq_context &context, const bq_cast_job &job,
                          const bq_resolved_plan &resolved);
 

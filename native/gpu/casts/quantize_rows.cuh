@@ -35,6 +35,34 @@ BQ_DEVICE void store_codes(uint8_t *target, Codes codes, int bits, int count, bo
   }
 }
 
+// In these two functions, the two runs of a block of 32 are in neighbouring lanes.
+BQ_DEVICE RunWeights weights_of_run(const bq_recipe &recipe, const bq_quantized &q, int64_t run,
+                                    int64_t length) {
+  RunWeights weights = {};
+  if (!bq_searches(&recipe)) return weights;
+  const float largest = weights.load(q.importance, run * BQ_RUN, length);
+  weights.make_relative(
+      recipe.block == BQ_RUN ? largest : fmaxf(largest, __shfl_xor_sync(kFullMask, largest, 1)));
+  return weights;
+}
+
+template <int kDtype, int kPreset>
+BQ_DEVICE bq_block_scale scale_of_run(const Encoder<kDtype, kPreset> &encoder,
+                                      bq_tensor_scale tensor, const Fragment<kDtype> &run,
+                                      uint32_t amax, const RunWeights &weights) {
+  const bq_recipe &recipe = encoder.recipe;
+  bq_block_scale scales[1] = {encoder.scale(tensor, amax)};
+  if (recipe.candidates == BQ_CANDIDATES_ONE) return scales[0];
+  const uint32_t amaxes[1] = {amax};
+  choose_candidates<kDtype>(
+      recipe, tensor, amaxes, scales, [&](const bq_scoring *scorings, float *errors) {
+        *errors =
+            run_error<Encoder<kDtype, kPreset>::kIsTuned>(recipe, *scorings, run, amax, weights);
+        if (recipe.block > BQ_RUN) *errors += __shfl_xor_sync(kFullMask, *errors, 1);
+      });
+  return scales[0];
+}
+
 template <int kDtype, int kPreset, bool kStochastic, int kRuns, class Source>
 BQ_DEVICE void quantize_runs(const RowArguments &arguments, [[maybe_unused]] const Source &from) {
   const bq_cast_job &job = arguments.job;
@@ -75,11 +103,12 @@ BQ_DEVICE void quantize_runs(const RowArguments &arguments, [[maybe_unused]] con
   const bool stores_scales = run == block << run_shift && block < geometry.padded_blocks;
   const int scale_lines =
       stores_scales ? bq_max(bq_min(geometry.padded_lines - first_line, kRuns), 0) : 0;
+  const RunWeights weights = weights_of_run(encoder.recipe, q, run, geometry.length);
 #pragma unroll
   for (int i = 0; i < kRuns; i++) {
     if (may_use(BQ_USE_HADAMARD) && q.hadamard) runs[i].transform(q.hadamard_signs);
     const uint32_t amax = encoder.block_amax(encoder.amax(runs[i]), BQ_RUN);
-    const bq_block_scale scale = encoder.scale(tensor, amax);
+    const bq_block_scale scale = scale_of_run(encoder, tensor, runs[i], amax, weights);
     const Codes codes =
         encoder.encode(runs[i], amax, scale.factor, kStochastic ? &words[i] : nullptr);
     const int real = i < lines ? count : 0;

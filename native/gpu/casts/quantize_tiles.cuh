@@ -19,15 +19,18 @@ class TilePass {
   const int lines, length;
 
   BQ_DEVICE TilePass(const Encoder<kDtype, kPreset> &encoder, const FragmentReader<kDtype> &reader,
-                     const bq_quantized &q, const Tile &tile, uint32_t stage, TileControl &control)
-      : by_column(q.direction != BQ_ROW),
+                     const bq_cast_job &job, int output, const Tile &tile, uint32_t stage,
+                     TileControl &control)
+      : by_column(job.quantized[output].direction != BQ_ROW),
         lines(by_column ? tile.cols : tile.rows),
         length(by_column ? tile.rows : tile.cols),
         encoder_(encoder),
         reader_(reader),
-        q_(q),
-        transforms_(ptx::opaque(q.hadamard)),
-        keeps_orientation_(ptx::opaque(q.direction == BQ_COL)),
+        job_(job),
+        output_(output),
+        q_(job.quantized[output]),
+        transforms_(ptx::opaque(q_.hadamard)),
+        keeps_orientation_(ptx::opaque(q_.direction == BQ_COL)),
         tile_(tile),
         stage_(stage),
         control_(control) {}
@@ -37,6 +40,7 @@ class TilePass {
   BQ_DEVICE void encode(const CodeWriter &writer, bq_tensor_scale tensor, const bq_random &random,
                         uint32_t buffer) const {
     if (encoder_.recipe.square) reduce_squares();
+    bq_block_scale scales[2] = {};
 #pragma unroll 1
     for (int subtile = 0; subtile < BQ_SUBTILES_PER_WARP && has_lines(subtile); subtile++) {
       Fragment<kDtype> runs[2];
@@ -47,9 +51,16 @@ class TilePass {
       } else {
         block_amaxes(runs, amaxes);
       }
-      bq_block_scale scales[2];
-      scales[0] = encoder_.scale(tensor, amaxes[0]);
-      scales[1] = encoder_.recipe.block == BQ_RUN ? encoder_.scale(tensor, amaxes[1]) : scales[0];
+      if (encoder_.recipe.per_line) {
+        const float *amax = line_amax_of_lane(job_, output_, tile_, subtile);
+        tensor = encoder_.line_scale(amax ? *amax : 0.0f);
+      }
+      // A square that has candidates is a warp's two subtiles, so one choice serves both.
+      if (!(encoder_.recipe.candidates && encoder_.recipe.square && subtile)) {
+        scales[0] = encoder_.scale(tensor, amaxes[0]);
+        scales[1] = encoder_.recipe.block == BQ_RUN ? encoder_.scale(tensor, amaxes[1]) : scales[0];
+        if (encoder_.recipe.candidates) choose_among_candidates(subtile, tensor, amaxes, scales);
+      }
       writer.write_scales(buffer, subtile, scales[0].stored, scales[1].stored);
 
       uint32_t words[2][4];
@@ -98,6 +109,49 @@ class TilePass {
         encoder_.block_amax(is_stale ? 0 : max(amaxes[0], amaxes[1]), kLaneElements);
   }
 
+  BQ_DEVICE void load_weights(RunWeights (&weights)[2]) const {
+    const bq_member member = member_of(job_, tile_.member);
+    const float *importance = bq_member_importance(&job_, output_, tile_.member, &member);
+    const int64_t corner = by_column ? tile_.row : tile_.col;
+    float largest[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      largest[i] = weights[i].load(
+          importance, corner + threadIdx.x % 4 * kLaneElements + i * BQ_RUN, corner + length);
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      weights[i].make_relative(encoder_.recipe.block == BQ_RUN ? largest[i]
+                                                               : fmaxf(largest[0], largest[1]));
+  }
+
+  BQ_DEVICE void choose_among_candidates(int first_subtile, bq_tensor_scale tensor,
+                                         const uint32_t (&amaxes)[2],
+                                         bq_block_scale (&scales)[2]) const {
+    const bq_recipe &recipe = encoder_.recipe;
+    RunWeights weights[2] = {};
+    if (bq_searches(&recipe)) load_weights(weights);
+    choose_candidates<kDtype>(
+        recipe, tensor, amaxes, scales, [&](const bq_scoring *scorings, float *errors) {
+          errors[0] = errors[1] = 0.0f;
+#pragma unroll 1
+          for (int subtile = first_subtile; subtile <= first_subtile + recipe.square; subtile++) {
+            Fragment<kDtype> runs[2];
+            read(subtile, runs);
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+              const float error = run_error<Encoder<kDtype, kPreset>::kIsTuned>(
+                  recipe, scorings[i], runs[i], amaxes[i], weights[i]);
+              if (reader_.first_line() + 8 * subtile < lines) errors[i] += error;
+            }
+          }
+          if (recipe.block > BQ_RUN) errors[0] = errors[1] = errors[0] + errors[1];
+          for (int lanes = 16; recipe.square && lanes >= 4; lanes /= 2) {
+#pragma unroll
+            for (int i = 0; i < 2; i++) errors[i] += __shfl_xor_sync(kFullMask, errors[i], lanes);
+          }
+        });
+  }
+
   // Reads the tile a first time, and leaves each subtile's amaxes in a table. That is needed
   // because a square block spans the lines of several warps.
   BQ_DEVICE void reduce_squares() const {
@@ -136,6 +190,8 @@ class TilePass {
 
   const Encoder<kDtype, kPreset> &encoder_;
   const FragmentReader<kDtype> &reader_;
+  const bq_cast_job &job_;
+  const int output_;
   const bq_quantized &q_;
   const uint32_t transforms_, keeps_orientation_;
   const Tile &tile_;
@@ -243,7 +299,7 @@ BQ_DEVICE void quantize_each_tile(const TileArguments &arguments, const Source &
     for (int output = 0; output < job.quantized_count;
          output++, buffer_cursor.advance(config.output_buffers)) {
       const bq_quantized &q = job.quantized[output];
-      const TilePass<kDtype, kPreset> pass(encoder, reader, q, tile, stage, control);
+      const TilePass<kDtype, kPreset> pass(encoder, reader, job, output, tile, stage, control);
       const bq_random random = bq_random_of(&job.options, seed, offset, q.direction, tile.member);
       const bq_tensor_scale tensor = tile.targets[output].tensor;
       ptx::mbarrier_wait(&control.outputs.empty[buffer_cursor.index], buffer_cursor.parity ^ 1);
@@ -281,17 +337,25 @@ __global__ void __launch_bounds__(BQ_TILE_THREADS, kDtype == BQ_FLOAT32 ? 1 : BQ
 template <int kDtype>
 bq_status launch_quantize_tiles(const bq_context &context, const TileArguments &arguments) {
   const bq_recipe &recipe = arguments.job.recipe;
-  if (arguments.job.options.rounding == BQ_STOCHASTIC) {
-    return with_preset(recipe, [&](auto preset) {
-      return launch_tiles<quantize_tiles_kernel<kDtype, decltype(preset)::value, true>>(context,
-                                                                                        arguments);
-    });
-  }
-  return with_preset<kMxfp8Squares, kNvfp4Squares, kFp8Squares, kAnyMxfp4, kAnyNvfp4>(
-      recipe, [&](auto preset) {
-        return launch_tiles<quantize_tiles_kernel<kDtype, decltype(preset)::value, false>>(
-            context, arguments);
-      });
+  const auto stochastic = [&](auto preset) {
+    return launch_tiles<quantize_tiles_kernel<kDtype, decltype(preset)::value, true>>(context,
+                                                                                      arguments);
+  };
+  const auto nearest = [&](auto preset) {
+    return launch_tiles<quantize_tiles_kernel<kDtype, decltype(preset)::value, false>>(context,
+                                                                                       arguments);
+  };
+  const bool is_plain = bq_has_plain_scales(&recipe);
+  if (arguments.job.options.rounding == BQ_STOCHASTIC)
+    return is_plain ? with_preset(recipe, stochastic) : stochastic(Constant<kAnyChoice>());
+  if (is_plain)
+    return with_preset<kMxfp8Squares, kNvfp4Squares, kFp8Squares, kAnyMxfp4, kAnyNvfp4>(recipe,
+                                                                                        nearest);
+  // Only bfloat16, which training uses, is worth the time that more kernels take to compile.
+  if constexpr (kDtype == BQ_BFLOAT16)
+    return with_first_fitting<kNvfp4Lines, kFourOverSix, kAnyChoice>(recipe, nearest);
+  else
+    return nearest(Constant<kAnyChoice>());
 }
 #endif
 

@@ -81,24 +81,16 @@ BQ_DEVICE Codes stochastic_e2m1(const float (&shrunk)[BQ_RUN], const uint32_t (&
 #if defined(BQ_HAS_FP8_CONVERSION) && !defined(BQ_HAS_MX_CONVERSION)
 #define BQ_HAS_QUICK_E2M1 1
 
-// Rounds to nearest with multiply-adds alone, since comparisons run at half their rate. Magnitudes
-// must be below 7. The signs are those of the packed 16-bit `inputs`. Returns false for a NaN.
-//
-// Times 2^19, a^2 + 12.375 has a last bit worth 1/2 below a = 1.9, 1 below 4.43 and 2 beyond, and
-// around both changes either step gives the same code. So taking a from it rounds a to the grid.
-// At a tie the bias is exact and even, so the tie goes to even.
+// Rounds magnitudes below 7 to nearest. The signs are those of the packed 16-bit `inputs`. Returns
+// false for a NaN.
 BQ_DEVICE bool quick_nearest_e2m1(const float (&shrunk)[BQ_RUN], const uint32_t *inputs,
                                   Codes &codes) {
-  constexpr float kOffset = 12.375f * kE2m1Shrink * kE2m1Shrink, kGain = 0x1p19f / kE2m1Shrink;
   uint32_t bytes[4], all_magnitudes = 0;
 #pragma unroll
   for (int i = 0; i < 4; i++) {
     float rounded[4];
 #pragma unroll
-    for (int j = 0; j < 4; j++) {
-      const float a = fabsf(shrunk[4 * i + j]), bias = __fmaf_rn(a, a, kOffset);
-      rounded[j] = __fmaf_rn(bias, kGain, -__fmaf_rn(bias, kGain, -a));
-    }
+    for (int j = 0; j < 4; j++) rounded[j] = nearest_e2m1(fabsf(shrunk[4 * i + j]), kE2m1Shrink);
     const uint32_t magnitudes = ptx::cvt_e5m2x4(rounded);
     all_magnitudes |= magnitudes;
     bytes[i] = magnitudes | (ptx::prmt(inputs[2 * i], inputs[2 * i + 1], 0xFDB9) & 0x10101010);

@@ -15,6 +15,24 @@
 #define BQ_CEIL_TO_E8M0(value) bq::ptx::cvt_rp_ue8m0(value)
 #endif
 
+namespace bq {
+
+// Returns the E2M1 value nearest to a magnitude below 7, ties to even, by multiply-adds alone,
+// since comparisons run at half their rate. The magnitude and the result are in units of `unit`.
+//
+// Times 2^19, a^2 + 12.375 has a last bit worth 1/2 below a = 1.9, 1 below 4.43 and 2 beyond, and
+// around both changes either step gives the same value. So taking a from it rounds a to the grid.
+// At a tie the bias is exact and even, so the tie goes to even.
+BQ_DEVICE float nearest_e2m1(float a, float unit = 1.0f) {
+  const float bias = __fmaf_rn(a, a, 12.375f * unit * unit), gain = 0x1p19f / unit;
+  return __fmaf_rn(bias, gain, -__fmaf_rn(bias, gain, -a));
+}
+
+}  // namespace bq
+#define BQ_NEAREST_E2M1 bq::nearest_e2m1
+
+#include "core/groups.h"
+#include "math/candidates.h"
 #include "math/hadamard.h"
 #include "math/philox.h"
 #include "math/tensor_scale.h"

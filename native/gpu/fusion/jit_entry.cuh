@@ -60,9 +60,11 @@ constexpr bool is_jit_recipe(const bq_recipe &a) {
   return a.element == b.element && a.block == b.block && a.scale_rule == b.scale_rule &&
          a.square == b.square && a.tensor_rule == b.tensor_rule && a.apply == b.apply &&
          a.min_scale == b.min_scale && a.zero_scale == b.zero_scale && a.ties == b.ties &&
-         a.zero_sign == b.zero_sign && a.work_dtype == b.work_dtype && a.non_finite == b.non_finite;
+         a.zero_sign == b.zero_sign && a.work_dtype == b.work_dtype &&
+         a.non_finite == b.non_finite && a.candidates == b.candidates && a.norm == b.norm &&
+         a.bound == b.bound && a.per_line == b.per_line;
 }
-static_assert(sizeof(bq_recipe) == 13 * 4, "is_jit_recipe compares every field");
+static_assert(sizeof(bq_recipe) == 17 * 4, "is_jit_recipe compares every field");
 
 // The encoder has shortcuts for its presets.
 #define BQ_MATCH(name, fields) is_jit_recipe(fields) ? name:

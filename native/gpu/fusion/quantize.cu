@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(BQ_DBIAS_THREADS)
   for (int64_t item = int64_t{blockIdx.x} * BQ_DBIAS_THREADS + threadIdx.x; item < count;
        item += int64_t{gridDim.x} * BQ_DBIAS_THREADS) {
     const int64_t index = item / width;
-    const bq_member member = job.grouped ? bq_member_table(&job)[index] : bq_whole_member(&job);
+    const bq_member member = member_of(job, index);
     const float *next =
         arguments.band_sums + bq_first_band(&job, index, &member) * width + item % width;
     float sum = 0.0f;

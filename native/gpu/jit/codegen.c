@@ -44,7 +44,8 @@ bool bq_quantize_variant(const bq_fused_job *job, const bq_resolved_plan *resolv
                          bool is_amax_pass, bq_variant *variant) {
   const bq_cast_job *cast = &job->cast;
   const bq_sources *sources = &job->sources;
-  if (is_amax_pass && !bq_needs_amax(cast, 0) && !bq_needs_amax(cast, 1)) return false;
+  const bool measures = bq_needs_amax(cast, 0) || bq_needs_amax(cast, 1) || cast->recipe.per_line;
+  if (is_amax_pass && !measures) return false;
   int32_t traversal = resolved->plan.kernel == BQ_PLAN_TILES ? BQ_QUANTIZE_TILES : BQ_QUANTIZE_ROWS;
   if (is_amax_pass) traversal = bq_amax_needs_tiles(cast) ? BQ_AMAX_TILES : BQ_AMAX_ROWS;
   describe(traversal, cast->x.dtype, sources, job->program, resolved, variant);

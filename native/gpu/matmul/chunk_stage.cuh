@@ -170,16 +170,17 @@ class TileScales {
   int64_t line_steps_[4];  // in bytes
 };
 
-// What multiplies an expert's sums: its tensor's decode factor, which repays BQ_E4M3_SCALE_SHIFT
-// too.
-BQ_DEVICE float tensor_factor(const bq_lines &lines, int32_t expert) {
+// What multiplies a line's sums: its tensor's decode factor, which repays BQ_E4M3_SCALE_SHIFT too.
+BQ_DEVICE float tensor_factor(const bq_lines &lines, int64_t expert, int64_t line) {
   const int32_t rule = lines.recipe.tensor_rule;
   if (rule == BQ_TENSOR_NONE) return 1.0f;
-  const float stored = lines.q.tensor_scale[expert],
-              range = bq_full_range(bq_format_of(lines.recipe.element));
-  const float decode = rule == BQ_TENSOR_AMAX     ? stored * (1.0f / range)
-                       : rule == BQ_TENSOR_DECODE ? stored
-                                                  : 1.0f / stored;
+  const float stored =
+      lines.q.tensor_scale[lines.recipe.per_line ? expert * lines.geometry.lines + line : expert];
+  const float decode =
+      rule == BQ_TENSOR_AMAX
+          ? stored * bq_reciprocal_of_range(&lines.recipe, bq_format_of(lines.recipe.element))
+      : rule == BQ_TENSOR_DECODE ? stored
+                                 : 1.0f / stored;
   return decode * (1 << BQ_E4M3_SCALE_SHIFT);
 }
 

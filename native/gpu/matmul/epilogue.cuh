@@ -38,7 +38,7 @@ class Epilogue {
     const float *row_factors =
         reinterpret_cast<const float *>(product.weights + product.layout.row_factors_offset) +
         int64_t{expert} * product.layout.tiles * BQ_TILE_ROWS;
-    x_factor_ = product.x_factor ? *product.x_factor : 1.0f;
+    x_factor_ = product.x_factors ? *product.x_factors : 1.0f;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       const int32_t column = min(column_ + i, product.n - 1);
@@ -77,13 +77,15 @@ class Epilogue {
     const int32_t first_row = threadIdx.x % 4 * 2;
     char *target = product.out + (item.first_row + first_row) * product.out_pitch +
                    int64_t{column_} * (product.out_dtype == BQ_FLOAT32 ? 4 : 2);
+    const float *x_factors = product.x_factors + item.first_row + first_row;
+    float x_factor = x_factor_;
 #pragma unroll
     for (int i = 0; i < kCount / 2; i++) {
       const int row = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
       if (row < item.rows - first_row) {
-        store_pair(target + row * product.out_pitch,
-                   sums[at] * factors_[0] * x_factor_ + biases_[0],
-                   sums[at + 2] * factors_[1] * x_factor_ + biases_[1]);
+        if (product.x_is_per_line) x_factor = x_factors[row];
+        store_pair(target + row * product.out_pitch, sums[at] * factors_[0] * x_factor + biases_[0],
+                   sums[at + 2] * factors_[1] * x_factor + biases_[1]);
       }
     }
   }

@@ -70,12 +70,13 @@ bq_status run_matmul(const bq_call *call) {
   Product &product = arguments.product = product_of(job, plan);
   const bool is_staged = bq_gpu_stages_x(&job), is_half = bq_operand_dtype(&job) == BQ_FLOAT16;
   const StagedX staged = {reinterpret_cast<float *>(job.workspace),
-                          reinterpret_cast<char *>(job.workspace) + BQ_PRODUCT_ALIGNMENT,
+                          reinterpret_cast<char *>(job.workspace) + bq_staged_factors_bytes(&job),
                           bq_staged_x_pitch(&job)};
   if (is_staged) {
     product.x = staged.values;
     product.x_pitch = staged.pitch;
-    if (job.is_x_quantized) product.x_factor = staged.factor;
+    if (job.is_x_quantized) product.x_factors = staged.factors;
+    product.x_is_per_line = job.x_lines.recipe.per_line;
   }
   if (plan.kernel == BQ_MATMUL_WGMMA) BQ_TRY(make_maps(arguments));
   if (is_staged) BQ_TRY(stage_x(call->context, job, staged));

@@ -17,7 +17,7 @@ bool is_planned_for_wgmma(const bq_call *call);
 
 // The parts of the workspace.
 struct StagedX {
-  float *factor;
+  float *factors;
   char *values;
   int64_t pitch;
 };

@@ -13,7 +13,7 @@
 //                  a block, whichever is longer. An int4 entry is a scale, then a zero point.
 //   row factors    [tile][row] float32: the tensor's decode factor, or NaN if the row holds a NaN.
 //                  The decoders then need no instruction for NaN.
-//   tensor scales  [expert] float32, as they were given, for unpacking.
+//   tensor scales  [expert] or [expert][row] float32, as they were given, for unpacking.
 //   fallback       one word, which is not zero if some scale needs the decoder's slower form.
 #pragma once
 
@@ -69,6 +69,11 @@ BQ_INLINE bq_decoder bq_decoder_of(const bq_recipe *recipe) {
   return scales == BQ_SCALES_E4M3 && recipe->block == 16 ? BQ_DECODER_NVFP4 : BQ_DECODER_TABLE;
 }
 
+BQ_INLINE int64_t bq_gpu_tensor_scale_count(const bq_weights *weights) {
+  const bq_prepacked *w = &weights->prepacked;
+  return weights->is_int4 ? 0 : w->experts * bq_tensor_scale_count(&weights->recipe, w->rows);
+}
+
 BQ_INLINE bq_gpu_layout bq_gpu_layout_of(const bq_weights *weights) {
   const bq_recipe *recipe = bq_weights_recipe(weights);
   const int64_t experts = weights->prepacked.experts;
@@ -97,7 +102,7 @@ BQ_INLINE bq_gpu_layout bq_gpu_layout_of(const bq_weights *weights) {
   layout.scales_offset = tiles * layout.codes_pitch;
   layout.row_factors_offset = layout.scales_offset + tiles * layout.scales_pitch;
   layout.tensor_scales_offset = layout.row_factors_offset + tiles * BQ_TILE_ROWS * 4;
-  layout.fallback_offset = layout.tensor_scales_offset + experts * 4;
+  layout.fallback_offset = layout.tensor_scales_offset + bq_gpu_tensor_scale_count(weights) * 4;
   layout.bytes = layout.fallback_offset + 4;
   return layout;
 }

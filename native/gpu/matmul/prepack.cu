@@ -25,13 +25,14 @@ __global__ void start_prepacking(const __grid_constant__ Prepacking call) {
   const bq_weights &weights = call.job.weights;
   const int64_t expert_rows = call.layout.tiles * BQ_TILE_ROWS, experts = weights.prepacked.experts;
   const int64_t index = blockIdx.x * int64_t{blockDim.x} + threadIdx.x;
-  const bool has_tensor_scale = !weights.is_int4 && weights.recipe.tensor_rule != BQ_TENSOR_NONE;
-  if (index < experts * expert_rows)
+  if (index < experts * expert_rows) {
+    const int64_t line = bq_min(index % expert_rows, weights.prepacked.rows - 1);
     row_factors(call)[index] =
-        has_tensor_scale ? tensor_factor(call.job.lines, index / expert_rows) : 1.0f;
-  if (index < experts) {
+        weights.is_int4 ? 1.0f : tensor_factor(call.job.lines, index / expert_rows, line);
+  }
+  if (index < bq_gpu_tensor_scale_count(&weights)) {
     reinterpret_cast<float *>(call.packed + call.layout.tensor_scales_offset)[index] =
-        has_tensor_scale ? call.job.lines.q.tensor_scale[index] : 0.0f;
+        call.job.lines.q.tensor_scale[index];
   }
   if (index == 0) *reinterpret_cast<uint32_t *>(call.packed + call.layout.fallback_offset) = 0;
 }

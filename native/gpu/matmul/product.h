@@ -14,13 +14,14 @@ struct Product {
   const char *weights;
   const char *x;  // 16-bit values, with an address and a pitch that are multiples of 16 bytes
   int64_t x_pitch;
-  const float *x_factor;  // the decode factor of a quantized x that has one, or null
+  const float *x_factors;  // the decode factor of a quantized x, or of each of its rows; or null
   char *out;
   int64_t out_pitch;
   const char *bias;    // or null
   int64_t bias_pitch;  // from expert to expert; zero if they share one row
   const void *group_rows;
   int32_t is_grouped;
+  int32_t x_is_per_line;
   int32_t group_rows_dtype;
   int32_t cumulative;
   int32_t experts;

@@ -47,7 +47,10 @@ __global__ void __launch_bounds__(kStagingWarps * 32)
   if (threadIdx.x < 1 << kBits)
     values[threadIdx.x] = bq_decode(bq_format_of(lines.recipe.element), threadIdx.x);
   await_previous_launch();
-  if (blockIdx.x == 0 && threadIdx.x == 0) *call.staged.factor = tensor_factor(lines, 0);
+  for (int64_t line = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+       line < (lines.recipe.per_line ? lines.geometry.lines : 1);
+       line += int64_t{gridDim.x} * blockDim.x)
+    call.staged.factors[line] = tensor_factor(lines, 0, line);
   __syncthreads();
   const uint32_t index = blockIdx.x * kStagingWarps + threadIdx.x / 32;
   if (index >= call.order.count) return;

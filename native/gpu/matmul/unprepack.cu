@@ -91,9 +91,9 @@ __global__ void unprepack_blocks(const __grid_constant__ Unprepacking call) {
       static_cast<char *>(lines.q.scales)[target] = exists ? *entry : 0;
     }
   });
-  for_each_index(lines.recipe.tensor_rule == BQ_TENSOR_NONE ? 0 : experts, [&](int64_t expert) {
-    lines.q.tensor_scale[expert] =
-        reinterpret_cast<const float *>(call.packed + call.layout.tensor_scales_offset)[expert];
+  for_each_index(bq_gpu_tensor_scale_count(&call.job.weights), [&](int64_t index) {
+    lines.q.tensor_scale[index] =
+        reinterpret_cast<const float *>(call.packed + call.layout.tensor_scales_offset)[index];
   });
 }
 

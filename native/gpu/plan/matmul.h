@@ -39,7 +39,12 @@ BQ_INLINE int64_t bq_staged_x_pitch(const bq_matmul_job *job) {
   return 2 * bq_round_up(job->x.cols, 8);
 }
 
-// The workspace holds x's factor, and from the next aligned address its values.
+// The workspace holds x's factors, and from the next aligned address its values.
+BQ_INLINE int64_t bq_staged_factors_bytes(const bq_matmul_job *job) {
+  return bq_round_up(4 * (job->x_lines.recipe.per_line ? job->x.rows : 1), BQ_PRODUCT_ALIGNMENT);
+}
+
 BQ_INLINE int64_t bq_gpu_matmul_workspace_size(const bq_matmul_job *job) {
-  return bq_gpu_stages_x(job) ? BQ_PRODUCT_ALIGNMENT + job->x.rows * bq_staged_x_pitch(job) : 0;
+  return bq_gpu_stages_x(job) ? bq_staged_factors_bytes(job) + job->x.rows * bq_staged_x_pitch(job)
+                              : 0;
 }

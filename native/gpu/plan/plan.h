@@ -41,10 +41,11 @@ BQ_INLINE bool bq_fits_row_kernel(const bq_cast_job *job) {
          !job->recipe.square;
 }
 
-// Whether a job's amax pass needs the tile kernel, because the row kernel takes no group and no
-// transform.
+// Whether a job's amax pass needs the tile kernel, because the row kernel finds only one amax, and
+// takes no transform.
 BQ_INLINE bool bq_amax_needs_tiles(const bq_cast_job *job) {
-  return job->grouped || (bq_needs_amax(job, 0) && job->quantized[0].hadamard) ||
+  return job->grouped || job->recipe.per_line ||
+         (bq_needs_amax(job, 0) && job->quantized[0].hadamard) ||
          (bq_needs_amax(job, 1) && job->quantized[1].hadamard);
 }
 

@@ -22,10 +22,10 @@ static const char *tma_store_unsupported_reason(const bq_cast_job *job) {
   return "the rows of codes are not at multiples of 16 bytes";
 }
 
-static bq_status plan_cast(const bq_card *card, const bq_cast_job *job, bool has_dbias,
+static bq_status plan_cast(const bq_card *card, const bq_cast_job *job, bool needs_tiles,
                            const char *load_reason, bq_resolved_plan *resolved) {
   bq_plan *plan = &resolved->plan;
-  const bool fits_rows = bq_fits_row_kernel(job) && !has_dbias;
+  const bool fits_rows = bq_fits_row_kernel(job) && !needs_tiles;
   if (!plan->kernel)
     plan->kernel = fits_rows && !asks_for_tiles(plan) ? BQ_PLAN_ROWS : BQ_PLAN_TILES;
   BQ_REQUIRE(plan->kernel != BQ_PLAN_GATHER,
@@ -33,7 +33,8 @@ static bq_status plan_cast(const bq_card *card, const bq_cast_job *job, bool has
   if (plan->kernel == BQ_PLAN_ROWS) {
     BQ_REQUIRE(fits_rows,
                "plan.kernel is rows, which takes only the row direction of one matrix, in blocks "
-               "that are not square, without dbias; expected tiles");
+               "that are not square, and if fused, with no dbias and no tensor scale for each "
+               "line; expected tiles");
     BQ_TRY(require_field("threads", &plan->threads, BQ_ROW_THREADS));
     return clear_tile_fields(card, plan);
   }
@@ -122,7 +123,7 @@ bq_status bq_plan_quantize_fused(const bq_card *card, const bq_call *call) {
         "pitch apart, whose addresses are multiples of 16";
   }
   if (cast->grouped && cast->groups.arrangement == BQ_PACKED) load_reason = NO_ONE_PITCH;
-  BQ_TRY(plan_cast(card, cast, job->dbias, load_reason, resolved));
+  BQ_TRY(plan_cast(card, cast, job->dbias || cast->recipe.per_line, load_reason, resolved));
   resolved->amax_tma_load = plan->tma_load == BQ_SWITCH_ON;
   // dbias with float32 scales and blocks under 64 needs all of BQ_BYTES_BESIDE_STAGE beside the
   // input tile. Any other call fits with less.

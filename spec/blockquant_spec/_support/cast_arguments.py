@@ -14,17 +14,20 @@ from ..casts import recipes
 from ..casts.geometry import DIRECTIONS, RUN, Direction, Geometry
 from ..casts.hadamard import DEFAULT_SIGNS
 from ..casts.layouts import ScaleLayoutName
+from ..casts.partition import Partition
 from ..casts.recipes import Recipe
 from ..casts.stochastic import RandomStream, Rounding, random_stream
-from . import checks
+from . import checks, importance
 from .arrays import Array
 from .float_mode import in_default_float_mode
-from .floats import LARGEST, LEAST_NORMAL
+from .floats import LARGEST, LEAST_NORMAL, Floats
 
 DirectionPair: TypeAlias = tuple[Direction, Direction] | list[Direction]
 Directions: TypeAlias = Direction | DirectionPair
 # A number or an array, or one of those for each direction or member.
 Scale: TypeAlias = float | Array | None
+# A weight for each position along the block axis, or such weights for each direction or member.
+Importance: TypeAlias = Array | Sequence[Any] | None
 # The size of each member, or the one size of all members.
 Sizes: TypeAlias = Sequence[int] | Array | int | None
 
@@ -59,6 +62,7 @@ class CastOptions(NamedTuple):
     member: int = 0
     hadamard: Directions | None = None
     hadamard_signs: int = DEFAULT_SIGNS
+    importance: Importance = None
     # These say how the kernels run the call, so the spec does not have them.
     noop: bool | Array | None = None
     plan: Any = None
@@ -90,6 +94,16 @@ class CastOptions(NamedTuple):
         """Return the caller's tensor scale for each of these results, or None to measure it."""
         recipe = wanted[0].recipe
         return given_scales(recipe, len(wanted), self.amax, self.encode_scale, self.decode_scale)
+
+    def checked_importance(
+        self, wanted: Sequence[Geometry], parts: Partition | None = None
+    ) -> list[Floats | None]:
+        """Return the importance for each of these results on the host, or None if it has none."""
+        given = importance.by_direction(wanted[0].recipe, len(wanted), self.importance)
+        return [
+            None if own is None else importance.checked(own, importance.accepted_shapes(g, parts))
+            for g, own in zip(wanted, given, strict=True)
+        ]
 
     def random_stream(self) -> RandomStream | None:
         """Return the source of random bits, or None for rounding to nearest."""
@@ -142,6 +156,7 @@ class CastKeywords(TypedDict, total=False):
     member: int
     hadamard: Directions | None
     hadamard_signs: int
+    importance: Importance
 
 
 class GroupKeywords(CastKeywords, total=False):
@@ -247,6 +262,8 @@ def given_scales(
     kind = recipe.tensor_scale_kind
     if kind is None:
         raise ValueError(f"{argument} was given, but {recipe} has no tensor scale")
+    if recipe.per_line:
+        raise ValueError(f"{argument} was given, but {recipe} finds each line's amax itself")
     if argument not in ("amax", f"{kind}_scale"):
         accepted = "amax" if kind == "amax" else f"amax or {kind}_scale"
         raise ValueError(

@@ -24,6 +24,16 @@ class Piece(NamedTuple):
     data: Window  # in the packed codes
     scales: Window  # in the [lines, blocks] matrix of scales
 
+    @property
+    def lines(self) -> slice:
+        """The piece's lines, among those of the whole."""
+        return self.elements[self.geometry.direction != "row"]
+
+    @property
+    def positions(self) -> slice:
+        """The piece's part of each of those lines."""
+        return self.elements[self.geometry.direction == "row"]
+
     def origin_within(self, origin: tuple[int, int]) -> tuple[int, int]:
         """Return the piece's first row and column, given those of the whole matrix."""
         rows, cols = self.elements

@@ -100,6 +100,11 @@ class Geometry:
             return blocks, lines
         return (lines, blocks) if self.scale_layout == "linear" else (lines * blocks,)
 
+    @property
+    def tensor_scale_shape(self) -> tuple[int, ...]:
+        """The shape of the tensor scale, if the recipe has one."""
+        return (self.lines,) if self.recipe.per_line else ()
+
     @cached_property
     def scales_dtype(self) -> str:
         """The name of the stored scales' dtype."""

@@ -16,11 +16,13 @@ from .._support.cast_arguments import (
     GivenScale,
     GroupOne,
     GroupPair,
+    Importance,
     Scale,
     Sizes,
 )
 from .._support.docstrings import shares_arguments_with
 from .._support.float_mode import in_default_float_mode
+from .._support.importance import of_members
 from ..records.grouped import Grouped
 from ..records.quantized import Quantized
 from .geometry import Geometry
@@ -62,11 +64,14 @@ def quantize_grouped(
     member: int = 0,
     hadamard: Directions | None = None,
     hadamard_signs: int = DEFAULT_SIGNS,
+    importance: Importance = None,
 ) -> Grouped | tuple[Grouped, Grouped]:
     """Quantize each member of a group, such as the tokens of each expert, by itself.
 
     Member i is quantized as by `quantize(..., member=member + i)`, whose options all apply. A
-    tensor scale is one number for all members, or an array with one for each.
+    tensor scale is one number for all members, or an array with one for each. Likewise
+    `importance` is [length] or [members, length], unless the members' lines differ in length. Then
+    it has a weight for each position along that axis of x.
 
     Args:
         x: The members, in float32, bfloat16 or float16. Without sizes, it is [members, rows, cols].
@@ -88,17 +93,20 @@ def quantize_grouped(
     cast_arguments.checked_signs(hadamard, hadamard_signs)
     if stream is not None:
         checks.integer("member", member, MEMBER_LIMIT - parts.members + 1)
-    matrices = parts.split(x, parts.member_shapes(group_rows, group_cols, cumulative))
+    shapes = parts.member_shapes(group_rows, group_cols, cumulative)
+    matrices, weights = parts.split(x, shapes), options.checked_importance(wanted, parts)
 
     results = []
-    for geometry, scale in zip(wanted, given, strict=True):
+    for geometry, scale, whole in zip(wanted, given, weights, strict=True):
         scales = member_scales(scale, parts.members)
+        own = None if whole is None else of_members(whole, geometry, parts, shapes)
         members = [
             quantize_in_pieces(
                 matrix,
                 geometry.resized(*matrix.shape),
                 scales[index],
                 stream and stream._replace(member=stream.member + index),
+                None if own is None else own[index],
             )
             for index, matrix in enumerate(matrices)
         ]
@@ -132,7 +140,9 @@ def _lay_out(
     )
     tensor_scale = None
     if geometry.recipe.tensor_rule is not None:
-        tensor_scale = np.array([q.tensor_scale for q in members], np.float32)
+        tensor_scale = np.zeros(parts.tensor_scale_count(geometry), np.float32)
+        used = np.concatenate([tensor_scale[:0], *(q.tensor_scale.ravel() for q in members)])
+        tensor_scale[: len(used)] = used
     rows, cols = (np.array([q.shape[axis] for q in members], np.int64) for axis in (0, 1))
     return Grouped(
         geometry,

@@ -67,6 +67,18 @@ class Partition(NamedTuple):
         gaps = self.members * MEMBER_ALIGNMENT
         return data + gaps, scales + gaps // scale_bytes
 
+    def tensor_scale_count(self, geometry: Geometry) -> int:
+        """Return the length of `tensor_scale`: one for each member, or room for all their lines."""
+        if not geometry.recipe.per_line:
+            return self.members
+        lines = self.rows if geometry.direction == "row" else self.cols
+        if lines is None and self.arrangement == "packed":
+            raise ValueError(
+                f"{geometry.recipe} has a tensor scale for each line, so packed members must all "
+                f"have as many lines in direction {geometry.direction!r}"
+            )
+        return self.capacity if lines is None else self.members * lines
+
     def _bounds_along_one_axis(self, geometry: Geometry) -> tuple[int, int]:
         """Bound the buffers when only one axis varies, by those of one matrix with all the padding.
 

@@ -14,10 +14,17 @@ from numpy.typing import NDArray
 
 from .._support import cast_arguments, checks
 from .._support.arrays import Array, host_array
-from .._support.cast_arguments import CastOne, CastOptions, CastPair, Directions, GivenScale, Scale
+from .._support.cast_arguments import (
+    CastOne,
+    CastOptions,
+    CastPair,
+    Directions,
+    GivenScale,
+    Importance,
+    Scale,
+)
 from .._support.float_mode import in_default_float_mode
 from .._support.floats import (
-    ONE,
     Bytes,
     Floats,
     FloatType,
@@ -28,8 +35,8 @@ from .._support.floats import (
 from .._support.pieces import is_one_piece, pieces, windows
 from ..records.grouped import Grouped
 from ..records.quantized import Quantized
+from . import candidates, scales
 from . import hadamard as hadamard_transform
-from . import scales
 from .bit_packing import pack_codes, unpack_codes
 from .geometry import DIRECTIONS, Direction, Geometry, check_hadamard_length
 from .hadamard import DEFAULT_SIGNS
@@ -43,7 +50,11 @@ if TYPE_CHECKING:
 
 @np.errstate(all="ignore")
 def quantize_one(
-    x: NDArray[Any], geometry: Geometry, given: GivenScale | None, stream: RandomStream | None
+    x: NDArray[Any],
+    geometry: Geometry,
+    given: GivenScale | None,
+    stream: RandomStream | None,
+    importance: Floats | None = None,
 ) -> Quantized:
     """Quantize x in one direction. These seven steps are the definition of every cast."""
     recipe = geometry.recipe
@@ -51,7 +62,7 @@ def quantize_one(
     # 1. Widen to float32, orient, and transform.
     lines = float_lines(x, geometry.direction, geometry.hadamard_signs)
 
-    # 2. Choose the tensor scale.
+    # 2. Choose the tensor scale, or one for each line.
     tensor = _tensor_scale(recipe, lines, given, x.dtype)
 
     # 3. Cut each line into blocks, padding the last with zeros, and find their amaxes.
@@ -59,8 +70,8 @@ def quantize_one(
     blocks = padded.reshape(geometry.lines, geometry.blocks, recipe.block)
     block_amax = over_tiles(recipe, largest_magnitude(blocks, axis=2))
 
-    # 4. Choose the block scales.
-    stored, factor = scales.block_scales(recipe, block_amax, tensor, x.dtype)
+    # 4. Choose the block scales: by the scale rule, and then among any other candidates.
+    stored, factor = candidates.least_error(recipe, blocks, block_amax, tensor, importance, x.dtype)
 
     # 5. Scale the elements and round them.
     random = None if stream is None else stream.bytes_for(geometry).reshape(blocks.shape)
@@ -75,13 +86,13 @@ def quantize_one(
     # 7. Pack.
     codes = codes.reshape(padded.shape)[:, : geometry.length]
     data = pack_codes(codes.T if geometry.direction == "col" else codes, recipe.element.bits)
-    tensor_scale = None if tensor is None else np.array(tensor.stored, np.float32)
-    return _assemble(geometry, x.shape, data, stored[:: geometry.lines_per_scale], tensor_scale)
+    stored = stored[:: geometry.lines_per_scale]
+    return _assemble(geometry, x.shape, data, stored, _stored_scale(geometry, tensor))
 
 
 @np.errstate(all="ignore")
 def dequantize_one(
-    geometry: Geometry, data: Bytes, stored: NDArray[Any], tensor_scale: np.float32
+    geometry: Geometry, data: Bytes, stored: NDArray[Any], tensor_scale: Any
 ) -> Floats:
     """Decode packed codes and their [lines, blocks] scales into a float32 matrix."""
     recipe = geometry.recipe
@@ -90,7 +101,7 @@ def dequantize_one(
     codes = unpack_codes(data, recipe.element.bits, geometry.codes_shape[1])
 
     # 2. Decode the scales, and give each element that of its block.
-    scale = scales.decoded_scales(recipe, stored, tensor_scale)
+    scale = scales.decoded_scales(recipe, stored, np.reshape(tensor_scale, (-1, 1)))
     scale = scale.repeat(geometry.lines_per_scale, axis=0)[: geometry.lines]
     scale = scale.repeat(recipe.block, axis=1)[:, : geometry.length]
 
@@ -135,12 +146,19 @@ def _tensor_scale(
 ) -> scales.TensorScale | None:
     if recipe.tensor_rule is None:
         return None
+    if recipe.per_line:
+        amaxes: Any = largest_magnitude(lines, axis=1) if given is None else given.value
+        return scales.tensor_scale_from_amax(recipe, amaxes[:, np.newaxis], dtype)
     if given is None:
         return scales.tensor_scale_from_amax(recipe, largest_magnitude(lines), dtype)
     value = np.float32(cast_arguments.scale_number(given))
     if given.argument == "amax":
         return scales.tensor_scale_from_amax(recipe, value, dtype)
     return scales.tensor_scale_from_factor(recipe, value)
+
+
+def _stored_scale(geometry: Geometry, tensor: scales.TensorScale | None) -> Floats | None:
+    return tensor and np.array(tensor.stored, np.float32).reshape(geometry.tensor_scale_shape)
 
 
 def element_codes(
@@ -182,6 +200,7 @@ def quantize(
     member: int = 0,
     hadamard: Directions | None = None,
     hadamard_signs: int = DEFAULT_SIGNS,
+    importance: Importance = None,
 ) -> Quantized | tuple[Quantized, Quantized]:
     """Quantize x in blocks, each of which shares one scale.
 
@@ -204,6 +223,8 @@ def quantize(
         member: The index of x within a group, below 2^19. Each member draws its own random bits.
         hadamard: The direction, or directions, in which a 16-point Hadamard transform comes first.
         hadamard_signs: The transform's 16 signs. Element i is negated first if bit i is set.
+        importance: For a recipe that searches, what an error costs at each position along the block
+            axis, such as each input channel's mean square. A pair has one for each direction.
 
     Returns:
         A `Quantized` of numpy arrays, or a pair of them for a pair of directions.
@@ -214,9 +235,10 @@ def quantize(
     given, stream = options.given_scales(wanted), options.random_stream()
     options.warn_of_ignored_rounding()
     cast_arguments.checked_signs(hadamard, hadamard_signs)
+    weights = options.checked_importance(wanted)
     results = [
-        quantize_in_pieces(x, geometry, scale, stream)
-        for geometry, scale in zip(wanted, given, strict=True)
+        quantize_in_pieces(x, wanted[index], given[index], stream, weights[index])
+        for index in range(len(wanted))
     ]
     return cast_arguments.one_or_pair(results)
 
@@ -267,13 +289,12 @@ def dequantize(q: Quantized | Grouped, dtype: FloatType = "float32") -> NDArray[
     data, stored = host_array("q.data", q.data), scale_matrix(q)
     result = np.empty((geometry.rows, geometry.cols), result_type)
     with np.errstate(all="ignore"):
-        tensor_scale = ONE
+        tensor_scale = np.ones(1, np.float32)
         if q.tensor_scale is not None:
-            tensor_scale = host_array("q.tensor_scale", q.tensor_scale).astype(np.float32).flat[0]
+            tensor_scale = host_array("q.tensor_scale", q.tensor_scale).astype(np.float32).ravel()
         for piece in pieces(geometry):
-            values = dequantize_one(
-                piece.geometry, data[piece.data], stored[piece.scales], tensor_scale
-            )
+            own = tensor_scale[piece.lines if q.recipe.per_line else 0]
+            values = dequantize_one(piece.geometry, data[piece.data], stored[piece.scales], own)
             result[piece.elements] = with_canonical_nan(values.astype(result_type))
     return result.reshape(q.shape)
 
@@ -309,7 +330,11 @@ def float_input(x: Array) -> NDArray[Any]:
 
 @np.errstate(all="ignore")
 def quantize_in_pieces(
-    x: NDArray[Any], geometry: Geometry, given: GivenScale | None, stream: RandomStream | None
+    x: NDArray[Any],
+    geometry: Geometry,
+    given: GivenScale | None,
+    stream: RandomStream | None,
+    importance: Floats | None = None,
 ) -> Quantized:
     """Return what `quantize_one` would, with temporaries the size of a piece rather than of x.
 
@@ -319,11 +344,14 @@ def quantize_in_pieces(
     if stream is not None:
         stream.check_covers(geometry)
     if is_one_piece(geometry):
-        return quantize_one(x.astype(dtype, copy=False), geometry, given, stream)
+        return quantize_one(x.astype(dtype, copy=False), geometry, given, stream, importance)
     if given is not None:
         cast_arguments.scale_number(given)  # Refuse a bad one before anything is allocated.
     matrix = x.reshape(geometry.rows, geometry.cols)
-    if given is None and recipe.tensor_rule is not None:
+    line_amaxes = _line_amaxes(matrix, geometry) if recipe.per_line else None
+    if line_amaxes is not None:
+        given = GivenScale("amax", line_amaxes)
+    elif given is None and recipe.tensor_rule is not None:
         largest = _amax_in_pieces(matrix, geometry.direction, geometry.hadamard_signs)
         given = GivenScale("amax", largest)
 
@@ -332,11 +360,21 @@ def quantize_in_pieces(
     for piece in pieces(geometry):
         values = matrix[piece.elements].astype(dtype, copy=False)
         shifted = stream and stream._replace(origin=piece.origin_within(stream.origin))
-        q = quantize_one(values, piece.geometry, given, shifted)
+        scale = given if line_amaxes is None else GivenScale("amax", line_amaxes[piece.lines])
+        weights = None if importance is None else importance[piece.positions]
+        q = quantize_one(values, piece.geometry, scale, shifted, weights)
         data[piece.data], stored[piece.scales] = q.data, scale_matrix(q)
     tensor = _tensor_scale(recipe, np.empty(0, np.float32), given, dtype)
-    tensor_scale = None if tensor is None else np.array(tensor.stored, np.float32)
-    return _assemble(geometry, x.shape, data, stored, tensor_scale)
+    return _assemble(geometry, x.shape, data, stored, _stored_scale(geometry, tensor))
+
+
+def _line_amaxes(matrix: NDArray[Any], geometry: Geometry) -> Floats:
+    dtype, amaxes = float_type(matrix.dtype, "x's dtype"), np.zeros(geometry.lines, np.float32)
+    for piece in pieces(geometry):
+        part = matrix[piece.elements].astype(dtype, copy=False)
+        lines = float_lines(part, geometry.direction, geometry.hadamard_signs)
+        amaxes[piece.lines] = np.maximum(amaxes[piece.lines], largest_magnitude(lines, axis=1))
+    return amaxes
 
 
 @np.errstate(all="ignore")

@@ -39,6 +39,10 @@ CHOICES: Mapping[str, tuple[Any, ...]] = {
     "zero_sign": get_args(ZeroSign),
     "work_dtype": get_args(WorkDtype),
     "non_finite": get_args(NonFinite),
+    "candidates": tuple(rules.CANDIDATES),
+    "norm": tuple(rules.NORM),
+    "bound": (448, 256),
+    "per_line": (False, True),
 }
 
 
@@ -60,6 +64,10 @@ class Recipe:
         zero_sign: When a zero code has its sign bit set.
         work_dtype: Whether intermediate results are rounded to the input's dtype.
         non_finite: Whether NaN or Inf marks its whole block as NaN, or saturates.
+        candidates: The scales that each block tries, of which the one with the least error is kept.
+        norm: Whether that error adds squared or absolute differences.
+        bound: The E4M3 scale that the tensor scale gives to the block with the tensor's amax.
+        per_line: Whether each line has a tensor scale of its own.
     """
 
     name: str
@@ -75,6 +83,10 @@ class Recipe:
     zero_sign: ZeroSign = "keep"
     work_dtype: WorkDtype = "float32"
     non_finite: NonFinite = "nan_block"
+    candidates: str = "one"
+    norm: str = "squared"
+    bound: int = 448
+    per_line: bool = False
 
     def __post_init__(self) -> None:
         for field, accepted in CHOICES.items():
@@ -86,10 +98,29 @@ class Recipe:
                     f"{field} is {getattr(self, field)!r} with scale_rule {self.scale_rule!r}; "
                     f"it must be {unused!r} exactly when the scales are not E4M3"
                 )
-        if not two_level and (self.min_scale, self.zero_scale) != (0.0, "keep"):
+        if not two_level and (self.min_scale, self.zero_scale, self.bound) != (0.0, "keep", 448):
             raise ValueError(
-                f"min_scale and zero_scale are for E4M3 scales; scale_rule is {self.scale_rule!r}"
+                "bound, min_scale and zero_scale are for E4M3 scales; scale_rule is "
+                f"{self.scale_rule!r}"
             )
+        if self.candidates == "one" and self.norm != "squared":
+            raise ValueError(f"norm is {self.norm!r}, but one candidate needs no error")
+        if self.candidates != "one":
+            self._check_needs(f"candidates {self.candidates!r}", of_amax=not self.searches)
+        if self.per_line:
+            self._check_needs("per_line", of_amax=True)
+
+    def _check_needs(self, feature: str, of_amax: bool) -> None:
+        needs = {
+            "E2M1 elements": self.element == E2M1,
+            "one-byte scales": self.scale_format != "float32",
+            "blocks of 16 or 32": self.block <= 32,
+            "blocks that are not square": not (self.square and self.per_line),
+            "squares to be of 16": not self.square or self.block == 16,
+            "the tensor_rule 'amax'": self.tensor_rule == "amax" or not of_amax,
+        }
+        if unmet := [need for need, is_met in needs.items() if not is_met]:
+            raise ValueError(f"{feature} needs {unmet[0]}")
 
     def __str__(self) -> str:
         return self.name
@@ -103,6 +134,16 @@ class Recipe:
     def tensor_scale_kind(self) -> TensorScaleKind | None:
         """What `tensor_scale` holds: "amax", "encode", "decode", or None if there is none."""
         return TENSOR_RULES[self.tensor_rule]
+
+    @property
+    def full_range(self) -> float:
+        """What a tensor scale brings the tensor's amax to: 2688 for NVFP4."""
+        return self.bound * self.element.max_value
+
+    @property
+    def searches(self) -> bool:
+        """Whether blocks search a window of scales, and so whether `importance` can weigh errors."""
+        return bool(rules.CANDIDATES[self.candidates])
 
     def replace(self, **changes: Any) -> "Recipe":
         """Compose a recipe from this one.
@@ -135,6 +176,10 @@ def _named_recipes() -> list[Recipe]:
 
     def nvfp4(name: str, scale_rule: str, tensor_rule: str, apply: str, **fields: Any) -> Recipe:
         return Recipe(name, E2M1, 16, scale_rule, tensor_rule=tensor_rule, apply=apply, **fields)
+
+    def four_over_six(name: str, **fields: Any) -> Recipe:
+        fields = {"candidates": "4over6", "norm": "absolute", "bound": 256} | fields
+        return nvfp4(name, "(a/max)*g", "amax", "x*(1/(s*d))", non_finite="saturate", **fields)
 
     # fmt: off
     return [
@@ -176,6 +221,19 @@ def _named_recipes() -> list[Recipe]:
         mx_recipe("mxfp8:triton-ref", "rceil"),
         nvfp4("nvfp4:vllm-ref", "(a*r)*g", "(1/amax)*range", "x*(1/(s*d or 1e8))",
               zero_sign="negative"),
+        # TransformerEngine's four-over-six, and its NVFP4 with a tensor scale for each row
+        four_over_six("nvfp4:4over6"),
+        four_over_six("nvfp4:4over6-mse", norm="squared"),
+        four_over_six("nvfp4:4over6-448", bound=448),
+        four_over_six("nvfp4:4over6-mse-448", norm="squared", bound=448),
+        four_over_six("nvfp4_2d:4over6", square=True),
+        nvfp4("nvfp4_per_row", "a*(g*r)", "amax", "x*(1/(s*d))", non_finite="saturate",
+              per_line=True),
+        four_over_six("nvfp4_per_row:4over6", per_line=True),
+        # The default recipes, with a search around each block's scale
+        nvfp4("nvfp4:search", "a*(g*r)", "amax", "x*(1/(s*d))", non_finite="saturate",
+              candidates="-9..6"),
+        mx_recipe("mxfp4:search", "floor", candidates="-4..1"),
     ]
     # fmt: on
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._support.floats import EXPONENT_FIELD, LARGEST, LEAST_NORMAL, ONE, Floats, round_to
-from .formats import E4M3, ElementFormat
+from .formats import ElementFormat
 
 ScaleFormat = Literal["e8m0", "e4m3", "float32"]
 TensorScaleKind = Literal["amax", "encode", "decode"]
@@ -22,18 +22,20 @@ class Terms:
     """What a formula may use besides its operand, under the names that the manual gives them."""
 
     def __init__(
-        self, element: ElementFormat, dtype: np.dtype[Any], in_dtype: bool, g: Any, d: Any
+        self,
+        element: ElementFormat,
+        full_range: float,
+        dtype: np.dtype[Any],
+        in_dtype: bool,
+        g: Any,
+        d: Any,
     ) -> None:
         self.element, self.dtype = element, dtype  # the formats of the codes and of the input
         self.work_dtype = dtype if in_dtype else np.dtype(np.float32)
         self.max, self.emax = np.float32(element.max_value), element.max_exponent
         self.r = ONE / self.max
+        self.range = np.float32(full_range)  # what the tensor's amax is brought to
         self.g, self.d = g, d  # the tensor's encode and decode factors
-
-    @property
-    def range(self) -> np.float32:
-        """The largest element under the largest E4M3 scale: 2688 for NVFP4."""
-        return E4M3.max_value * self.max
 
     def work(self, values: Any) -> Floats:
         """Round an intermediate result, which some libraries keep in the input's dtype."""
@@ -55,7 +57,7 @@ class TensorRule(NamedTuple):
     """Turns the tensor's amax into a factor: d if the kind is "decode", and otherwise g."""
 
     kind: TensorScaleKind  # which number is stored
-    formula: Callable[[np.float32, Terms], Any]
+    formula: Callable[[Any, Terms], Any]
 
 
 class ApplyRule(NamedTuple):
@@ -126,8 +128,23 @@ APPLY = {
     "x/(s/g)": ApplyRule(lambda s, t: s / t.g, divides=True),
 }
 
+# The scales that each block tries. A window lists offsets from the code that the scale rule gives.
+CANDIDATES = {
+    # The scale rule's alone.
+    "one": range(0),
+    # TransformerEngine's four-over-six: that one, and the one that brings the amax to 4 and not 6.
+    "4over6": range(0),
+    # For E8M0 scales. None further up can do better, since one step up already clips nothing.
+    "-4..1": range(-4, 2),
+    # For E4M3 scales. Weighted errors reach far down, where unimportant outliers are clipped.
+    "-9..6": range(-9, 7),
+}
+
+# What one element's error e adds to its block's.
+NORM: dict[str, Callable[[Floats], Floats]] = {"squared": lambda e: e * e, "absolute": np.abs}
+
 # The decoded scale of a block whose E4M3 scale is s, for each kind of stored tensor scale.
-DECODE: dict[TensorScaleKind | None, Callable[[Floats, np.float32, Terms], Floats]] = {
+DECODE: dict[TensorScaleKind | None, Callable[[Floats, Any, Terms], Floats]] = {
     "amax": lambda s, amax, t: (s * amax) * (ONE / t.range),  # TransformerEngine
     "encode": lambda s, g, t: s / g,  # compressed-tensors
     "decode": lambda s, d, t: s * d,  # torchao

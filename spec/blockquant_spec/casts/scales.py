@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._support.checks import lookup
-from .._support.floats import LARGEST, LEAST_NORMAL, LEAST_SUBNORMAL, ONE, Floats
+from .._support.floats import LARGEST, LEAST_NORMAL, LEAST_SUBNORMAL, ONE, Bytes, Floats
 from . import rules
 from .formats import E4M3
 from .recipes import Recipe
@@ -21,11 +21,11 @@ E4M3_NAN = 0x7F
 
 
 class TensorScale(NamedTuple):
-    """The upper level of a two-level recipe."""
+    """The upper level of a two-level recipe: float32 numbers, or [lines, 1] if it is per line."""
 
-    stored: np.float32
-    encode: np.float32  # g
-    decode: np.float32  # d
+    stored: Any
+    encode: Any  # g
+    decode: Any  # d
 
 
 class BlockScales(NamedTuple):
@@ -35,30 +35,52 @@ class BlockScales(NamedTuple):
     factor: Floats  # multiplies the elements, or divides them if the recipe says so
 
 
-def tensor_scale_from_amax(recipe: Recipe, amax: np.float32, dtype: np.dtype[Any]) -> TensorScale:
-    """Return the factors that map `amax` to the largest element under the largest block scale."""
+def tensor_scale_from_amax(recipe: Recipe, amax: Any, dtype: np.dtype[Any]) -> TensorScale:
+    """Return the factors that map `amax` to the largest element under the recipe's `bound`."""
     rule = lookup("tensor_rule", recipe.tensor_rule, rules.TENSOR)
-    factor = ONE if amax == 0 else np.float32(rule.formula(amax, _terms(recipe, dtype)))
+    with np.errstate(divide="ignore"):
+        factor = np.where(amax == 0, ONE, rule.formula(amax, _terms(recipe, dtype)))
     scale = tensor_scale_from_factor(recipe, factor)
     return scale._replace(stored=amax) if rule.kind == "amax" else scale
 
 
-def tensor_scale_from_factor(recipe: Recipe, factor: np.float32) -> TensorScale:
+def tensor_scale_from_factor(recipe: Recipe, factor: Any) -> TensorScale:
     """Pair the recipe's kind of factor with its reciprocal. It is 1 unless positive and normal."""
-    if not LEAST_NORMAL <= factor <= LARGEST:
-        factor = ONE
+    is_normal = (factor >= LEAST_NORMAL) & (factor <= LARGEST)
+    factor = np.where(is_normal, factor, ONE).astype(np.float32)[()]
     if recipe.tensor_scale_kind == "decode":
         return TensorScale(factor, encode=ONE / factor, decode=factor)
     return TensorScale(factor, encode=factor, decode=ONE / factor)
 
 
 def block_scales(
-    recipe: Recipe, amax: Floats, tensor: TensorScale | None, dtype: np.dtype[Any]
+    recipe: Recipe,
+    amax: Floats,
+    tensor: TensorScale | None,
+    dtype: np.dtype[Any],
+    stretch: np.float32 | None = None,
 ) -> BlockScales:
-    """Return the scales of blocks with these amaxes, for input of this dtype."""
-    terms = _terms(recipe, dtype, *(tensor[1:] if tensor else ()))
-    rule = lookup("scale_rule", recipe.scale_rule, rules.SCALE)
-    stored, operand = _SCALE_FORMATS[rule.scale_format].store(recipe, rule.formula(amax, terms))
+    """Return the scale rule's scales for blocks with these amaxes, and input of this dtype.
+
+    `stretch` multiplies an E4M3 scale before it is rounded.
+    """
+    terms = _terms(recipe, dtype, *(tensor or ())[1:])
+    wanted = lookup("scale_rule", recipe.scale_rule, rules.SCALE).formula(amax, terms)
+    return _stored_with_factor(recipe, wanted if stretch is None else wanted * stretch, terms)
+
+
+def neighbours(
+    recipe: Recipe, stored: Bytes, offset: int, tensor: TensorScale | None, dtype: np.dtype[Any]
+) -> BlockScales:
+    """Return the scales whose codes are `offset` from these, or the nearest that are allowed."""
+    codes = stored.astype(np.int32) + offset
+    is_e8m0 = recipe.scale_format == "e8m0"
+    wanted = codes - 127 if is_e8m0 else E4M3.decode(np.clip(codes, 1, E4M3_NAN - 1))
+    return _stored_with_factor(recipe, wanted, _terms(recipe, dtype, *(tensor or ())[1:]))
+
+
+def _stored_with_factor(recipe: Recipe, wanted: NDArray[Any], terms: rules.Terms) -> BlockScales:
+    stored, operand = _SCALE_FORMATS[recipe.scale_format].store(recipe, wanted)
     factor = lookup("apply", recipe.apply, rules.APPLY).formula(operand, terms)
     # The factor is kept finite and nonzero, so that it cannot turn a number into NaN.
     return BlockScales(stored, np.clip(factor, LEAST_SUBNORMAL, LARGEST))
@@ -75,7 +97,7 @@ def apply_factor(recipe: Recipe, x: Floats, factor: Floats, dtype: np.dtype[Any]
     return _terms(recipe, dtype).work(scaled) if recipe.scale_format == "e8m0" else scaled
 
 
-def decoded_scales(recipe: Recipe, stored: NDArray[Any], tensor_scale: np.float32) -> Floats:
+def decoded_scales(recipe: Recipe, stored: NDArray[Any], tensor_scale: Any) -> Floats:
     """Return the numbers that multiply the values of each block's codes."""
     s = scale_values(recipe, stored)
     if recipe.tensor_rule is None:
@@ -89,7 +111,7 @@ def scale_values(recipe: Recipe, stored: NDArray[Any]) -> Floats:
 
 
 def _terms(recipe: Recipe, dtype: np.dtype[Any], g: Any = ONE, d: Any = ONE) -> rules.Terms:
-    return rules.Terms(recipe.element, dtype, recipe.work_dtype == "input", g, d)
+    return rules.Terms(recipe.element, recipe.full_range, dtype, recipe.work_dtype == "input", g, d)
 
 
 def _store_e8m0(recipe: Recipe, exponent: NDArray[Any]) -> tuple[NDArray[Any], Floats]:

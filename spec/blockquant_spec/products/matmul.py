@@ -93,18 +93,19 @@ def _multiply(
 ) -> None:
     """Write a span of y's rows, from those rows of x and one matrix of weights."""
     method = _METHODS[product.recipe.method]
-    w_factor, x_factor = w.factor(method.divisor), x.factor(method.divisor)
 
-    def epilogue(total: Floats, cols: slice) -> NDArray[Any]:
-        result = (total * w_factor) * x_factor
+    def epilogue(total: Floats, rows: slice, cols: slice) -> NDArray[Any]:
+        x_factors = np.reshape(x.factors(rows, method.divisor), (-1, 1))
+        result = (total * w.factors(cols, method.divisor)) * x_factors
         return with_canonical_nan((result if bias is None else result + bias[cols]).astype(y.dtype))
 
     if length == 0:
-        y[span.start : span.stop] = epilogue(np.zeros(1, np.float32), slice(None))
+        rows = slice(span.start, span.stop)
+        y[rows] = epilogue(np.zeros(1, np.float32), rows, slice(None))
         return
     for band, cols in itertools.product(*tiles(len(span), y.shape[1], length)):
         rows = slice(span.start + band.start, span.start + band.stop)
-        y[rows, cols] = epilogue(method.total(product, x, rows, w, cols), cols)
+        y[rows, cols] = epilogue(method.total(product, x, rows, w, cols), rows, cols)
 
 
 def _decoded(product: Product, x: Operand, rows: slice, w: Operand, cols: slice) -> Floats:

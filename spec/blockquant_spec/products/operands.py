@@ -35,7 +35,7 @@ class FloatLines:
         """Return some lines in a 16-bit type."""
         return self.values[lines].astype(dtype)
 
-    def factor(self, divisor: np.float32 = ONE) -> np.float32:
+    def factors(self, lines: slice, divisor: np.float32) -> np.float32:
         """Return 1, since there is no tensor scale."""
         return ONE
 
@@ -52,7 +52,7 @@ class BlockLines:
         stored = host_array(argument, q.scales)
         self.scales = geometry.layout.load(stored, geometry.scale_lines, geometry.blocks)
         has_scale = q.tensor_scale is not None
-        self.tensor_scale = host_array(argument, q.tensor_scale).flat[0] if has_scale else None
+        self.tensor_scale = host_array(argument, q.tensor_scale).ravel() if has_scale else None
 
     def elements(self, lines: slice) -> Floats:
         """Return the values of the codes of some lines."""
@@ -82,13 +82,13 @@ class BlockLines:
         scale = self.per_element(self.block_scales(lines) / divisor)
         return (self.elements(lines) * scale).astype(dtype)
 
-    def factor(self, divisor: np.float32 = ONE) -> np.float32:
-        """Return the tensor scale as a multiplier, for E4M3 scales that were divided by this."""
+    def factors(self, lines: slice, divisor: np.float32) -> Any:
+        """Return the lines' tensor scales as multipliers, for E4M3 scales divided by `divisor`."""
         if self.tensor_scale is None:
             return ONE
+        tensor_scale = self.tensor_scale[lines if self.recipe.per_line else 0]
         unit_scale = E4M3.encode(np.ones(1))
-        multiplier = scales.decoded_scales(self.recipe, unit_scale, self.tensor_scale)
-        return np.float32(multiplier[0] * divisor)
+        return scales.decoded_scales(self.recipe, unit_scale, tensor_scale) * divisor
 
 
 class Int4Lines:
@@ -113,7 +113,7 @@ class Int4Lines:
         line, column = indices(*codes.shape)
         return np.asarray(levels.astype(dtype)[line, column // self.group_size, codes])
 
-    def factor(self, divisor: np.float32 = ONE) -> np.float32:
+    def factors(self, lines: slice, divisor: np.float32) -> np.float32:
         """Return 1, since there is no tensor scale."""
         return ONE
 

@@ -3,7 +3,6 @@
 exact_product.py defines the product, and error_bound.py how far a float32 GEMM may be from it.
 """
 
-import math
 from fractions import Fraction
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._support import checks
-from .._support.arrays import Array, bands, host_array, to_numpy
+from .._support.arrays import Array, bands, to_numpy
 from .._support.float_mode import in_default_float_mode
 from .._support.floats import (
     FloatType,
@@ -19,7 +18,6 @@ from .._support.floats import (
     with_canonical_nan,
 )
 from .._support.matmul_arguments import check_lines_meet, line_axes
-from ..casts.formats import E4M3
 from ..records.quantized import Quantized
 from .error_bound import float32_error
 from .exact_product import Doubles, Estimate, Lines, nearest
@@ -127,23 +125,29 @@ class _Operand(BlockLines):
 
     def __init__(self, argument: str, q: Quantized) -> None:
         super().__init__(argument, q)
-        self.exact_factor = Fraction(1) if q.tensor_scale is None else _exact_factor(argument, q)
+        self.exact_factor = Fraction(1)
+        if self.tensor_scale is None:
+            return
+        numbers, kind = self.tensor_scale.astype(np.float64), q.tensor_scale_kind
+        is_bad = ~np.isfinite(numbers) | (numbers < 0) | ((numbers == 0) & (kind == "encode"))
+        if is_bad.any():
+            raise ValueError(
+                f"{argument}.tensor_scale is {numbers[is_bad][0]}; expected a finite scale"
+            )
+        # This has none of the roundings of `rules.DECODE`. A line's own amax goes into its values,
+        # which float64 still holds exactly.
+        number = Fraction(1 if q.recipe.per_line else numbers[0])
+        if kind == "amax":
+            number /= Fraction(q.recipe.full_range)
+        self.exact_factor = 1 / number if kind == "encode" else number
 
     def decode(self, lines: slice) -> tuple[Doubles, Lines]:
         """Return each code times its block scale, and the same with zeros for NaN and Inf."""
         scale = self.per_element(self.stored_scales(lines))
         values = np.multiply(self.elements(lines), scale, dtype=np.float64)
+        if self.recipe.per_line and self.tensor_scale is not None:
+            values *= self.tensor_scale[lines, np.newaxis]
         return values, Lines(np.where(np.isfinite(values), values, 0), self.exact_factor)
-
-
-def _exact_factor(argument: str, q: Quantized) -> Fraction:
-    """Return the tensor scale as a multiplier, with none of the roundings of `rules.DECODE`."""
-    number, kind = host_array(argument, q.tensor_scale).item(), q.tensor_scale_kind
-    if not 0 <= number < math.inf or (number == 0 and kind == "encode"):
-        raise ValueError(f"{argument}.tensor_scale is {number}; expected a finite scale")
-    if kind == "amax":
-        return Fraction(number) / Fraction(E4M3.max_value * q.recipe.element.max_value)
-    return 1 / Fraction(number) if kind == "encode" else Fraction(number)
 
 
 def _signs(values: Doubles) -> Doubles:

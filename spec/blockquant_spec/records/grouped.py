@@ -32,7 +32,8 @@ class Grouped(HasBytes):
         partition: How x was divided.
         data: Every member's packed codes, as flat uint8.
         scales: Every member's block scales, as flat uint8 or float32.
-        tensor_scale: float32 [members], or None if the recipe has none.
+        tensor_scale: float32 [members], or None if the recipe has none. If it has one for each
+            line, they lie member after member, with room for as many lines as x could hold.
         data_offsets: int64 [members + 1]: where each member starts in `data`.
         scale_offsets: int64 [members + 1]: where each starts in `scales`, in its elements.
         member_rows: int64 [members].
@@ -72,8 +73,11 @@ class Grouped(HasBytes):
 
     def __iter__(self) -> Iterator[Quantized]:
         starts = zip(self.data_offsets.tolist(), self.scale_offsets.tolist(), strict=True)
-        for index, (shape, start) in enumerate(zip(self.member_shapes(), starts, strict=False)):
-            yield self._member(index, shape, *start)
+        first_tensor_scale = 0
+        for shape, start in zip(self.member_shapes(), starts, strict=False):
+            member = self._member(shape, *start, first_tensor_scale)
+            first_tensor_scale += math.prod(member.geometry.tensor_scale_shape)
+            yield member
 
     def __getitem__(self, index: int) -> Quantized:
         """Return member `index`, as views of the shared buffers."""
@@ -84,7 +88,9 @@ class Grouped(HasBytes):
         self.check_status()
         shape = int(self.member_rows[index]), int(self.member_cols[index])
         starts = int(self.data_offsets[index]), int(self.scale_offsets[index])
-        return self._member(index, shape, *starts)
+        lines = self.member_rows if self.direction == "row" else self.member_cols
+        first_tensor_scale = int(lines[:index].sum()) if self.recipe.per_line else index
+        return self._member(shape, *starts, first_tensor_scale)
 
     def member_shapes(self) -> list[tuple[int, int]]:
         """Return each member's rows and columns, or raise as `check_status` does."""
@@ -97,12 +103,14 @@ class Grouped(HasBytes):
             raise ValueError(f"the group's sizes were refused: {STATUS_MESSAGES[status]}")
 
     def _member(
-        self, index: int, shape: tuple[int, int], data_start: int, scales_start: int
+        self, shape: tuple[int, int], data_start: int, scales_start: int, tensor_scale_start: int
     ) -> Quantized:
         geometry = self.geometry.resized(*shape)
         data = _window(self.data, data_start, geometry.data_shape)
         scales = _window(self.scales, scales_start, geometry.scales_shape)
-        tensor_scale = None if self.tensor_scale is None else _window(self.tensor_scale, index, ())
+        tensor_scale = self.tensor_scale
+        if tensor_scale is not None:
+            tensor_scale = _window(tensor_scale, tensor_scale_start, geometry.tensor_scale_shape)
         return Quantized.of(geometry, shape, data, scales, tensor_scale)
 
 

@@ -95,6 +95,7 @@ class Quantized(HasBytes):
         data: The packed codes, as a uint8 matrix. docs/layouts.md gives its shape.
         scales: The block scales, as uint8, or as float32 if the recipe has such scales.
         tensor_scale: A number or one float32, of the recipe's `tensor_scale_kind`, or else None.
+            A recipe that is `per_line` has an array, with one float32 for each line.
         direction: Blocks run along rows for "row", and otherwise along columns. With "transpose"
             the codes are stored transposed.
         scale_layout: The arrangement of `scales`.
@@ -165,6 +166,7 @@ class Quantized(HasBytes):
     def nbytes(self) -> int:
         """The bytes of the codes, the scales and the tensor scale together."""
         tensor_scale_bytes = 0 if self.tensor_scale is None else 4
+        tensor_scale_bytes *= math.prod(self.geometry.tensor_scale_shape)
         return int(self.data.nbytes + self.scales.nbytes + tensor_scale_bytes)
 
     def codes(self) -> Array:
@@ -211,6 +213,8 @@ class Quantized(HasBytes):
                 f"tensor_scale is None, but {self.recipe} needs one, of kind "
                 f"{self.tensor_scale_kind!r}"
             )
+        if self.recipe.per_line:
+            return self._checked("tensor_scale", value, "float32", self.geometry.tensor_scale_shape)
         if isinstance(value, (int, float, np.integer, np.floating, FLOAT_TYPES["bfloat16"].type)):
             with default_float_mode():
                 return np.array(value, np.float32)

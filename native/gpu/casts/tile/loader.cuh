@@ -296,4 +296,15 @@ class FragmentReader {
   uint32_t along_row_, down_column_;
 };
 
+// In a recipe with a tensor scale for each line, returns that of the lane's line in a subtile, or
+// null if the line is past the matrix.
+BQ_DEVICE float *line_amax_of_lane(const bq_cast_job &job, int output, const Tile &tile,
+                                   int subtile) {
+  const bool by_row = job.quantized[output].direction == BQ_ROW;
+  const int line = FragmentReader<BQ_FLOAT32>::first_line() + 8 * subtile;
+  if (line >= (by_row ? tile.rows : tile.cols)) return nullptr;
+  const bq_member member = member_of(job, tile.member);
+  return bq_line_amaxes(&job, output, tile.member, &member) + (by_row ? tile.row : tile.col) + line;
+}
+
 }  // namespace bq

@@ -38,6 +38,10 @@ BQ_DEVICE bool sizes_were_refused(const bq_cast_job &job) {
   return job.grouped && bq_member_table(&job)[job.groups.members].rows != BQ_GROUP_OK;
 }
 
+BQ_DEVICE bq_member member_of(const bq_cast_job &job, int64_t index) {
+  return job.grouped ? bq_member_table(&job)[index] : bq_whole_member(&job);
+}
+
 BQ_DEVICE int64_t tile_count(const bq_cast_job &job) {
   return job.grouped ? bq_member_table(&job)[job.groups.members].start.work
                      : tiles_of(job.x.rows, job.x.cols);
