@@ -28,6 +28,10 @@ ONE_LEVEL_DECODERS = [*FORMAT_RECIPES, "fp8_1x128"]
 AWKWARD_AMAX = 26.124828
 
 
+def takes_amax(recipe):
+    return recipe.tensor_rule is not None and not recipe.per_line
+
+
 def nudged(values, ulps):
     """Each float32 with its neighbours up to `ulps` away, along a new last axis."""
     bits = np.asarray(values, np.float32).view(np.uint32).astype(np.int64)[..., np.newaxis]
@@ -73,7 +77,9 @@ def scale_boundaries(recipe, tensor_amax):
     largest = recipe.element.max_value
     if recipe.scale_format == "e4m3":
         steps = np.append(midpoints(spec.E4M3), 448)
-        amaxes = nudged(steps * min(tensor_amax, 1e38) / 448, 6)
+        if recipe.candidates == "4over6":
+            steps = np.append(steps, steps / 1.5)
+        amaxes = nudged(steps * min(tensor_amax or AWKWARD_AMAX, 1e38) / recipe.bound, 6)
     else:
         powers = 2.0 ** np.arange(-149, 128)
         rounding_up = 2 - 2.0 ** -np.array([2, recipe.element.mantissa_bits + 1])
@@ -87,7 +93,8 @@ def scale_boundaries(recipe, tensor_amax):
 def ties(recipe, tensor_amax, dtype):
     """Blocks that scale to every midpoint between two codes, and to the floats around it."""
     if recipe.scale_format == "e4m3":
-        amaxes = spec.E4M3.values[1:0x7F:3] * np.float32(min(tensor_amax, 1e38) / 448)
+        tensor_amax = tensor_amax or AWKWARD_AMAX
+        amaxes = spec.E4M3.values[1:0x7F:3] * np.float32(min(tensor_amax, 1e38) / recipe.bound)
         tensor = scales.tensor_scale_from_amax(recipe, np.float32(tensor_amax), dtype)
     else:
         exponents = [-135, -126, -120, -20, -1, 0, 9, 14, 127]

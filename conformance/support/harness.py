@@ -83,6 +83,8 @@ def assert_same_result(device, got, want):
 def check_quantize(device, x, recipe, *, x_offset=0, gap=0, out_offset=0, threads=None, **options):
     wanted = spec.quantize(x, recipe, **options)
     source = Guarded.holding(device, x, offset=x_offset, gap=gap)
+    if isinstance(options.get("importance"), np.ndarray):
+        options["importance"] = device.put(options["importance"])
 
     def call():
         buffers = [poisoned(device, q, PAYLOAD, out_offset) for q in as_tuple(wanted)]
@@ -154,7 +156,7 @@ def check_along_both_axes(device, x, recipe, **options):
 
 
 def amax_options(recipe, amaxes=(cases.AWKWARD_AMAX,)):
-    return [{"amax": amax} for amax in amaxes] if recipe.tensor_rule else [{}]
+    return [{"amax": amax} for amax in amaxes] if cases.takes_amax(recipe) else [{}]
 
 
 def check_amax(device, x, offset=0, gap=0, threads=None, **options):
@@ -180,6 +182,8 @@ def check_every_code_under_every_scale(device, name, dtype, direction):
     scales = np.tile(scales[:, np.newaxis], 256 // recipe.block)
     data = pack_codes(codes, recipe.element.bits)
     for tensor_scale in [cases.AWKWARD_AMAX, 1e-38] if recipe.tensor_rule else [None]:
+        if recipe.per_line:
+            tensor_scale = np.linspace(tensor_scale, 2 * tensor_scale, 256, dtype=np.float32)
         q = spec.Quantized(recipe, codes.shape, data, scales, tensor_scale, direction)
         check_dequantize(device, q, dtype)
 

@@ -45,6 +45,18 @@ def composed_recipes(draw):
             fields[field] = draw(st.sampled_from(CHOICES[field][1:]))
     else:
         fields |= {"tensor_rule": None, "apply": "x*m", "min_scale": 0.0, "zero_scale": "keep"}
+        fields |= {"bound": 448, "per_line": False}
+    if draw(st.integers(0, 2)) or SCALE_RULES[fields["scale_rule"]] == "float32":
+        fields |= {"candidates": "one", "per_line": False}
+    elif fields["candidates"] == "4over6" and not fields["tensor_rule"]:
+        fields["candidates"] = "-4..1"
+    if fields["candidates"] == "one":
+        fields["norm"] = "squared"
+    if fields["candidates"] != "one" or fields["per_line"]:
+        fields |= {"element": spec.E2M1, "block": draw(st.sampled_from([16, 32]))}
+        fields["square"] &= fields["block"] == 16 and not fields["per_line"]
+    if fields["candidates"] == "4over6" or fields["per_line"]:
+        fields["tensor_rule"] = "amax"
     return spec.Recipe("composed", **fields)
 
 
@@ -81,7 +93,7 @@ def options(draw, recipe):
             "origin": (draw(positions) + 3 * by_row, draw(positions)),
             "member": draw(st.sampled_from([0, 1, 2**18])),
         }
-    if recipe.tensor_rule is not None and draw(st.booleans()):
+    if cases.takes_amax(recipe) and draw(st.booleans()):
         kind = recipe.tensor_scale_kind
         argument = draw(st.sampled_from(["amax", "amax" if kind == "amax" else f"{kind}_scale"]))
         numbers = [1.0, cases.AWKWARD_AMAX, 3e-4, 2.0**-126, 3e38]
@@ -108,7 +120,8 @@ member_sizes = st.one_of(st.just(0), st.integers(0, 40), sizes.filter(lambda n: 
 @st.composite
 def groups(draw, kind):
     """x, a recipe, the options, and the members as separate matrices."""
-    recipe = draw(recipes)
+    may_be_per_line = kind in ("uniform", "rows", "cols")
+    recipe = draw(recipes.filter(lambda recipe: may_be_per_line or not recipe.per_line))
     chosen = draw(options(recipe))
     count = draw(st.integers(0, 6))
     common = fit_to_hadamard(draw(member_sizes), draw(member_sizes), chosen)

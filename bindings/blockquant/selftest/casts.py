@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import blockquant_spec as spec
 from blockquant_spec._support.floats import FLOAT_TYPES
@@ -26,6 +27,7 @@ from .cases import (
 
 # These recipes get every direction, layout and option. The others get only the row direction.
 _MAIN_RECIPES = (*(name for name in spec.RECIPES if ":" not in name), "nvfp4:fast")
+_CHOOSING_RECIPES = ("nvfp4:4over6", "nvfp4_2d:4over6", "nvfp4:search", "mxfp4:search")
 _PAIRS = (("row", "col"), ("row", "transpose"))
 _SHAPES = ((256, 384), (131, 203))  # whole tiles, and tails with odd pitches
 _LARGE = (2048, 4096)  # enough tiles that a persistent kernel's thread blocks each take several
@@ -41,6 +43,13 @@ def _layouts(recipe: str) -> tuple[ScaleLayoutName, ...]:
     return ("linear", "mn_major") if is_float else ("linear", "128x4", "8x4", "amd")
 
 
+def _importance(length: int) -> NDArray[np.float32]:
+    """Return weights of many sizes, among which one block of 32 has only zeros."""
+    weights = np.exp2(4 * normal((length,), "float32"))
+    weights[32:64] = 0
+    return np.asarray(weights, np.float32)
+
+
 def _quantize_paths() -> Iterator[Case]:
     row_col, row_transpose = _PAIRS
     table: list[tuple[tuple[int, ...], str, dict[str, Any]]] = [
@@ -54,6 +63,11 @@ def _quantize_paths() -> Iterator[Case]:
         ((440, 136), "nvfp4", {"direction": row_transpose, "scale_layout": "128x4", **RAGGED_ROWS}),
         ((136, 440), "mxfp6_e3m2", {"direction": row_col, **RAGGED_COLS}),
         ((60000,), "mxfp8", {"direction": row_transpose, **RAGGED_BOTH_WAYS}),
+        ((37, 8232), "nvfp4_per_row", {"scale_layout": "128x4"}),
+        ((440, 136), "nvfp4_per_row:4over6", {"direction": row_transpose, **RAGGED_ROWS}),
+        ((33, 200), "nvfp4:search", {"importance": _importance(200)}),
+        ((200, 136), "mxfp4:search", {"direction": "col", "importance": _importance(200)}),
+        ((152, 136), "nvfp4_2d:4over6", {"direction": row_transpose}),
         # Enough tiles that each thread block's rings wrap.
         ((128 * 1600, 8), "nvfp4", {"direction": row_transpose}),
     ]
@@ -115,7 +129,7 @@ def _quantize_sweep() -> Iterator[Case]:
         for direction in ("row", _PAIRS[1]):
             yield Case("quantize", ragged, name, direction=direction, **random)
             yield Case("quantize", whole, name, direction=direction, hadamard=direction)
-        if spec.recipe(name).tensor_rule:
+        if spec.recipe(name).tensor_rule and not spec.recipe(name).per_line:
             yield Case("quantize", whole, name, amax=np.array(3.1, np.float32))
         for x, sizes in (
             (whole, {"group_rows": np.array([128, 0, 1, 94], np.int32)}),
@@ -124,6 +138,12 @@ def _quantize_sweep() -> Iterator[Case]:
         ):
             options: dict[str, Any] = {"direction": _PAIRS[1], "scale_layout": layouts[1], **sizes}
             yield Case("quantize_grouped", x, name, **options)
+
+    for name, dtype in itertools.product(_CHOOSING_RECIPES, DTYPES):
+        x = normal(_SHAPES[1], dtype)
+        weights = map(_importance, x.shape[::-1]) if spec.recipe(name).searches else (None, None)
+        for direction, importance in zip(("row", "transpose"), weights, strict=True):
+            yield Case("quantize", x, name, direction=direction, importance=importance)
 
     large = normal(_LARGE, "bfloat16")
     yield Case("quantize", large, "mxfp8", scale_layout="128x4")

@@ -29,7 +29,9 @@ BQ_DEVICE float nearest_e2m1(float a, float unit = 1.0f) {
 }
 
 }  // namespace bq
+#ifdef __CUDA_ARCH__
 #define BQ_NEAREST_E2M1 bq::nearest_e2m1
+#endif
 
 #include "core/groups.h"
 #include "math/candidates.h"

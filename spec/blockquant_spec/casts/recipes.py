@@ -142,7 +142,7 @@ class Recipe:
 
     @property
     def searches(self) -> bool:
-        """Whether blocks search a window of scales, and so whether `importance` can weigh errors."""
+        """Whether blocks search a window of scales, whose errors `importance` can weigh."""
         return bool(rules.CANDIDATES[self.candidates])
 
     def replace(self, **changes: Any) -> "Recipe":
