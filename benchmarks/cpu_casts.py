@@ -54,7 +54,10 @@ def require_equal(what: str, found: Any, wanted: Any) -> None:
 
 def check_corner(q: spec.Quantized, x: Matrix, options: dict[str, Any]) -> spec.Quantized:
     """Compares q's last rows and columns with the spec's, and returns those."""
-    top, left = max(len(x) - 1, 0) // SAMPLE * SAMPLE, COLS - SAMPLE_COLS
+    top = max(len(x) - 1, 0) // SAMPLE * SAMPLE
+    left = 0 if q.recipe.per_line else COLS - SAMPLE_COLS
+    if "importance" in options:
+        options = options | {"importance": options["importance"][left:]}
     alone: dict[str, Any] = {
         "direction": q.direction,
         "scale_layout": "linear",
@@ -71,7 +74,8 @@ def check_corner(q: spec.Quantized, x: Matrix, options: dict[str, Any]) -> spec.
 
 
 def with_amax(recipe: str, options: dict[str, Any]) -> dict[str, Any]:
-    return {"amax": AMAX} | options if spec.recipe(recipe).tensor_rule else options
+    takes_amax = spec.recipe(recipe).tensor_rule and not spec.recipe(recipe).per_line
+    return {"amax": AMAX} | options if takes_amax else options
 
 
 def measured(q: spec.Quantized, options: dict[str, Any]) -> dict[str, Any]:
@@ -193,9 +197,16 @@ def recipe_cases(x: Matrix, y: Matrix) -> Iterator[Case]:
     seen = set()
     for name in sorted(spec.RECIPES):
         arithmetic = dataclasses.replace(spec.recipe(name), name="")
-        if arithmetic not in seen and not arithmetic.square:
+        if arithmetic not in seen and not arithmetic.square and not arithmetic.searches:
             seen.add(arithmetic)
             yield quantizing(x, name, baseline=name.partition(":")[0] if ":" in name else None)
+
+
+def search_cases(x: Matrix, y: Matrix) -> Iterator[Case]:
+    importance = np.random.default_rng(0).lognormal(size=COLS)
+    for recipe in ("nvfp4:search", "mxfp4:search"):
+        yield quantizing(x, recipe)
+        yield quantizing(x, recipe, "weighted", importance=importance)
 
 
 class Bench:
@@ -298,6 +309,7 @@ TABLES = {
     "training": ("Training casts; time is relative to rows alone", training_cases),
     "grouped": ("Groups of skewed sizes; time is relative to the ungrouped call", grouped_cases),
     "recipes": ("Recipes; time is relative to the format's default recipe", recipe_cases),
+    "search": ("Searches; half of GB/s is billions of weights a second", search_cases),
 }
 SECTIONS = (*TABLES, "threads", "torchao")
 

@@ -40,13 +40,14 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 def with_amax(recipe: str, **options: Any) -> dict[str, Any]:
-    return options | ({"amax": 6.1} if spec.recipe(recipe).tensor_rule else {})
+    takes_amax = spec.recipe(recipe).tensor_rule and not spec.recipe(recipe).per_line
+    return options | ({"amax": 6.1} if takes_amax else {})
 
 
 def label_of(recipe: str, options: dict[str, Any]) -> str:
     words = [recipe, "+".join(as_tuple(options.get("direction", "row")))]
     words += [options[key] for key in ("scale_layout", "rounding") if key in options]
-    return " ".join(words + ["hadamard"] * ("hadamard" in options))
+    return " ".join(words + [key for key in ("hadamard", "importance") if key in options])
 
 
 class Bench:
@@ -115,13 +116,27 @@ class Bench:
 
     def peers(self) -> None:
         """Other libraries' recipes, one of each kind of arithmetic."""
-        for name in spec.RECIPES:
-            if name.startswith(("mxfp4:", "nvfp4:", "mxfp8:")) and "torchao-" not in name:
+        for name, recipe in spec.RECIPES.items():
+            is_variant = name.startswith(("mxfp4:", "nvfp4:", "mxfp8:")) and "torchao-" not in name
+            if is_variant and recipe.candidates == "one":
                 self.quantize(name)
         self.quantize("mxfp4:torchao-rceil")
         for name in ("nvfp4:compressed-tensors", "nvfp4:torchao", "mxfp4", "mxfp4:modelopt"):
             self.quantize(name, direction=PAIRS["nvfp4"])
         self.quantize("mxfp8:compressed-tensors", direction=PAIRS["mxfp8"])
+
+    def choices(self) -> None:
+        """The recipes that try several scales, or that give each row its own tensor scale."""
+        for name in ("nvfp4:4over6", "nvfp4:4over6-mse", "nvfp4_per_row", "nvfp4_per_row:4over6"):
+            self.quantize(name)
+        for cols in (2048, 4096, 14336, 28672):
+            self.quantize("nvfp4_per_row", x=self.x.view(-1, cols))
+        for name in ("nvfp4:4over6", "nvfp4_2d:4over6"):
+            self.quantize(name, direction=PAIRS["nvfp4"], scale_layout="128x4")
+        importance = np.random.default_rng(0).lognormal(size=COLS)
+        for name in ("nvfp4:search", "mxfp4:search"):
+            ms = self.quantize(name, importance=importance)
+            print(f"  {self.x.nbytes / ms / 1e6:.0f} GB/s of input")
 
     def torchao(self) -> None:
         """The fastest peer that runs on this card, if it is installed. Compiling takes a while."""
@@ -306,6 +321,7 @@ SECTIONS = (
     "grouped",
     "schedules",
     "peers",
+    "choices",
     "torchao",
 )
 

@@ -19,7 +19,8 @@ _DEFAULTS = {field.name: field.default for field in dataclasses.fields(spec.Reci
 def tables() -> Iterator[str]:
     formats: dict[str, list[spec.Recipe]] = {}
     for recipe in spec.RECIPES.values():
-        formats.setdefault(recipe.name.partition(":")[0].removesuffix("_2d"), []).append(recipe)
+        name = recipe.name.partition(":")[0].removesuffix("_2d").removesuffix("_per_row")
+        formats.setdefault(name, []).append(recipe)
     for name, recipes in formats.items():
         first = spec.recipe(name)
         yield (

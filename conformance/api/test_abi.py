@@ -100,14 +100,13 @@ def test_c_takes_no_value_of_a_recipes_field_that_the_spec_lacks(field):
     assert taken == set(CHOICES[field] if field == "block" else range(len(CHOICES[field])))
 
 
-@given(st.fixed_dictionaries({field: st.sampled_from(values) for field, values in CHOICES.items()}))
-def test_c_and_the_spec_take_the_same_combinations_of_fields(fields):
-    """Few that are drawn are valid, so each is also tried with its E4M3 fields cleared in turn."""
-    unused = {
-        field: CHOICES[field][0] for field in ("tensor_rule", "apply", "min_scale", "zero_scale")
-    }
-    for cleared in itertools.product((False, True), repeat=len(unused)):
-        tried = fields | dict(itertools.compress(unused.items(), cleared))
+@given(strategies.recipes, st.sampled_from([*CHOICES]), st.data())
+def test_c_and_the_spec_take_the_same_combinations_of_fields(recipe, first, data):
+    """A valid recipe has one field changed at random, and then each other in every way."""
+    fields = {field: getattr(recipe, field) for field in CHOICES}
+    changed = {first: data.draw(st.sampled_from(CHOICES[first]))}
+    for field, value in ((field, value) for field in CHOICES for value in CHOICES[field]):
+        tried = fields | changed | {field: value}
         numbers = [tried[f] if f == "block" else CHOICES[f].index(tried[f]) for f in CHOICES]
         try:
             spec.Recipe("composed", **tried)

@@ -43,6 +43,8 @@ def foreign_bytes(draw):
     tensor_scale = None
     if recipe.tensor_rule:
         tensor_scale = draw(st.sampled_from([cases.AWKWARD_AMAX, 1.0, 0.0, 3e38, 1e-42]))
+    if recipe.per_line:
+        tensor_scale = rng.integers(1 << 32, size=geometry.lines, dtype=np.uint32).view(np.float32)
     scales = scales.reshape(geometry.scales_shape)
     return spec.Quantized(recipe, shape, data, scales, tensor_scale, direction, layout, signs)
 

@@ -86,8 +86,11 @@ def test_31_ones_and_a_special_value(device, recipe, special, scale, code, other
 def test_a_special_value_stays_in_its_block(device, recipe, special):
     x = np.ones((1, 2 * recipe.block), np.float32)
     x[0, 3] = special
-    call = Call("quantize", x, recipe, **({"amax": 1.0} if recipe.tensor_rule else {}))
+    call = Call("quantize", x, recipe, **({"amax": 1.0} if cases.takes_amax(recipe) else {}))
     (y,) = decoded(device, results_everywhere(device, call))
+    if recipe.per_line and np.isinf(special):  # It is the amax of the whole line.
+        assert not np.isfinite(y).any()
+        return
     np.testing.assert_allclose(y[recipe.block :], 1, rtol=1e-6)
     if recipe.non_finite == "nan_block":
         assert np.isnan(y[: recipe.block]).all()

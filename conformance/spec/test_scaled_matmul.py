@@ -26,8 +26,14 @@ def operand(recipe, shape, seed=0, spread=0, **options):
 def rational(q):
     """The exact values of a "row" operand with linear scales."""
     recipe = q.recipe
-    factor = Fraction(1 if q.tensor_scale is None else float(q.tensor_scale))
-    factor = {"amax": factor / 2688, "encode": 1 / factor}.get(q.tensor_scale_kind, factor)
+
+    def factor(row):
+        if q.tensor_scale is None:
+            return 1
+        stored = Fraction(float(q.tensor_scale[row] if recipe.per_line else q.tensor_scale))
+        if q.tensor_scale_kind == "amax":
+            return stored / (6 * recipe.bound)
+        return 1 / stored if q.tensor_scale_kind == "encode" else stored
 
     def scale(row, col):
         stored = q.scales[row // q.geometry.lines_per_scale, col // recipe.block]
@@ -38,7 +44,7 @@ def rational(q):
     values = recipe.element.decode(q.codes()).tolist()
     return np.array(
         [
-            [Fraction(v) * scale(i, j) * factor for j, v in enumerate(row)]
+            [Fraction(v) * scale(i, j) * factor(i) for j, v in enumerate(row)]
             for i, row in enumerate(values)
         ]
     )

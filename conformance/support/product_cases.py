@@ -84,6 +84,8 @@ def from_lines(
     )
     stored = geometry.layout.store(scales).reshape(geometry.scales_shape)
     tensor_scale = tensor_scale if recipe.tensor_rule else None
+    if recipe.per_line:
+        tensor_scale = np.float32(tensor_scale) * np.linspace(1, 3, len(codes), dtype=np.float32)
     return spec.Quantized(recipe, shape, data, stored, tensor_scale, direction, scale_layout, signs)
 
 
