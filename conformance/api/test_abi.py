@@ -105,7 +105,7 @@ def test_c_and_the_spec_take_the_same_combinations_of_fields(recipe, first, data
     """A valid recipe has one field changed at random, and then each other in every way."""
     fields = {field: getattr(recipe, field) for field in CHOICES}
     changed = {first: data.draw(st.sampled_from(CHOICES[first]))}
-    for field, value in ((field, value) for field in CHOICES for value in CHOICES[field]):
+    for field, value in ((name, each) for name in CHOICES for each in CHOICES[name]):
         tried = fields | changed | {field: value}
         numbers = [tried[f] if f == "block" else CHOICES[f].index(tried[f]) for f in CHOICES]
         try:
