@@ -182,6 +182,60 @@ def test_an_existing_destination_needs_force(capsys, source, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "source", "wanted"]
 
 
+@pytest.mark.parametrize("options", [[], ["--force"]])
+@pytest.mark.parametrize(
+    ("weights", "other"),
+    [
+        (None, "thesis.tex"),
+        (None, "config.json"),
+        (None, "llama/model.safetensors"),
+        ("lora.safetensors", "README.md"),
+        ("model.safetensors", "thesis.tex"),
+        ("converted", "other.safetensors"),
+        ("converted", "runs/results.csv"),
+        ("converted", ".git/HEAD"),
+    ],
+)
+def test_only_a_checkpoint_is_ever_replaced(capsys, source, tmp_path, weights, other, options):
+    out = tmp_path / "out"
+    if weights == "converted":
+        convert(source, out)
+    (out / other).parent.mkdir(parents=True, exist_ok=True)
+    (out / other).write_text("mine")
+    if weights and weights != "converted":
+        (out / weights).write_bytes((source / SHARD).read_bytes())
+    words = "replaces only a checkpoint" if options else "already exists; name a new"
+    assert_refused(capsys, source, words, options=options)
+
+
+@pytest.mark.parametrize("name", ["config.json", "notes.txt"])
+def test_force_spares_the_files_beside_a_lone_source(capsys, tmp_path, name):
+    folder = models.save(tmp_path / "m", *models.llama(layers=1))
+    (folder / "notes.txt").write_text("mine")
+    lone, options = folder / "model.safetensors", {"destination": folder / name}
+    assert_refused(capsys, lone, "is not a safetensors file", options=["--force"], **options)
+
+
+def test_force_replaces_an_empty_folder_and_any_checkpoint(source, tmp_path):
+    (source / "1_Pooling").mkdir()
+    (source / "1_Pooling" / "config.json").write_text("{}")
+    convert(source, tmp_path / "converted")
+    wanted = files_in(tmp_path / "converted")
+    (tmp_path / "empty").mkdir()
+    (models.save(tmp_path / "saved", *models.llama(), shards=2) / "tokenizer.json").touch()
+    for name in ("empty", "saved", "converted"):
+        convert(source, tmp_path / name, force=True)
+        assert files_in(tmp_path / name) == wanted
+
+
+def test_files_that_arrive_in_the_destination_meanwhile_are_kept(source, tmp_path):
+    (tmp_path / "out").mkdir()
+    with pytest.raises(ValueError, match=r"holds thesis\.tex"):
+        thesis = tmp_path / "out" / "thesis.tex"
+        convert(source, tmp_path / "out", force=True, progress=lambda *_: thesis.touch())
+    assert files_in(tmp_path / "out") == {"thesis.tex": b""}
+
+
 @pytest.mark.parametrize("name", ["source", "source/sub", f"source/{SHARD}", ".", "link", "blobs"])
 def test_force_never_reaches_the_source(capsys, source, tmp_path, name):
     (tmp_path / "link").symlink_to(source)

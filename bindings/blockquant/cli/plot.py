@@ -27,20 +27,24 @@ def new_figure(option: str, path: Path) -> Any:
 def plot_errors(
     figure: Any, path: Path, title: str, layers: Sequence[str], snr: Mapping[str, Sequence[float]]
 ) -> None:
-    """Plot the layers down the page, so their names can be read. Exact ones get no mark."""
+    """Plot the layers down the page, so their names can be read. Exact ones get no mark.
+
+    Each recipe has a panel and a scale of its own, since recipes differ far more than layers do.
+    """
     labelled = range(0, len(layers), -(-len(layers) // _MAX_LABELS))
     labels = [printable(layers[index].removesuffix(".weight"))[-60:] for index in labelled]
-    figure.set_size_inches(10, 2 + 0.17 * len(labels))
-    axes = figure.subplots()
-    for (recipe, values), marker in zip(snr.items(), "os^Dv" * len(snr), strict=False):
+    figure.set_size_inches(4 + 2.5 * max(len(snr), 2), 2 + 0.17 * len(labels))
+    (panels,) = figure.subplots(ncols=len(snr), sharey=True, squeeze=False)
+    for number, (axes, (recipe, values)) in enumerate(zip(panels, snr.items(), strict=True)):
         errors = [100 * 10 ** (-value / 20) or float("nan") for value in values]
-        axes.plot(errors, range(len(layers)), marker, markersize=4, label=recipe)
+        axes.plot(errors, range(len(layers)), "o", markersize=4, color=f"C{number}")
+        axes.set_title(recipe, fontsize=10)
+        axes.ticklabel_format(axis="x", useOffset=False)
+        axes.locator_params(axis="x", nbins=4)
+        axes.grid(alpha=0.3)
     # A name that holds dollar signs is text, not a formula.
-    axes.set_yticks(labelled, labels, fontsize=8, parse_math=False)
-    axes.set_title(f"Error per layer: {printable(title)[-60:]}", parse_math=False)
-    axes.set_xlabel("RMS error, % of the layer's RMS weight")
-    axes.set_xlim(left=0)
-    axes.set_ylim(len(layers) - 0.5, -0.5)
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=3)
+    panels[0].set_yticks(labelled, labels, fontsize=8, parse_math=False)
+    panels[0].set_ylim(len(layers) - 0.5, -0.5)
+    figure.suptitle(f"Error per layer: {printable(title)[-60:]}", parse_math=False)
+    figure.supxlabel("RMS error, % of the layer's RMS weight", fontsize=10)
     figure.savefig(path, dpi=120)
