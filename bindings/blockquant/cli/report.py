@@ -1,7 +1,7 @@
 """Quantize a model's weight matrices, and print the error, size and speed of each recipe.
 
-The kernels' bytes are checked against the spec. The exit status is 1 if any differ, or if a
-matrix holds NaN or Inf.
+It also says what `convert` would write. The kernels' bytes are checked against the spec. The exit
+status is 1 if any differ, or if a matrix holds NaN or Inf.
 """
 
 import argparse
@@ -23,15 +23,18 @@ from ..checkpoints import CheckpointError
 from ..checkpoints.dialects import split_off_quantized
 from ..checkpoints.layers import is_finite
 from ..checkpoints.patterns import Patterns
-from ..checkpoints.sources import open_checkpoint
+from ..checkpoints.sources import Checkpoint, open_checkpoint
 from ..dispatch import get_threads, open_device
 from . import options
+from .forecast import forecast, forecast_table
 from .measurement import MatrixBenchmark, Measurement, total
 from .plot import new_figure, plot_errors
 from .text import byte_size, counted, natural_order, printable, progress_bar, table
 
 DEFAULT_RECIPES = ("nvfp4", "mxfp4", "mxfp8")
 JSON_VERSION = 1
+
+_LISTED_WHOLE, _WORST = 20, 10  # Of more matrices than the first, only the second are listed.
 
 
 class Matrix(NamedTuple):
@@ -61,6 +64,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check-all", action="store_true", help="check every row against the spec, not a sample"
     )
+    parser.add_argument(
+        "--all-layers", action="store_true", help="list every matrix in order, not only the worst"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="plot the error per layer, as PNG, SVG or PDF"
@@ -75,7 +81,9 @@ def run(args: argparse.Namespace) -> int:
     figure = new_figure("--plot", args.plot) if args.plot else None
     device = open_device(args.device, args.framework)
     title = "built-in data" if args.demo else args.model
-    matrices = _chosen_matrices(args, title)
+    patterns = Patterns(args.include, args.exclude)
+    checkpoint = None if args.demo else open_checkpoint(args.model, args.revision)
+    matrices = _chosen_matrices(checkpoint, patterns, title)
 
     layers, non_finite = [], []
     with progress_bar(sum(matrix.nbytes for matrix in matrices), not args.no_progress) as bar:
@@ -101,27 +109,31 @@ def run(args: argparse.Namespace) -> int:
         name: total([layer.by_recipe[name] for layer in layers]) for name in layers[0].by_recipe
     }
     threads = (args.threads or get_threads()) if device.name == "cpu" else None
+    forecasts = {}
+    if checkpoint:
+        forecasts = {n: forecast(checkpoint, n, args.include, args.exclude) for n in totals}
+        checkpoint.check_is_unchanged()
     if args.json:
         run_fields = {"model": title, "device": device.name, "threads": threads}
+        run_fields["convert"] = {name: result._asdict() for name, result in forecasts.items()}
         print(
             json.dumps(_document(run_fields, layers, totals, non_finite), indent=2, allow_nan=False)
         )
     else:
         where = device.name if threads is None else f"the CPU, {counted(threads, 'thread')}"
-        print(_tables(title, where, layers, totals))
+        parts = [_summary(title, where, layers, totals), forecast_table(forecasts)]
+        print("\n\n".join(filter(None, [*parts, _layer_table(layers, args.all_layers)])))
     if figure is not None:
         snr = {name: [layer.by_recipe[name].snr_db for layer in layers] for name in totals}
         plot_errors(figure, args.plot, title, [layer.matrix.name for layer in layers], snr)
     return 0 if not non_finite and all(measured.matches_spec for measured in totals.values()) else 1
 
 
-def _chosen_matrices(args: argparse.Namespace, title: str) -> list[Matrix]:
-    patterns = Patterns(args.include, args.exclude)
+def _chosen_matrices(checkpoint: Checkpoint | None, patterns: Patterns, title: str) -> list[Matrix]:
     coded = 0
-    if args.demo:
+    if checkpoint is None:
         matrices = _built_in_matrices()
     else:
-        checkpoint = open_checkpoint(args.model, args.revision)
         coded, dense = split_off_quantized(checkpoint)
         tensors = filter(_is_matrix, dense)
         matrices = [Matrix(t.name, t.shape, t.nbytes, t.read, str(t.path)) for t in tensors]
@@ -162,15 +174,33 @@ def _built_in_matrices() -> list[Matrix]:
     return [Matrix(name, shape, x.nbytes, x.view, "") for name, x in weights.items()]
 
 
-def _tables(title: str, where: str, layers: list[Layer], totals: dict[str, Measurement]) -> str:
-    per_layer = [("matrix", "shape", "dtype", *(f"{name} dB" for name in totals))]
+def _layer_table(layers: list[Layer], in_full: bool) -> str:
+    """List the matrices in order, or else the worst first, and always those whose bytes differ."""
+    recipes, heading = list(layers[0].by_recipe), "Every matrix:"
+    if not in_full:
+
+        def differs(layer: Layer) -> bool:
+            return not all(measured.matches_spec for measured in layer.by_recipe.values())
+
+        def rank(layer: Layer) -> tuple[bool, float]:
+            snr_db = layer.by_recipe[recipes[0]].snr_db
+            return not differs(layer), -math.inf if math.isnan(snr_db) else snr_db
+
+        layers, heading = sorted(layers, key=rank), f"Every matrix, the worst in {recipes[0]} first:"
+        if len(layers) > _LISTED_WHOLE:
+            layers = layers[: max(_WORST, sum(map(differs, layers)))]
+            heading = f"The {len(layers)} worst in {recipes[0]} (--all-layers lists every matrix):"
+    per_layer = [("matrix", "shape", "dtype", *(f"{name} dB" for name in recipes))]
     for matrix, dtype, by_recipe in layers:
         cells = (
             f"{'' if measured.matches_spec else 'DIFFERS '}{measured.snr_db:.2f}"
             for measured in by_recipe.values()
         )
         per_layer.append((matrix.name, " x ".join(map(str, matrix.shape)), dtype, *cells))
+    return f"{heading}\n{table(per_layer, range(3, 3 + len(recipes)))}"
 
+
+def _summary(title: str, where: str, layers: list[Layer], totals: dict[str, Measurement]) -> str:
     per_recipe = [("recipe", "SNR dB", "size", "bits/weight", "GB/s", "kernel", "against the spec")]
     for name, measured in totals.items():
         size, bits = byte_size(measured.output_bytes), 8 * measured.output_bytes / measured.elements
@@ -180,8 +210,7 @@ def _tables(title: str, where: str, layers: list[Layer], totals: dict[str, Measu
         per_recipe.append((name, *figures, measured.kernel, verdict))
     size = byte_size(sum(layer.matrix.nbytes for layer in layers))
     heading = f"{title}: {counted(len(layers), 'matrix', 'matrices')}, {size}, on {where}"
-    by_layer = table(per_layer, range(3, 3 + len(totals)))
-    return "\n\n".join((by_layer, printable(heading), table(per_recipe, range(1, 5))))
+    return f"{printable(heading)}\n\n{table(per_recipe, range(1, 5))}"
 
 
 def _document(
