@@ -40,6 +40,7 @@ def test_figures_are_the_specs(capsys, tmp_path, device, dtype, monkeypatch):
     others = {"bias": x[0], "steps": np.arange(4).reshape(2, 2), "fp8": x.astype(models.F8)}
     save_file({"w": x, "empty": x[:0], **others}, tmp_path / "w.safetensors")
     recipes = ("nvfp4", "mxfp4", "mxfp8", "nvfp4_2d", "fp8_128x128", "nvfp4:compressed-tensors")
+    recipes += ("nvfp4_per_row", "nvfp4_2d:4over6", "mxfp4:search")
     flags = [f"--recipe={name}" for name in recipes]
     result = report(capsys, tmp_path / "w.safetensors", *flags, "--device", device.name)
     (layer,) = result["layers"]

@@ -42,7 +42,8 @@ def recipes_that_give(x, q):
     """By brute force."""
     named = [r for r in spec.RECIPES.values() if r.element == q.recipe.element]
     others = [spec.quantize(x, r) for r in named if r.block == q.recipe.block]
-    return {p.recipe.name for p in others if same_blocks(p, q) and p.tensor_scale == q.tensor_scale}
+    same = [p for p in others if same_blocks(p, q) and np.all(p.tensor_scale == q.tensor_scale)]
+    return {p.recipe.name for p in same}
 
 
 @pytest.mark.parametrize("recipe", DISTINCT_RECIPES, ids=str)

@@ -85,6 +85,27 @@ def test_exit_status_and_json(run):
     assert run("explain other.npz --vectors v.safetensors --recipe nvfp4:modelopt")[0] == 0
 
 
+def test_vectors_with_a_tensor_scale_for_each_row(run):
+    run("vectors v.safetensors --recipe nvfp4_per_row:4over6 --dtype bfloat16")
+    assert load_file("v.safetensors")["tail_bfloat16.tensor_scale"].shape == (33,)
+    save_file(answer("nvfp4_per_row:4over6"), "right.safetensors")
+    np.savez("whole.npz", **answer("nvfp4:4over6"))
+    assert run("explain right.safetensors --vectors v.safetensors --strict")[0] == 0
+    status, text = run("explain whole.npz --vectors v.safetensors")
+    assert status == 1 and "one tensor scale for the whole tensor" in text
+
+
+def test_vectors_with_an_importance(run):
+    run("vectors v.safetensors --recipe mxfp4:search --dtype bfloat16 --importance")
+    assert load_file("v.safetensors")["tail_bfloat16.importance"].shape == (70,)
+    assert run("explain v.safetensors --strict")[0] == 0
+    np.savez("unweighted.npz", **answer("mxfp4:search"))
+    status, text = run("explain unweighted.npz --vectors v.safetensors")
+    assert status == 1 and "ignores the importance" in text
+    status, text = run("vectors w.safetensors --recipe mxfp4 --importance")
+    assert status == 2 and "mxfp4 does not search" in text
+
+
 @pytest.fixture
 def tensor():
     x = np.random.default_rng(0).standard_normal((300, 256)).astype(BFLOAT16)

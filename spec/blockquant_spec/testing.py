@@ -32,7 +32,7 @@ def assert_equal(
         data: The packed codes.
         scales: The block scales.
         recipe: The recipe that must give these bytes.
-        tensor_scale: The tensor scale that came with them, if any.
+        tensor_scale: The tensor scale that came with them, if any, or one for each line.
         **options: The other arguments of `explain`.
 
     Returns:
@@ -45,7 +45,7 @@ def assert_equal(
 
 
 def assert_conforms(
-    their_quantize: Callable[[Array], Any],
+    their_quantize: Callable[..., Any],
     recipe: str | Recipe,
     *,
     strict: bool = False,

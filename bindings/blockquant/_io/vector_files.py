@@ -12,6 +12,7 @@ import blockquant_spec as spec
 from blockquant_spec._support.floats import FLOAT_TYPES
 from blockquant_spec.casts.geometry import Direction
 from blockquant_spec.casts.layouts import ScaleLayoutName
+from blockquant_spec.oracle.probes import probe_importance
 
 from .tensor_files import (
     FLOAT_DTYPES,
@@ -25,7 +26,7 @@ from .tensor_files import (
 FORMAT = "blockquant-vectors"
 VERSION = "1"
 GIVEN_SCALES = ("amax", "encode_scale", "decode_scale")
-FIELDS = ("x", "data", "scales", "tensor_scale", *GIVEN_SCALES)
+FIELDS = ("x", "data", "scales", "tensor_scale", "importance", *GIVEN_SCALES)
 
 Cases = dict[str, dict[str, NDArray[Any]]]
 
@@ -38,14 +39,20 @@ def write_vectors(
     recipe: str,
     direction: Direction,
     scale_layout: ScaleLayoutName,
+    weighted: bool = False,
 ) -> None:
     """Write each input with the spec's bytes for it. `path` must not exist."""
     arrays: dict[str, NDArray[Any]] = {}
     for case, x in inputs.items():
-        q = spec.quantize(x, recipe, direction=direction, scale_layout=scale_layout)
+        weights = probe_importance(spec.recipe(recipe), x, direction) if weighted else None
+        q = spec.quantize(
+            x, recipe, direction=direction, scale_layout=scale_layout, importance=weights
+        )
         arrays |= {f"{case}.x": x, f"{case}.data": q.data, f"{case}.scales": q.scales}
         if q.tensor_scale is not None:
-            arrays[f"{case}.tensor_scale"] = q.tensor_scale.reshape(1)
+            arrays[f"{case}.tensor_scale"] = q.tensor_scale.reshape(-1)
+        if weights is not None:
+            arrays[f"{case}.importance"] = weights
     metadata = {
         "format": FORMAT,
         "version": VERSION,

@@ -1,7 +1,7 @@
 """Name the recipe behind a file of quantized bytes, or say how they depart from the nearest.
 
-FILE is safetensors or npz. It holds x, data, scales and perhaps tensor_scale, or else
-<case>.data, <case>.scales and so on for the cases of `blockquant vectors`.
+FILE is safetensors or npz. It holds x, data, scales and perhaps tensor_scale and importance,
+or else <case>.data, <case>.scales and so on for the cases of `blockquant vectors`.
 
 The exit status is 0 if the recipe gives these bytes, 1 if not, and 2 if the files are unusable.
 """
@@ -81,5 +81,6 @@ def _answers(
                 given["x"],
                 (fields["data"], fields["scales"], fields.get("tensor_scale")),
                 tuple((given | fields).get(name) for name in GIVEN_SCALES),
+                (given | fields).get("importance"),
             )
     return answers, missing

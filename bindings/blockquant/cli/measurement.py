@@ -101,12 +101,12 @@ class MatrixBenchmark:
         return _sum_of_squares(error)
 
     def _matches_spec(self, q: Quantized, rows: slice) -> bool:
-        amax = self._amax if q.recipe.tensor_rule else None
+        amax = self._amax if q.recipe.tensor_rule and not q.recipe.per_line else None
         ours, expected = rows_of(q, rows), spec.quantize(self._x[rows], q.recipe, amax=amax)
         return (
             ours.data.tobytes() == expected.data.tobytes()
             and ours.scales.tobytes() == expected.scales.tobytes()
-            and bool(ours.tensor_scale == expected.tensor_scale)
+            and np.array_equal(ours.tensor_scale, expected.tensor_scale)
         )
 
     def _chunks(self, tile: int) -> Iterator[slice]:
@@ -126,7 +126,8 @@ def rows_of(q: Quantized, rows: slice) -> Quantized:
     """Return some rows, which must be whole tiles, of a row-wise result with linear scales."""
     data, lines = q.data[rows], q.geometry.lines_per_scale
     scales = q.scales[rows.start // lines : -(-rows.stop // lines)]
-    return Quantized(q.recipe, (len(data), q.shape[-1]), data, scales, q.tensor_scale)
+    tensor_scale = q.tensor_scale[rows] if q.recipe.per_line else q.tensor_scale
+    return Quantized(q.recipe, (len(data), q.shape[-1]), data, scales, tensor_scale)
 
 
 def _sum_of_squares(values: NDArray[np.float32]) -> float:

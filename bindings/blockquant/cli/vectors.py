@@ -27,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scale-layout", choices=SCALE_LAYOUTS, default="linear", help="(default: linear)"
     )
+    parser.add_argument(
+        "--importance", action="store_true", help="weigh a search by each <case>.importance"
+    )
     parser.add_argument("--force", action="store_true", help="replace FILE if it exists")
 
 
@@ -39,7 +42,9 @@ def run(args: argparse.Namespace) -> int:
     inputs = probes(recipe(args.recipe), args.dtype or DTYPES, args.direction)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".vectors-") as folder:
         partial = Path(folder, path.name)
-        write_vectors(partial, inputs, args.recipe, args.direction, args.scale_layout)
+        write_vectors(
+            partial, inputs, args.recipe, args.direction, args.scale_layout, args.importance
+        )
         partial.replace(path)
     size = byte_size(path.stat().st_size)
     print(

@@ -1,11 +1,14 @@
 """From evidence to a report: runs the search and puts what it finds into words."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .._support.floats import ONE
-from ..casts import scales
+from .._support.floats import ONE, Bytes
+from ..casts import rules, scales
+from ..casts.recipes import Recipe
 from . import clusters, matching, search
 from .evidence import Evidence, Mismatches, Sample
 from .hypotheses import Hypothesis, departure_of, family
@@ -15,6 +18,8 @@ from .storage import NIBBLE_ORDERS, STRAY_LAYOUTS
 
 _SYMPTOM_BLOCKS = 4096
 _KINDS = {"amax": "an amax", "encode": "an encode factor", "decode": "a decode factor"}
+# Two errors this close, as a share of the block's magnitudes, can change places in float32.
+_NEAR_TIE = 2.0**-20
 
 
 def diagnose(
@@ -88,6 +93,8 @@ def _describe(
         for case, mismatches in faulty[:3]:
             prefix = f"{case.name}: " if len(evidence) > 1 else ""
             report.clusters += [prefix + text for text in _clusters(case, account, mismatches)]
+        if account.recipe.searches and evidence[0].importance is None:
+            report.notes.append("If the search was weighted, give its importance too.")
         if len(faulty) > 3:
             report.clusters.append("also in " + ", ".join(case.name for case, _ in faulty[3:]))
     elif not report.departures:
@@ -106,8 +113,11 @@ def _departures(evidence: Sequence[Evidence], account: Hypothesis) -> Iterator[D
     for field in account.changed_fields():
         yield Departure(
             departure_of(field, base),
-            f"{field} is {getattr(recipe, field)!r}, not {getattr(base, field)!r}",
+            f"{field} is {getattr(recipe, field)!r}, not {getattr(base, field)!r}"
+            + _meaning(field, recipe, base, _line_noun(evidence[0])),
         )
+    if not account.weighted:
+        yield Departure("scale_choice", "the search ignores the importance")
     if detail := _tensor_scale_departure(evidence, account):
         yield Departure("tensor_scale", detail)
     if account.inverted:
@@ -131,6 +141,33 @@ def _departures(evidence: Sequence[Evidence], account: Hypothesis) -> Iterator[D
         yield Departure("padding", detail)
 
 
+def _line_noun(evidence: Evidence) -> str:
+    return "row" if evidence.geometry.direction == "row" else "column"
+
+
+def _meaning(field: str, recipe: Recipe, base: Recipe, line: str) -> str:
+    """Say what a change of this field does, where its name and values do not."""
+    if field == "candidates":
+        return f": each block takes {_choice(recipe)}, and should take {_choice(base)}"
+    if field == "norm":
+        return f": the candidates are compared by the sum of their {recipe.norm} errors"
+    if field == "bound":
+        return f": g is {recipe.full_range:g} / amax, and should be {base.full_range:g} / amax"
+    if field == "per_line":
+        scopes = ["one tensor scale for the whole tensor", f"a tensor scale for each {line}"]
+        return f": there is {scopes[recipe.per_line]}, and there should be {scopes[base.per_line]}"
+    return ""
+
+
+def _choice(recipe: Recipe) -> str:
+    if recipe.searches:
+        window = rules.CANDIDATES[recipe.candidates]
+        return f"the best scale from {-window[0]} codes below the rule's to {window[-1]} above"
+    if recipe.candidates == "4over6":
+        return "the better of the scales that bring its amax to 6 and to 4"
+    return "the scale rule's scale and tries no other"
+
+
 def _dirty_padding(evidence: Sequence[Evidence], account: Hypothesis) -> Iterator[str]:
     count = sum(case.scales.dirty_padding(account.layout) for case in evidence)
     if count and account.layout != "padded":
@@ -147,7 +184,14 @@ def _tensor_scale_departure(evidence: Sequence[Evidence], account: Hypothesis) -
     if odd is None or (own := odd.tensor(recipe)) is None:
         return None
     kind = str(recipe.tensor_scale_kind)
-    stored = f"{number(odd.tensor_scale)} is stored, where {number(own.stored)} is expected"
+    seen, expected = np.broadcast_arrays(np.atleast_1d(odd.tensor_scale), own.stored)
+    lines = np.flatnonzero(seen != expected)
+    stored = f"{number(seen[lines[0]])} is stored, where {number(expected[lines[0]])} is expected"
+    if len(seen) > 1:
+        noun = _line_noun(odd)
+        stored = f"{len(lines):,} of {len(seen):,} {noun}s differ; for {noun} {lines[0]}, {stored}"
+        if account.tensor_source == "stored":
+            return f"{stored}, and the blocks follow what is stored"
     if account.tensor_source == "stored":
         argument = "amax" if kind == "amax" else f"{kind}_scale"
         return (
@@ -155,7 +199,7 @@ def _tensor_scale_departure(evidence: Sequence[Evidence], account: Hypothesis) -
             f"pass it as {argument}, with a recipe that stores {_KINDS[kind]}"
         )
     for other, value in (("encode", own.encode), ("decode", own.decode), ("amax", odd.tensor_amax)):
-        if other != kind and np.isclose(odd.tensor_scale, value, rtol=2**-6, atol=0):
+        if other != kind and np.allclose(odd.tensor_scale, value, rtol=2**-6, atol=0):
             return f"{stored}: that is {_KINDS[other]}, not {_KINDS[kind]}"
     return f"{stored}, although the blocks follow the expected one"
 
@@ -189,12 +233,17 @@ def _symptoms(sample: Sample, account: Hypothesis) -> Iterator[str]:
     wrong_scales, wrong = sample.compare(account)
     observed, bits = sample.observed_codes(account.order), sample.observed_scales(account.layout)
     if wrong_scales.any():
-        tensor = evidence.tensor(recipe, account.tensor_source)
+        tensor = sample.tensor(recipe, account.tensor_source)
         stored = bits.view(np.float32) if recipe.scale_format == "float32" else bits
         factor = ONE / scales.decoded_scales(recipe, stored, tensor.stored if tensor else ONE)
         multiplies = recipe.replace(apply="x*(g/s)") if recipe.tensor_rule else recipe
         if (sample.expected_codes(multiplies, factor) != observed).sum() * 20 < wrong.sum():
             yield "in the choice of scales: the codes suit the observed scales"
+        if recipe.candidates != "one" and not recipe.square and _are_near_ties(sample, account):
+            yield (
+                "only where the observed scale's error is the best one's to within rounding, as "
+                "from another tie rule or order of summation"
+            )
     if wrong.sum() < 8:
         return
     lanes = np.flatnonzero(wrong.any(axis=0))
@@ -209,6 +258,28 @@ def _symptoms(sample: Sample, account: Hypothesis) -> Iterator[str]:
         gain = np.abs(recipe.element.decode(seen)) - np.abs(recipe.element.decode(expected))
         if (gain < 0).all():
             yield "where every wrong code is too near zero, as from truncation"
+
+
+def _are_near_ties(sample: Sample, account: Hypothesis) -> bool:
+    """Whether each block's observed bytes leave about the error that the expected ones do."""
+    recipe, x = account.recipe, sample.x.astype(np.float64)
+    tensor, weights = sample.tensor(recipe, account.tensor_source), sample.importance(account)
+    if weights is not None:
+        weights = np.where(weights.any(axis=1, keepdims=True), weights, ONE)
+
+    def total(differences: NDArray[Any]) -> NDArray[Any]:
+        terms = rules.NORM[recipe.norm](differences)
+        return np.asarray((terms if weights is None else terms * weights).sum(axis=1))
+
+    def error(stored: NDArray[Any], codes: Bytes) -> NDArray[Any]:
+        scale = scales.decoded_scales(recipe, stored, tensor.stored if tensor else ONE)
+        values = recipe.element.values.take(codes, mode="clip")
+        return total(values * scale[:, np.newaxis].astype(np.float64) - x)
+
+    stored, factor = sample.expected_scales(account)
+    best = error(stored, sample.expected_codes(recipe, factor))
+    seen = error(sample.observed_scales(account.layout), sample.observed_codes(account.order))
+    return bool((np.abs(seen - best) <= _NEAR_TIE * total(x)).all())
 
 
 def _edge_outcome(evidence: Evidence, account: Hypothesis) -> str:

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._support import cast_arguments
+from .._support import cast_arguments, importance
 from .._support.arrays import Array, bands, to_numpy
 from .._support.cast_arguments import GivenScale
 from .._support.floats import ONE, Bytes, Floats, float_type
+from ..casts import candidates, scales
 from ..casts import quantize as casts
-from ..casts import scales
 from ..casts.geometry import Geometry
 from ..casts.recipes import Recipe
-from ..casts.scales import TensorScale
-from .hypotheses import Hypothesis
+from ..casts.scales import BlockScales, TensorScale
+from .hypotheses import Hypothesis, without_choice
 from .storage import StoredCodes, StoredScales
 
 ORDINARY_RANGE = (2.0**-100, 2.0**100)
@@ -31,6 +31,7 @@ class Options(NamedTuple):
     scale_layout: str | None = None
     given: GivenScale | None = None
     hadamard_signs: int | None = None
+    importance: Array = None
 
 
 class Mismatches(NamedTuple):
@@ -76,7 +77,8 @@ class Evidence:
         self.geometry = Geometry(recipe, *shape, direction, "linear", signs)
         self.codes = StoredCodes(output[0], self.geometry)
         self.scales = StoredScales(output[1], self.geometry)
-        self.tensor_scale = _tensor_scale_number(output[2], recipe)
+        self.tensor_scale = _stored_tensor_scale(output[2], self.geometry)
+        self.importance = _importance_by_block(options.importance, self.geometry)
 
         lines = x.reshape(shape) if direction == "row" else x.reshape(shape).T
         if signs is not None:
@@ -92,7 +94,8 @@ class Evidence:
             values = self.x[span].T.astype(np.float32, order="C")
             self.amax[span] = casts.largest_magnitude(values, axis=0)
             self.non_finite[span] = ~np.isfinite(values).all(axis=0)
-        self.tensor_amax = self.amax.max()
+        self.line_amax = self.amax.reshape(self.grid).max(axis=1)
+        self.tensor_amax = self.line_amax.max()
         self._code_blocks: dict[str, Bytes] = {}
         self._tensors: dict[tuple[Any, ...], TensorScale] = {}
 
@@ -115,12 +118,18 @@ class Evidence:
     @cached_property
     def tiles(self) -> tuple[Floats, NDArray[np.bool_]]:
         """`amax` and `non_finite` for a square recipe, in which a tile's blocks share them."""
-        square = self.geometry.recipe.replace(square=True)
+        square = without_choice(self.geometry.recipe).replace(square=True, per_line=False)
         amax = casts.over_tiles(square, self.amax.reshape(self.grid))
         return amax.ravel(), casts.over_tiles(square, self.non_finite.reshape(self.grid)).ravel()
 
     def chunks(self) -> Iterator[slice]:
         return bands(math.prod(self.grid), self.geometry.recipe.block, _CHUNK)
+
+    def whole_tiles(self, index: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Return the first block of each tile that holds one of these, and each one's tile."""
+        side, blocks = self.geometry.recipe.block, self.geometry.blocks
+        first = index - index // blocks % side * blocks
+        return np.unique(first, return_inverse=True)
 
     def code_blocks(self, order: str) -> Bytes:
         if order not in self._code_blocks:
@@ -128,19 +137,15 @@ class Evidence:
         return self._code_blocks[order]
 
     def tensor(self, recipe: Recipe, source: str = "own") -> TensorScale | None:
-        """Return the tensor scale that the recipe derives, or the one that `source` names."""
+        """Return the tensor scale that the recipe derives, or the one that `source` names.
+
+        It holds numbers, or arrays with an entry for each line.
+        """
         if recipe.tensor_rule is None:
             return None
-        key = (recipe.tensor_rule, recipe.work_dtype, source)
+        key = (recipe.tensor_rule, recipe.work_dtype, recipe.bound, recipe.per_line, source)
         if key not in self._tensors:
-            is_amax, value = True, self.tensor_amax
-            if source == "one":
-                is_amax, value = False, ONE
-            elif source == "stored":
-                is_amax, value = recipe.tensor_scale_kind == "amax", self.tensor_scale
-            elif given := self.options.given:
-                is_amax = given.argument == "amax"
-                value = np.float32(cast_arguments.scale_number(given))
+            is_amax, value = self._tensor_source(recipe, source)
             self._tensors[key] = (
                 scales.tensor_scale_from_amax(recipe, value, self.dtype)
                 if is_amax
@@ -153,7 +158,8 @@ class Evidence:
         tensor = self.tensor(recipe)
         if tensor is None or self.tensor_scale is None:
             return False
-        return bool(tensor.stored != self.tensor_scale)
+        differs = tensor.stored != self.tensor_scale
+        return bool(differs.any() if differs.ndim else differs)
 
     def compare(self, hypothesis: Hypothesis) -> Mismatches:
         """Compare every block with what the hypothesis predicts."""
@@ -164,6 +170,19 @@ class Evidence:
             if wrong.any():
                 wrong_codes[span] = wrong.sum(axis=1, dtype=np.uint8)
         return Mismatches(wrong_scales.reshape(self.grid), wrong_codes.reshape(self.grid))
+
+    def _tensor_source(self, recipe: Recipe, source: str) -> tuple[bool, Any]:
+        """Return whether the tensor scale comes from an amax or else a factor, and its value."""
+        stores_amax = recipe.tensor_scale_kind == "amax"
+        if source == "one":
+            return stores_amax, np.float32(recipe.full_range) if stores_amax else ONE
+        if source == "stored":
+            return stores_amax, self.tensor_scale
+        if recipe.per_line:
+            return True, self.line_amax
+        if given := self.options.given:
+            return given.argument == "amax", np.float32(cast_arguments.scale_number(given))
+        return True, self.tensor_amax
 
     def _as_blocks(self, lines: NDArray[Any]) -> NDArray[Any]:
         block = self.geometry.recipe.block
@@ -183,15 +202,34 @@ class Sample:
         return self.evidence.x[self.where].astype(np.float32, copy=False)
 
     @cached_property
+    def index(self) -> NDArray[np.intp]:
+        where = self.where
+        return np.arange(where.start, where.stop) if isinstance(where, slice) else where
+
+    @cached_property
     def exists(self) -> NDArray[np.bool_] | None:
         """False for the elements that pad a line's last block. None if there are none."""
         geometry = self.evidence.geometry
         block = geometry.recipe.block
         if geometry.length % block == 0:
             return None
-        where = self.where
-        index = np.arange(where.start, where.stop) if isinstance(where, slice) else where
-        return (index % geometry.blocks * block)[:, np.newaxis] + np.arange(block) < geometry.length
+        starts = self.index % geometry.blocks * block
+        return starts[:, np.newaxis] + np.arange(block) < geometry.length
+
+    def tensor(self, recipe: Recipe, source: str = "own") -> TensorScale | None:
+        """The evidence's tensor scale. If each line has its own, it has an entry for each block."""
+        tensor = self.evidence.tensor(recipe, source)
+        if tensor is None or not tensor.encode.ndim:
+            return tensor
+        lines = self.index // self.evidence.geometry.blocks
+        return TensorScale(*(values[lines] for values in tensor))
+
+    def importance(self, hypothesis: Hypothesis) -> Floats | None:
+        """The [blocks, block] weights of the hypothesis's search, or None if it has none."""
+        weights = self.evidence.importance
+        if weights is None or not (hypothesis.weighted and hypothesis.recipe.searches):
+            return None
+        return weights[self.index % len(weights)]
 
     def statistics(self, recipe: Recipe) -> tuple[Floats, NDArray[np.bool_]]:
         """Each block's amax, and whether the recipe marks it as NaN."""
@@ -207,10 +245,13 @@ class Sample:
 
     def expected_scales(self, hypothesis: Hypothesis) -> tuple[NDArray[Any], Floats]:
         """The bits of each stored scale, and the factor that its elements get."""
-        recipe, evidence = hypothesis.recipe, self.evidence
+        recipe = hypothesis.recipe
         amax, marked = self.statistics(recipe)
-        tensor = evidence.tensor(recipe, hypothesis.tensor_source)
-        stored, factor = scales.block_scales(recipe, amax, tensor, evidence.dtype)
+        if recipe.candidates == "one":
+            tensor = self.tensor(recipe, hypothesis.tensor_source)
+            stored, factor = scales.block_scales(recipe, amax, tensor, self.evidence.dtype)
+        else:
+            stored, factor = self._chosen_scales(hypothesis)
         if hypothesis.inverted:
             stored = factor.copy() if recipe.scale_format == "float32" else 254 - stored
         bits = with_offset(scale_bits(stored), hypothesis.offset)
@@ -234,6 +275,23 @@ class Sample:
         wrong_scales = bits != self.observed_scales(hypothesis.layout)
         return wrong_scales, codes != self.observed_codes(hypothesis.order)
 
+    def _chosen_scales(self, hypothesis: Hypothesis) -> BlockScales:
+        """Choose among the candidates, with these blocks, or their tiles, laid side by side."""
+        recipe, evidence = hypothesis.recipe, self.evidence
+        sample, x = self, self.x[np.newaxis]
+        own: slice | NDArray[np.intp] = slice(None)
+        if recipe.square:
+            first, own = evidence.whole_tiles(self.index)
+            index = first + np.arange(recipe.block)[:, np.newaxis] * evidence.geometry.blocks
+            sample, x = Sample(evidence, first), evidence.x.take(index, 0, mode="clip").astype("f4")
+            x[index >= len(evidence.x)] = 0
+        amax = np.tile(sample.statistics(recipe)[0], (len(x), 1))
+        tensor = sample.tensor(recipe, hypothesis.tensor_source)
+        weights = sample.importance(hypothesis)
+        flat = None if weights is None else weights.ravel()
+        chosen = candidates.least_error(recipe, x, amax, tensor, flat, evidence.dtype)
+        return BlockScales(chosen.stored[0, own], chosen.factor[0, own])
+
 
 def scale_bits(stored: NDArray[Any]) -> NDArray[Any]:
     """Return stored scales as unsigned integers, so that NaNs compare by their bits."""
@@ -245,7 +303,18 @@ def with_offset(bits: NDArray[Any], offset: int) -> NDArray[Any]:
     return bits + bits.dtype.type(offset % 256 if bits.itemsize == 1 else offset % 512 << 23)
 
 
-def _tensor_scale_number(value: Any, recipe: Recipe) -> Any:
+def _importance_by_block(given: Array, geometry: Geometry) -> Floats | None:
+    (own,) = importance.by_direction(geometry.recipe, 1, given)
+    if own is None:
+        return None
+    weights = importance.checked(own, importance.accepted_shapes(geometry, None))
+    block = geometry.recipe.block
+    return np.pad(weights, (0, -len(weights) % block)).reshape(-1, block)
+
+
+def _stored_tensor_scale(value: Any, geometry: Geometry) -> Any:
+    """Return one number, or one for each line. A kernel may have either, whatever was asked."""
+    recipe, lines = geometry.recipe, geometry.lines
     if value is None:
         return None
     if recipe.tensor_rule is None:
@@ -253,8 +322,10 @@ def _tensor_scale_number(value: Any, recipe: Recipe) -> Any:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return np.float32(value)
     array, name = to_numpy("tensor_scale", value)
-    if array.size != 1 or name not in ("float32", "float64", "bfloat16", "float16"):
+    if array.size not in (1, lines) or name not in ("float32", "float64", "bfloat16", "float16"):
+        forms = ["a number or one float32", f"one float32 for each of the {lines} lines"]
         raise TypeError(
-            f"tensor_scale is {name} of shape {array.shape}; expected a number or one float32"
+            f"tensor_scale is {name} of shape {array.shape}; expected {forms[recipe.per_line]}"
         )
-    return array.astype(np.float32).flat[0]
+    numbers = array.astype(np.float32).ravel()
+    return numbers[0] if array.size == 1 else numbers

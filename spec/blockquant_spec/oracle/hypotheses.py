@@ -16,6 +16,10 @@ _DEPARTURES = {
     "work_dtype": "operation_order",
     "ties": "ties",
     "zero_sign": "zero_sign",
+    "candidates": "scale_choice",
+    "norm": "scale_choice",
+    "bound": "tensor_scale",
+    "per_line": "tensor_scale",
 }
 
 
@@ -25,6 +29,7 @@ class Hypothesis(NamedTuple):
     base: Recipe
     recipe: Recipe  # the base, with the fields that depart
     tensor_source: str = "own"  # the blocks follow x's "own" scale, the "stored" one, or "one"
+    weighted: bool = True  # a search uses the importance, if one was given
     inverted: bool = False  # the stored scale is the multiplier, not its reciprocal
     layout: str = "linear"
     offset: int = 0  # added to a scale's byte, or to a float32 scale's exponent
@@ -34,7 +39,9 @@ class Hypothesis(NamedTuple):
 
     def changed_fields(self) -> list[str]:
         recipe, base = self.recipe, self.base
-        return [field for field in _DEPARTURES if getattr(recipe, field) != getattr(base, field)]
+        fields = [field for field in _DEPARTURES if getattr(recipe, field) != getattr(base, field)]
+        have_norms = "one" not in (recipe.candidates, base.candidates)
+        return [field for field in fields if have_norms or field != "norm"]
 
 
 def departure_of(field: str, recipe: Recipe) -> str:
@@ -61,3 +68,8 @@ def family(recipe: Recipe) -> list[Recipe]:
 def arithmetic(recipe: Recipe) -> Recipe:
     """Return the recipe without its name, so that two names of one recipe compare equal."""
     return dataclasses.replace(recipe, name="")
+
+
+def without_choice(recipe: Recipe) -> Recipe:
+    """Return the recipe with the scale rule's scale as each block's only candidate."""
+    return dataclasses.replace(recipe, candidates="one", norm="squared")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from .._support import cast_arguments
+from .._support import cast_arguments, checks
 from .._support.arrays import Array
 from .._support.float_mode import in_default_float_mode
 from .._support.floats import FloatType
@@ -20,7 +20,7 @@ from ..records.quantized import Quantized
 from .diagnosis import diagnose
 from .evidence import Evidence, Options
 from .matching import exact_recipes
-from .probes import DTYPES, probes
+from .probes import DTYPES, probe_importance, probes
 from .report import Report
 
 _Arguments = ParamSpec("_Arguments")
@@ -32,6 +32,7 @@ class Answer(NamedTuple):
     x: Array
     output: tuple[Array, Array, Array]  # data, scales, tensor_scale
     given: tuple[Any, ...] = (None, None, None)  # amax, encode_scale, decode_scale
+    importance: Array = None
 
 
 class _Explainer(Protocol[_Arguments]):
@@ -69,6 +70,7 @@ def explain(
     encode_scale: Array = None,
     decode_scale: Array = None,
     hadamard_signs: int | None = None,
+    importance: Array = None,
 ) -> Report:
     """Name the recipes that turn x into these bytes, or else how they depart from the nearest.
 
@@ -80,30 +82,33 @@ def explain(
         data: The packed codes, as uint8 or as the format's own one-byte dtype.
         scales: The block scales.
         recipe: The recipe that is expected. Every recipe of its format is tried.
-        tensor_scale: The tensor scale that came with the bytes, if any.
+        tensor_scale: The tensor scale that came with the bytes, if any, or one for each line.
         direction: The direction in which x was quantized.
         scale_layout: The layout that the scales must have. By default, any is recognised.
         amax: The tensor's amax, if the quantizer was told to use one.
         encode_scale: The encode factor, if it was told to use one.
         decode_scale: The decode factor, if it was told to use one.
         hadamard_signs: The signs of the Hadamard transform, or None if there was none.
+        importance: The weights of the search for scales, if the quantizer was given any.
 
     Returns:
         The report. Print it to read it.
     """
-    answer = Answer(x, (data, scales, tensor_scale), (amax, encode_scale, decode_scale))
+    given = (amax, encode_scale, decode_scale)
+    answer = Answer(x, (data, scales, tensor_scale), given, importance)
     recipe = recipes.recipe(recipe)
     return explain_cases({"x": answer}, {}, recipe, direction, scale_layout, hadamard_signs)
 
 
 def check(
-    their_quantize: Callable[[Array], Any],
+    their_quantize: Callable[..., Any],
     recipe: str | Recipe,
     *,
     dtypes: Sequence[FloatType] = DTYPES,
     device: Any = None,
     direction: Direction = "row",
     scale_layout: ScaleLayoutName | None = None,
+    importance: bool = False,
 ) -> Report:
     """Run a quantize function on inputs that tell recipes apart, and explain its bytes.
 
@@ -115,6 +120,8 @@ def check(
         device: A torch device, to pass torch tensors on it. By default, inputs are numpy arrays.
         direction: The direction in which the function quantizes.
         scale_layout: The layout that the scales must have. By default, any is recognised.
+        importance: Whether to check a weighted search. The function then takes a second argument,
+            a float32 weight for each position along the block axis.
 
     Returns:
         One report for all inputs, with edge cases and refusals listed apart.
@@ -123,16 +130,19 @@ def check(
         raise TypeError(f"their_quantize is a {type(their_quantize).__name__}; expected a function")
     recipe = recipes.recipe(recipe)
     _check_options(recipe, direction, scale_layout)
+    checks.choice("importance", importance, (False, True))
     inputs = probes(recipe, dtypes, direction)
     answers, errors = {}, {}
     for name, x in inputs.items():
-        argument = x.copy() if device is None else _torch_tensor(x, device)
+        weights = probe_importance(recipe, x, direction) if importance else None
+        arrays = [x] if weights is None else [x, weights]
+        arguments = [a.copy() if device is None else _torch_tensor(a, device) for a in arrays]
         try:
-            result = their_quantize(argument)
+            result = their_quantize(*arguments)
         except Exception as error:
             errors[name] = error
         else:
-            answers[name] = Answer(x, _output(result))
+            answers[name] = Answer(x, _output(result), importance=weights)
     if not answers:
         first = next(iter(errors.values()))
         raise ValueError(
@@ -156,9 +166,9 @@ def explain_cases(
     _check_options(recipe, direction, scale_layout)
 
     def evidence_of(name: str) -> Evidence:
-        x, output, given = answers[name]
+        x, output, given, importance = answers[name]
         (scale,) = cast_arguments.given_scales(recipe, 1, *given)
-        options = Options(direction, scale_layout, scale, hadamard_signs)
+        options = Options(direction, scale_layout, scale, hadamard_signs, importance)
         return Evidence(name, x, output, recipe, options)
 
     if len(answers) == 1 and not refusals:

@@ -11,12 +11,16 @@ from .evidence import Evidence, Sample
 from .hypotheses import Hypothesis, arithmetic, family
 from .storage import STRAY_LAYOUTS
 
+_FIRST_BLOCKS = 64  # They refute most recipes, before any has searched a whole chunk's scales.
+
 
 def candidates(evidence: Sequence[Evidence]) -> list[Recipe]:
     """The recipes that could have been asked for these bytes, the caller's own first."""
     recipes = family(evidence[0].geometry.recipe)
     for case in evidence:
-        if (given := case.options.given) and given.argument != "amax":
+        if given := case.options.given:
+            recipes = [r for r in recipes if not r.per_line]
+        if given and given.argument != "amax":
             recipes = [r for r in recipes if f"{r.tensor_scale_kind}_scale" == given.argument]
     return recipes
 
@@ -50,6 +54,7 @@ def exact_recipes(evidence: Sequence[Evidence]) -> list[Hypothesis]:
     for case in evidence:
         recipes = [recipe for recipe in recipes if not case.tensor_scale_differs(recipe)]
     alive = {arithmetic(recipe): layouts for recipe in recipes if layouts}
+    alive = _survivors(Sample(evidence[0], slice(0, min(_FIRST_BLOCKS, len(evidence[0].x)))), alive)
     for case in evidence:
         for span in case.chunks():
             alive = _survivors(Sample(case, span), alive)

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from .._support import importance
 from .._support.float_mode import in_default_float_mode
 from .._support.floats import FLOAT_TYPES, ONE, float_type
 from ..casts import quantize as casts
@@ -14,6 +15,7 @@ from ..casts import scales
 from ..casts.formats import E4M3, ElementFormat
 from ..casts.recipes import Recipe
 from .evidence import ORDINARY_RANGE
+from .hypotheses import without_choice
 
 DTYPES = tuple(FLOAT_TYPES)
 
@@ -45,6 +47,16 @@ def probes(recipe: Recipe, dtypes: Sequence[Any], direction: str = "row") -> dic
                 x = lines if direction == "row" else lines.T
                 result[f"{name}_{dtype.name}"] = np.ascontiguousarray(x, dtype)
     return result
+
+
+@in_default_float_mode
+def probe_importance(recipe: Recipe, x: Array, direction: str) -> Array:
+    """Weights of many sizes for one of the inputs. Some are zero, as is all of the second block."""
+    length, random = x.shape[direction == "row"], np.random.default_rng(0)
+    weights = np.ldexp(random.uniform(1, 2, length), random.integers(-8, 8, length))
+    weights[3::11] = weights[recipe.block : 2 * recipe.block] = 0
+    importance.by_direction(recipe, 1, weights)  # This refuses a recipe that does not search.
+    return weights.astype(np.float32)
 
 
 class _Builder:
@@ -99,10 +111,15 @@ class _Builder:
     def _two_level_amaxes(self, shape: tuple[int, int], tensor_amax: float) -> Array:
         """Blocks whose E4M3 scale is a tie, or is exact, or underflows."""
         targets = np.concatenate([_grid_and_ties(E4M3), 2.0 ** -np.arange(10.0, 14.0)])
-        amaxes = self._random.choice(targets[targets > 0], self._grid(shape))
-        amaxes = self._nudged(amaxes / E4M3.max_value * tensor_amax)
-        amaxes = np.minimum(amaxes, self._dtype.type(tensor_amax))
-        amaxes[0, 0] = tensor_amax
+        bound, per_line = self._recipe.bound, self._recipe.per_line
+        amaxes = self._random.choice(targets[(targets > 0) & (targets <= bound)], self._grid(shape))
+        largest = np.full((shape[0], 1), tensor_amax)
+        if per_line:
+            # Neighbouring lines differ in their amax, and some are all zero.
+            largest *= np.resize([1, 0.5, 0.125, 0.75, 0.25, 0, 0.625], largest.shape)
+        amaxes = np.minimum(self._nudged(amaxes / bound * largest), largest.astype(self._dtype))
+        leading = slice(None if per_line else 1)
+        amaxes[leading, :1] = largest[leading]
         return amaxes
 
     def _at_ties(self, amaxes: Array) -> Array:
@@ -112,8 +129,9 @@ class _Builder:
         amaxes[5::16, 1::3] = 0
         shape = (*amaxes.shape[:2], recipe.block)
         flat = amaxes.repeat(recipe.block, 2).reshape(shape[0], -1)
-        q = casts.quantize(flat.astype(self._dtype), recipe)
-        tensor_scale = ONE if q.tensor_scale is None else q.tensor_scale[()]
+        unchosen = without_choice(recipe)
+        q = casts.quantize(flat.astype(self._dtype), unchosen)
+        tensor_scale = ONE if q.tensor_scale is None else q.tensor_scale.reshape(-1, 1)
         scale = scales.decoded_scales(recipe, casts.scale_matrix(q), tensor_scale)
         scale = scale.repeat(q.geometry.lines_per_scale, axis=0)[..., np.newaxis]
 

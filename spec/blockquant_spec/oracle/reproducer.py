@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..casts import rules, scales
 from ..casts.recipes import Recipe
 from .evidence import Evidence, Mismatches, Sample
-from .hypotheses import Hypothesis
+from .hypotheses import Hypothesis, without_choice
 
 _ELEMENTS_PER_ROW = 8
 
@@ -27,7 +27,7 @@ class Reproducer:
     line: int
     block: int
     amax: float
-    tensor_amax: float | None
+    tensor_amax: float | None  # the line's, if each has its own tensor scale
     inputs: list[float]
     expected_scale: int
     observed_scale: int
@@ -81,14 +81,15 @@ def reproducer(
     expected = sample.expected_codes(recipe, factor)[0, :count]
     observed = sample.observed_codes(plain.order)[0, :count]
     amax = sample.statistics(recipe)[0][0]
-    tensor = evidence.tensor(recipe)
-    used = evidence.tensor(account.recipe, account.tensor_source)
+    tensor_amax = evidence.line_amax[line] if recipe.per_line else evidence.tensor_amax
+    tensor = _factors(sample, recipe, "own")
+    used = _factors(sample, account.recipe, account.tensor_source)
 
-    if tensor and used and tensor[1:] != used[1:]:
+    if tensor and used and tensor != used:
         step = "tensor scale"
         detail = (
-            f"the factors are g = {number(tensor.encode)} and d = {number(tensor.decode)}, but "
-            f"the bytes follow g = {number(used.encode)} and d = {number(used.decode)}"
+            f"the factors are g = {number(tensor[0])} and d = {number(tensor[1])}, but "
+            f"the bytes follow g = {number(used[0])} and d = {number(used[1])}"
         )
     elif sample.statistics(recipe)[1][0]:
         step = "block scale"
@@ -98,10 +99,8 @@ def reproducer(
         )
     elif expected_scale[0] != observed_scale[0]:
         step = "block scale"
-        detail = (
-            f"{recipe.scale_rule} turns amax {number(amax)} into "
-            f"{_scale(recipe, expected_scale)}, but the scale is {_scale(recipe, observed_scale)}"
-        )
+        origin = _origin_of_scale(sample, plain, expected_scale)
+        detail = f"{origin}, but the scale is {_scale(recipe, observed_scale)}"
     elif (
         plain.order != account.order
         and not sample.compare(plain._replace(order=account.order))[1].any()
@@ -125,7 +124,7 @@ def reproducer(
         line=line,
         block=block,
         amax=float(amax),
-        tensor_amax=None if tensor is None else float(evidence.tensor_amax),
+        tensor_amax=None if tensor is None else float(tensor_amax),
         inputs=sample.x[0, :count].tolist(),
         expected_scale=int(expected_scale[0]),
         observed_scale=int(observed_scale[0]),
@@ -133,6 +132,26 @@ def reproducer(
         observed_codes=observed.tolist(),
         step=step,
         detail=detail,
+    )
+
+
+def _factors(sample: Sample, recipe: Recipe, source: str) -> tuple[np.float32, ...] | None:
+    """Return g and d for a sample of one block."""
+    tensor = sample.tensor(recipe, source)
+    return tensor and tuple(np.ravel(factor)[0] for factor in tensor[1:])
+
+
+def _origin_of_scale(sample: Sample, hypothesis: Hypothesis, expected: NDArray[Any]) -> str:
+    recipe = hypothesis.recipe
+    rule = f"{recipe.scale_rule} turns amax {number(sample.statistics(recipe)[0][0])} into"
+    if recipe.candidates == "one":
+        return f"{rule} {_scale(recipe, expected)}"
+    unchosen = without_choice(recipe)
+    first, _ = sample.expected_scales(hypothesis._replace(recipe=unchosen))
+    weighted = "" if sample.importance(hypothesis) is None else "weighted "
+    return (
+        f"{rule} {_scale(recipe, first)}, and the candidate with the least {weighted}"
+        f"{recipe.norm} error is {_scale(recipe, expected)}"
     )
 
 

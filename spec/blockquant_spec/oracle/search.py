@@ -19,6 +19,8 @@ from .hypotheses import Hypothesis
 from .matching import common_layouts, is_accepted, rounding_fields
 
 MOST_CHANGES = 3  # to the arithmetic; departures in storage come on top
+# Scales that are chosen by their error take many times as long to predict, so they get fewer.
+MOST_CHANGES_TO_CHOSEN_SCALES = 2
 _FIRST_SAMPLE = 8192  # elements
 _COUNTEREXAMPLES = 32  # blocks that join the sample in one round
 _ROUNDS = 24
@@ -146,10 +148,15 @@ class _BranchAndBound:
         self, base: Recipe, count: int, seen: set[tuple[Any, ...]]
     ) -> Iterator[_Candidate]:
         for changes in _combinations(self._scale_choices(base), count):
-            hypothesis = _changed(Hypothesis(base, base), changes)
+            try:
+                hypothesis = _changed(Hypothesis(base, base), changes)
+            except ValueError:  # These fields do not go together.
+                continue
             recipe = hypothesis.recipe
+            if recipe.candidates != "one" and count > MOST_CHANGES_TO_CHOSEN_SCALES:
+                continue
             tensors = self._tensors(hypothesis)
-            key = (_scaling(recipe), hypothesis.inverted, tensors)
+            key = (_scaling(hypothesis), hypothesis.inverted, tensors)
             if key not in self._scales:
                 bits = [sample.expected_scales(hypothesis)[0] for sample in self._samples]
                 self._scales[key] = np.concatenate(bits).tobytes()
@@ -157,7 +164,8 @@ class _BranchAndBound:
             moved = sum(field in ("tensor_rule", "tensor_source") for field, _ in changes)
             stored_differs = any(case.tensor_scale_differs(recipe) for case in self._evidence)
             departures = count - moved + (moved > 0 or stored_differs)
-            result = (base.name, self._scales[key], tensors, recipe.work_dtype, hypothesis.inverted)
+            rounding = (recipe.apply, recipe.work_dtype)
+            result = (base.name, self._scales[key], tensors, rounding, hypothesis.inverted)
             if any((*result, fewer) in seen for fewer in range(departures + 1)):
                 continue
             seen.add((*result, departures))
@@ -165,6 +173,9 @@ class _BranchAndBound:
                 yield _Candidate(hypothesis._replace(**fields), departures + cost, wrong)
 
     def _scale_choices(self, base: Recipe) -> dict[str, list[Any]]:
+        is_asked = base is self._bases[0]
+        if not is_asked and (base.candidates != "one" or base.per_line):
+            return {}
         rules = [rule for rule, kind in SCALE_RULES.items() if kind == base.scale_format]
         choices: dict[str, Sequence[Any]] = {"scale_rule": rules}
         if base.scale_format != "float32":
@@ -174,15 +185,25 @@ class _BranchAndBound:
             choices["tensor_rule"] = [rule for rule in TENSOR_RULES if rule]
             has_stored = all(case.tensor_scale is not None for case in self._evidence)
             choices["tensor_source"] = ["one", "stored"] if has_stored else ["one"]
+            if is_asked:
+                choices |= {field: CHOICES[field] for field in ("bound", "per_line")}
         else:
             choices["inverted"] = [True]
         choices["work_dtype"] = CHOICES["work_dtype"]
+        if base.candidates != "one":
+            # The formula that is applied decides the errors, and through them the scales.
+            choices |= {field: CHOICES[field] for field in ("candidates", "norm")}
+            choices["apply"] = _apply_rules(base)
+            if any(case.importance is not None for case in self._evidence):
+                choices["weighted"] = [False]
         return _without_current(choices, base)
 
     def _tensors(self, hypothesis: Hypothesis) -> tuple[Any, ...]:
         recipe, source = hypothesis.recipe, hypothesis.tensor_source
         tensors = (sample.evidence.tensor(recipe, source) for sample in self._samples)
-        return tuple(tensor and tensor[1:] for tensor in tensors)
+        return tuple(
+            tensor and (tensor.encode.tobytes(), tensor.decode.tobytes()) for tensor in tensors
+        )
 
     def _readings_of(self, scales: bytes) -> list[tuple[dict[str, Any], int, int]]:
         """The ways to find these scales among the observed: fields, departures and mismatches.
@@ -217,8 +238,8 @@ class _BranchAndBound:
     def _completions(self, partial: _Candidate, count: int) -> Iterator[_Candidate]:
         base = partial.hypothesis.base
         choices = {field: CHOICES[field] for field in ("ties", "zero_sign")}
-        if base.scale_format == "e4m3":
-            choices["apply"] = tuple(rule for rule in CHOICES["apply"] if rule != "x*m")
+        if base.candidates == "one":
+            choices["apply"] = _apply_rules(base)
         may_rescale = partial.hypothesis.offset != 0 and base.scale_format != "e4m3"
         for changes in _combinations(_without_current(choices, base), count):
             for rescaled in (False, True) if may_rescale else (False,):
@@ -231,7 +252,7 @@ class _BranchAndBound:
         """For each nibble order, the blocks whose codes differ."""
         recipe = hypothesis.recipe
         shift = hypothesis.rescaled * hypothesis.offset
-        factor_key = (_scaling(recipe), recipe.apply, self._tensors(hypothesis), shift)
+        factor_key = (_scaling(hypothesis), recipe.apply, self._tensors(hypothesis), shift)
         if factor_key not in self._factors:
             factors = [sample.expected_scales(hypothesis)[1] for sample in self._samples]
             self._factors[factor_key] = factors
@@ -255,9 +276,18 @@ def _usual_offset(expected: NDArray[Any], observed: NDArray[Any]) -> int:
     return (commonest + 128) % 256 - 128
 
 
-def _scaling(recipe: Recipe) -> tuple[Any, ...]:
+def _apply_rules(base: Recipe) -> tuple[str, ...]:
+    return tuple(rule for rule in CHOICES["apply"] if (rule == "x*m") == (base.apply == "x*m"))
+
+
+def _scaling(hypothesis: Hypothesis) -> tuple[Any, ...]:
     """Return the fields that, with the tensor scale, decide the stored scales of finite blocks."""
-    return recipe.scale_rule, recipe.square, recipe.min_scale, recipe.zero_scale, recipe.work_dtype
+    recipe = hypothesis.recipe
+    rule = recipe.scale_rule, recipe.square, recipe.min_scale, recipe.zero_scale, recipe.work_dtype
+    if recipe.candidates == "one":
+        return rule
+    choice = recipe.candidates, recipe.norm, recipe.apply, hypothesis.weighted
+    return *rule, *choice, recipe.tensor_rule, hypothesis.tensor_source
 
 
 def _without_current(choices: dict[str, Any], base: Recipe) -> dict[str, list[Any]]:
@@ -281,4 +311,6 @@ def _changed(hypothesis: Hypothesis, changes: Changes) -> Hypothesis:
 
 @lru_cache(maxsize=1 << 14)
 def _variant(recipe: Recipe, changes: Changes) -> Recipe:
+    if ("candidates", "one") in changes:
+        changes = (*changes, ("norm", "squared"))
     return recipe.replace(**dict(changes))
