@@ -680,6 +680,13 @@ bq_status bq_int4_size(const bq_int4_weights *weights, int64_t *data_bytes, int6
 bq_status bq_quantize_int4(const bq_context *context, const bq_matrix *x, int32_t symmetric,
                            const bq_int4_weights *weights);
 
+/* The same, but each group takes the scale and zero point, of a window around those, that leave the
+ * least squared error. `importance` is null, or holds x->cols weights that say what an error costs
+ * in each column. A weight that is negative or not finite is refused. */
+bq_status bq_quantize_int4_search(const bq_context *context, const bq_matrix *x, int32_t symmetric,
+                                  const float *importance, int64_t importance_count,
+                                  const bq_int4_weights *weights);
+
 /* Writes the rows x cols floats that `weights` stands for. */
 bq_status bq_dequantize_int4(const bq_context *context, const bq_int4_weights *weights, float *out);
 

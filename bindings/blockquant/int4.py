@@ -4,6 +4,7 @@ Weights may come from any CPU array, and are held, and given back, as numpy arra
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,13 @@ from blockquant_spec import Int4Weights
 from blockquant_spec._support import checks
 from blockquant_spec._support.arrays import Array, host_array
 from blockquant_spec._support.docstrings import shares_arguments_with
-from blockquant_spec.products.int4 import INT4_RECIPES, Int4Recipe, int4_parts, int4_product_shape
+from blockquant_spec.products.int4 import (
+    INT4_RECIPES,
+    Int4Recipe,
+    int4_parts,
+    int4_product_shape,
+    search_importance,
+)
 from blockquant_spec.records import int4_weights
 from blockquant_spec.records.int4_weights import CODE_TILE, PARAMETER_TILE, checked_weights
 
@@ -26,7 +33,13 @@ from .tiling import pack, unpack
 
 @shares_arguments_with(spec.quantize_int4, pack)
 def quantize_int4(
-    weights: Array, *, group_size: int = 128, symmetric: bool = False, threads: int | None = None
+    weights: Array,
+    *,
+    group_size: int = 128,
+    symmetric: bool = False,
+    search: bool = False,
+    importance: Array | Sequence[float] | None = None,
+    threads: int | None = None,
 ) -> Int4Weights:
     """Round weights to the nearest of 16 levels per group, and pack them for `matmul_int4`.
 
@@ -38,9 +51,16 @@ def quantize_int4(
     float_format("weights", view)
     shape = int4_weights.weights_shape("weights' shape", view.shape)
     checks.choice("symmetric", symmetric, (False, True))
+    costs = search_importance(search, importance, shape[1])
     packed = Int4Weights.empty(shape, int4_weights.checked_group_size(group_size))
     matrix = call.input_matrix("weights", view, *shape)
-    call.run(lib.bq_quantize_int4, matrix, symmetric, int4_struct(call, packed))
+    if search:
+        given = 0, 0
+        if costs is not None:
+            given = call.input("importance", costs, costs.shape, "float32"), len(costs)
+        call.run(lib.bq_quantize_int4_search, matrix, symmetric, *given, int4_struct(call, packed))
+    else:
+        call.run(lib.bq_quantize_int4, matrix, symmetric, int4_struct(call, packed))
     return packed
 
 

@@ -39,6 +39,16 @@ def matmul(recipe=0, x=None, workspace=E, size=1 << 16, **changes):
     )
 
 
+def search(importance=None, count=290, at=None):
+    given = np.ones(290, np.float32) if importance is None else importance
+    address = given.ctypes.data if at is None else at
+    return lib.bq_quantize_int4_search(ffi.NULL, matrix(), 0, address, count, weights())
+
+
+def ending_in(weight):
+    return np.array([1] * 289 + [weight], np.float32)
+
+
 def test_the_size_queries_agree_with_the_spec():
     sizes = np.zeros(2, np.int64)
     answers = ffi.from_buffer("int64_t[]", sizes)
@@ -97,6 +107,12 @@ def test_weights_and_the_workspace_stay_inside_their_sizes(cols, offset):
         (lambda: matmul(size=100), "workspace_bytes is 100; this x needs"),
         (lambda: matmul(workspace=0), "workspace is null"),
         (lambda: lib.bq_quantize_int4(ffi.NULL, matrix(rows=36), 0, weights()), "x->rows is 36"),
+        (lambda: search(count=289), "importance_count is 289; expected x->cols, 290"),
+        (lambda: search(count=-1), "importance_count is -1"),
+        (lambda: search(at=B + 8), "overlaps"),
+        (lambda: search(ending_in(-1)), r"importance\[289\] is -1; expected zero or a positive"),
+        (lambda: search(ending_in(np.inf)), r"importance\[289\] is inf"),
+        (lambda: search(ending_in(np.nan)), r"importance\[289\] is nan"),
         (lambda: lib.bq_dequantize_int4(ffi.NULL, ffi.NULL, F), "weights is null"),
     ],
 )

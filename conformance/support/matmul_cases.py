@@ -199,8 +199,8 @@ def check_int4_weights(w, offset=0, gap=0, threads=None, **options):
     check_on_each_kernel("dequantize_int4", spec.dequantize_int4(want), dequantize, offset)
 
 
-def check_edge_groups(symmetric):
+def check_edge_groups(symmetric, **options):
     subnormal = np.outer(np.arange(40), np.linspace(-1, 0.5, 96)) * 2.0**-149
     w = np.concatenate([edge_rows(96), subnormal.astype(np.float32)])
     for group_size in (32, 128):
-        check_int4_weights(w, group_size=group_size, symmetric=symmetric)
+        check_int4_weights(w, group_size=group_size, symmetric=symmetric, **options)

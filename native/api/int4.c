@@ -66,18 +66,37 @@ bq_status bq_int4_size(const bq_int4_weights *weights, int64_t *data_bytes, int6
   return BQ_OK;
 }
 
-bq_status bq_quantize_int4(const bq_context *context, const bq_matrix *x, int32_t symmetric,
-                           const bq_int4_weights *weights) {
-  bq_int4_job job = {.symmetric = symmetric};
+static bq_status quantize(const bq_context *context, const bq_matrix *x, int32_t symmetric,
+                          int64_t importance_count, const bq_int4_weights *weights,
+                          bq_int4_job *job) {
   bq_buffers buffers;
   buffers.count = 0;
   BQ_TRY(bq_require_range("symmetric", symmetric, 0, 1));
-  BQ_TRY(bq_read_int4_weights(weights, true, &job, &buffers));
-  BQ_TRY(read_x(x, &job, &buffers));
-  BQ_REQUIRE(job.x.rows == job.weights.rows,
-             "x->rows is %" PRId64 "; expected weights->rows, %" PRId64, job.x.rows,
-             job.weights.rows);
-  return bq_dispatch(context, &(bq_call){.op = &bq_op_quantize_int4, .job = &job}, &buffers);
+  job->symmetric = symmetric;
+  BQ_TRY(bq_read_int4_weights(weights, true, job, &buffers));
+  BQ_TRY(read_x(x, job, &buffers));
+  BQ_REQUIRE(job->x.rows == job->weights.rows,
+             "x->rows is %" PRId64 "; expected weights->rows, %" PRId64, job->x.rows,
+             job->weights.rows);
+  if (job->importance) {
+    BQ_REQUIRE(importance_count == job->x.cols,
+               "importance_count is %" PRId64 "; expected x->cols, %" PRId64, importance_count,
+               job->x.cols);
+    bq_add_buffer(&buffers, "importance", job->importance, 4 * importance_count, 4, false);
+  }
+  return bq_dispatch(context, &(bq_call){.op = &bq_op_quantize_int4, .job = job}, &buffers);
+}
+
+bq_status bq_quantize_int4(const bq_context *context, const bq_matrix *x, int32_t symmetric,
+                           const bq_int4_weights *weights) {
+  return quantize(context, x, symmetric, 0, weights, &(bq_int4_job){0});
+}
+
+bq_status bq_quantize_int4_search(const bq_context *context, const bq_matrix *x, int32_t symmetric,
+                                  const float *importance, int64_t importance_count,
+                                  const bq_int4_weights *weights) {
+  bq_int4_job job = {.searches = true, .importance = importance};
+  return quantize(context, x, symmetric, importance_count, weights, &job);
 }
 
 bq_status bq_dequantize_int4(const bq_context *context, const bq_int4_weights *weights,

@@ -49,6 +49,8 @@ typedef struct bq_int4_job {
   int64_t groups;  // in a row
   bq_matrix x;
   bool symmetric;
+  bool searches;
+  const float *importance;  // one for each column, or null
   int32_t recipe;
   uint8_t *out;
   uint8_t *workspace;  // aligned to 64 bytes

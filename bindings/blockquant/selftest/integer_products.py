@@ -53,6 +53,10 @@ def _mmt4d_sweep() -> Iterator[Case]:
 def _quantize_int4_sweep() -> Iterator[Case]:
     for dtype, size, symmetric in itertools.product(FLOAT_TYPES, GROUP_SIZES, (False, True)):
         yield Case("quantize_int4", normal((45, 600), dtype), group_size=size, symmetric=symmetric)
+    importance = np.square(normal((1, 600), "float32")[0])
+    for symmetric, weights in itertools.product((False, True), (None, importance)):
+        options = {"symmetric": symmetric, "search": True, "importance": weights}
+        yield Case("quantize_int4", normal((45, 600), "bfloat16"), **options)
 
 
 def _int4_weights() -> Iterator[spec.Int4Weights]:

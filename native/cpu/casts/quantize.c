@@ -1,4 +1,5 @@
 // Quantization, tile by tile: maxima, scales, codes.
+#include "cpu/importance.h"
 #include "math/scalar_lanes.h"
 // The headers below are written in the lanes that it defines.
 #include "core/status.h"
@@ -201,12 +202,7 @@ void bq_quantize_members(const bq_work_split *split) {
 
 bq_status bq_check_importance(const bq_cast_job *job) {
   for (const bq_quantized *q = job->quantized; q < job->quantized + job->quantized_count; q++) {
-    for (int64_t i = 0; q->importance && i < q->importance_count; i++) {
-      const float weight = bq_read_float(q->importance, i);
-      BQ_REQUIRE(weight >= 0.0f && weight <= BQ_MAX_FLOAT,
-                 "importance[%lld] is %g; expected zero or a positive, finite number", (long long)i,
-                 weight);
-    }
+    BQ_TRY(bq_check_importance_values(q->importance, q->importance_count));
   }
   return BQ_OK;
 }

@@ -31,7 +31,7 @@ def least_error(
     best = scales.block_scales(recipe, amax, tensor, dtype)
     if recipe.candidates == "one":
         return best
-    weights = None if importance is None else _relative_weights(recipe, importance)
+    weights = None if importance is None else relative_weights(importance, recipe.block)
     least = _errors(recipe, blocks, amax, tensor, weights, best)
     for other in _later_candidates(recipe, amax, tensor, best, dtype):
         errors = _errors(recipe, blocks, amax, tensor, weights, other)
@@ -55,11 +55,16 @@ def _later_candidates(
             yield scales.neighbours(recipe, first.stored, offset, tensor, dtype)
 
 
-def _relative_weights(recipe: Recipe, importance: Floats) -> Floats:
+def relative_weights(importance: Floats, block: int) -> Floats:
     """Return [blocks, block] weights, as shares of each block's largest, or 1 if that is zero."""
-    weights = np.pad(importance, (0, -len(importance) % recipe.block)).reshape(-1, recipe.block)
+    weights = np.pad(importance, (0, -len(importance) % block)).reshape(-1, block)
     largest = weights.max(axis=1, keepdims=True)
-    return np.where(largest > 0, weights / largest, ONE)
+    return np.divide(weights, largest, out=np.ones_like(weights), where=largest > 0)
+
+
+def per_unit(amax: Floats) -> Floats:
+    """Return the power of two that brings amax near 1, so that squared errors stay in range."""
+    return rules.power_of_two(-np.clip(rules.floor_log2(amax), -126, 126))
 
 
 def _errors(
@@ -83,11 +88,9 @@ def _errors(
         tensor_amax = np.asarray(tensor_scale)[..., np.newaxis]
         differences = ((q * s) * tensor_amax) / np.float32(recipe.full_range) - x
     else:
-        # These are `dequantize`'s values. Counted in units of about the block's amax, their
-        # squared errors neither overflow nor underflow.
+        # These are `dequantize`'s values.
         scale = scales.decoded_scales(recipe, candidate.stored, tensor_scale)[..., np.newaxis]
-        per_unit = rules.power_of_two(-np.clip(rules.floor_log2(amax), -126, 126))
-        differences = (q * scale - x) * per_unit[..., np.newaxis]
+        differences = (q * scale - x) * per_unit(amax)[..., np.newaxis]
 
     # 3. Apply the norm, and then the weights.
     terms = rules.NORM[recipe.norm](differences)

@@ -15,6 +15,8 @@ from .._support.arrays import Array, bands, host_array
 from .._support.cast_arguments import matrix_shape
 from .._support.float_mode import in_default_float_mode
 from .._support.floats import FLOAT_TYPES, Bytes, Floats, float_type, with_canonical_nan
+from .._support.importance import checked as checked_importance
+from ..casts.candidates import per_unit, relative_weights
 from ..fusion.fma import fma
 from ..records.int4_weights import (
     CODE_TILE,
@@ -31,6 +33,10 @@ from .tiling import NIBBLE_TYPES, pack, unpack
 Int4Recipe = Literal["i16", "i16:iree"]
 INT4_RECIPES: tuple[Int4Recipe, ...] = get_args(Int4Recipe)
 
+# A search tries each of these zero points, in order, with each of these scales.
+SEARCHED_ZERO_OFFSETS = (0, -1, 1)
+SEARCHED_SCALE_RATIOS = np.arange(20, 36, dtype=np.float32) / np.float32(32)
+
 
 class Activations(NamedTuple):
     """Rows of x, quantized to 16 bits in the weights' groups."""
@@ -41,7 +47,14 @@ class Activations(NamedTuple):
 
 
 @in_default_float_mode
-def quantize_int4(weights: Array, *, group_size: int = 128, symmetric: bool = False) -> Int4Weights:
+def quantize_int4(
+    weights: Array,
+    *,
+    group_size: int = 128,
+    symmetric: bool = False,
+    search: bool = False,
+    importance: Array | Sequence[float] | None = None,
+) -> Int4Weights:
     """Quantize weights to the nearest of 16 levels in each group, and pack them.
 
     Zero is always a level. A group with NaN or Inf gets a NaN scale.
@@ -51,6 +64,10 @@ def quantize_int4(weights: Array, *, group_size: int = 128, symmetric: bool = Fa
         group_size: How many neighbours in a row share a scale: 32, 64, 128 or 256.
         symmetric: Whether the levels span the group's largest magnitude either way. Otherwise they
             span its range, widened to hold zero.
+        search: Whether each group takes the scale and zero point, of a window around those, that
+            leave the least squared error.
+        importance: For a search, what an error costs at each input, such as its mean square. A
+            group whose importance is all zero is searched unweighted.
 
     Returns:
         The packed weights.
@@ -60,15 +77,33 @@ def quantize_int4(weights: Array, *, group_size: int = 128, symmetric: bool = Fa
     rows, cols = weights_shape("weights' shape", weights.shape)
     size = checked_group_size(group_size)
     checks.choice("symmetric", symmetric, (False, True))
+    importance = search_importance(search, importance, cols)
+    costs = None
+    if search:
+        costs = relative_weights(np.ones(cols, "f4") if importance is None else importance, size)
     groups = -(-cols // size)
     codes, (scales, zeros) = np.empty((rows, cols), np.uint8), np.empty((2, rows, groups), "f4")
     for band in bands(rows, groups * size):
-        codes[band], scales[band], zeros[band] = _quantize_weights(weights[band], size, symmetric)
+        codes[band], scales[band], zeros[band] = _quantize_weights(
+            weights[band], size, symmetric, costs
+        )
     return pack_int4(codes, scales, zeros, group_size=size)
 
 
-def _quantize_weights(weights: Array, size: int, symmetric: bool) -> tuple[Bytes, Floats, Floats]:
-    """Return the codes, scales and zero points of some rows."""
+def search_importance(search: bool, importance: Any, inputs: int) -> Floats | None:
+    """Check these arguments of `quantize_int4`, and return any importance in float32."""
+    checks.choice("search", search, (False, True))
+    if importance is None:
+        return None
+    if not search:
+        raise ValueError("importance was given, but only a search uses it; expected search=True")
+    return checked_importance(importance, [(inputs,)])
+
+
+def _quantize_weights(
+    weights: Array, size: int, symmetric: bool, costs: Floats | None
+) -> tuple[Bytes, Floats, Floats]:
+    """Return the codes, scales and zero points of some rows. With `costs`, they are searched."""
     values, is_finite = finite_groups(weights, size)
     above, below = np.abs(values.max(-1, initial=0)), np.abs(values.min(-1, initial=0))
     if symmetric:
@@ -78,9 +113,46 @@ def _quantize_weights(weights: Array, size: int, symmetric: bool) -> tuple[Bytes
         # Dividing first keeps a range wider than the largest float finite.
         scales = above / np.float32(15) + below / np.float32(15)
         zeros = np.minimum(np.rint(quotient(below, scales)), 15)
-    codes = np.clip(np.rint(quotient(values, scales[..., None])) + zeros[..., None], 0, 15)
-    codes = codes.astype(np.uint8).reshape(len(weights), -1)[:, : weights.shape[1]]
+    if costs is not None:
+        scales, zeros = _least_error(values, costs, scales, zeros, symmetric)
+    codes = (
+        _codes(values, scales, zeros)
+        .astype(np.uint8)
+        .reshape(len(weights), -1)[:, : weights.shape[1]]
+    )
     return codes, with_canonical_nan(np.where(is_finite, scales, np.float32(np.nan))), zeros
+
+
+def _codes(values: Floats, scales: Floats, zeros: Floats) -> Floats:
+    return np.clip(np.rint(quotient(values, scales[..., None])) + zeros[..., None], 0, 15)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _least_error(
+    values: Floats, costs: Floats, scales: Floats, zeros: Floats, symmetric: bool
+) -> tuple[Floats, Floats]:
+    """Return each group's best scale and zero point, starting from the plain ones.
+
+    A candidate wins only if its error is less than all before it, so a tie goes to the earlier.
+    """
+    unit = per_unit(np.abs(values).max(-1))[..., None]
+
+    def errors(scale: Floats, zero: Floats) -> Floats:
+        decoded = (_codes(values, scale, zero) - zero[..., None]) * scale[..., None]
+        differences = (decoded - values) * unit
+        # An accumulation adds in order, from the group's first element.
+        return np.add.accumulate(differences * differences * costs, axis=-1)[..., -1]
+
+    best_scales, best_zeros, least = scales, zeros, errors(scales, zeros)
+    for offset in (0,) if symmetric else SEARCHED_ZERO_OFFSETS:
+        for ratio in SEARCHED_SCALE_RATIOS:
+            scale, zero = scales * ratio, np.clip(zeros + offset, 0, 15)
+            error = errors(scale, zero)
+            wins = error < least
+            least = np.where(wins, error, least)
+            best_scales = np.where(wins, scale, best_scales)
+            best_zeros = np.where(wins, zero, best_zeros)
+    return best_scales, best_zeros
 
 
 def pack_int4(

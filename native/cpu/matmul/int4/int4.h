@@ -40,6 +40,17 @@ bq_status bq_run_one_stream(const bq_call *call);
 void bq_multiply_int4(const bq_int4_kernel *kernel, const bq_int4_job *job,
                       const bq_product_member *member, int32_t threads, bool is_one_stream);
 
+// The 16 levels of a group of weights are (code - zero) * scale.
+typedef struct bq_int4_levels {
+  float scale;
+  int32_t zero;
+} bq_int4_levels;
+
+// Returns the levels, around the `plain` ones, that leave the least error in `count` finite values
+// from column `first` on. The plain scale is positive.
+bq_int4_levels bq_search_int4_levels(const bq_int4_job *job, int64_t first, const float *values,
+                                     int count, float amax, bq_int4_levels plain);
+
 bq_status bq_run_matmul_int4(const bq_call *call);
 bq_status bq_run_quantize_int4(const bq_call *call);
 bq_status bq_run_dequantize_int4(const bq_call *call);

@@ -1,4 +1,5 @@
 // Quantizing weights straight into their packed layout, and the way back. A task is a panel.
+#include "cpu/importance.h"
 #include "cpu/matmul/int4/int4.h"
 #include "cpu/matmul/int4/load_group.h"
 #include "cpu/matmul/work.h"
@@ -25,27 +26,30 @@ static float max_magnitude_with_sign(const float *values, int size, uint32_t sig
   return f32_from_bits((uint32_t)largest);
 }
 
+static bq_int4_levels plain_levels(const float *values, int count, float amax, bool symmetric) {
+  if (symmetric) return (bq_int4_levels){amax / 7.5f, 8};
+  const float below = max_magnitude_with_sign(values, count, BQ_SIGN_BIT);
+  const float scale = max_magnitude_with_sign(values, count, 0) / 15.0f + below / 15.0f;
+  return (bq_int4_levels){scale,
+                          clamp((int32_t)nearest_integer(below / divisor_for(scale)), 0, 15)};
+}
+
 static void quantize_group(const bq_int4_job *job, int64_t row, int64_t group,
                            uint8_t *restrict codes, float *scale, float *zero) {
-  const int size = job->weights.group_size;
-  const int count = (int)bq_min(size, job->x.cols - group * size);
+  const int64_t first = group * job->weights.group_size;
+  const int count = (int)bq_min(job->weights.group_size, job->x.cols - first);
   float values[BQ_INT4_MAX_GROUP];
-  bq_load_floats(&job->x, row, group * size, count, values);
+  bq_load_floats(&job->x, row, first, count, values);
   const float amax = finite_amax(values, count);
-  int32_t zero_code = 8;
-  if (job->symmetric) {
-    *scale = amax / 7.5f;
-  } else {
-    const float below = max_magnitude_with_sign(values, count, BQ_SIGN_BIT);
-    *scale = max_magnitude_with_sign(values, count, 0) / 15.0f + below / 15.0f;
-    zero_code = clamp((int32_t)nearest_integer(below / divisor_for(*scale)), 0, 15);
-  }
-  const float divisor = divisor_for(*scale);
+  bq_int4_levels levels = plain_levels(values, count, amax, job->symmetric);
+  if (job->searches && levels.scale > 0)
+    levels = bq_search_int4_levels(job, first, values, count, amax, levels);
+  const float divisor = divisor_for(levels.scale);
   for (int i = 0; i < count; i++) {
-    codes[i] = (uint8_t)clamp((int32_t)nearest_integer(values[i] / divisor) + zero_code, 0, 15);
+    codes[i] = (uint8_t)clamp((int32_t)nearest_integer(values[i] / divisor) + levels.zero, 0, 15);
   }
-  if (bq_is_nan(amax)) *scale = bq_nan();
-  *zero = (float)zero_code;
+  *scale = bq_is_nan(amax) ? bq_nan() : levels.scale;
+  *zero = (float)levels.zero;
 }
 
 static void quantize_panel(void *shared, int64_t panel) {
@@ -97,14 +101,17 @@ static void dequantize_panel(void *shared, int64_t panel) {
 }
 
 static bq_status each_panel(const bq_context *context, const bq_int4_job *job, bq_task task) {
-  const double bytes = 4.0 * job->weights.rows * job->weights.cols;
+  // A search takes about as long as moving eight times the bytes.
+  const double bytes = (job->searches ? 32.0 : 4.0) * job->weights.rows * job->weights.cols;
   const int32_t threads = bq_threads_for(context->threads, bytes, BQ_BYTES_PER_THREAD);
   bq_parallel_for(threads, job->groups ? job->panels : 0, task, (void *)job);
   return BQ_OK;
 }
 
 bq_status bq_run_quantize_int4(const bq_call *call) {
-  return each_panel(&call->context, call->job, quantize_panel);
+  const bq_int4_job *job = call->job;
+  BQ_TRY(bq_check_importance_values(job->importance, job->x.cols));
+  return each_panel(&call->context, job, quantize_panel);
 }
 
 bq_status bq_run_dequantize_int4(const bq_call *call) {
