@@ -70,7 +70,7 @@ SANITIZER_ENVIRONMENT = ASAN_OPTIONS=$(ASAN_SETTINGS):abort_on_error=1 \
 	UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1 \
 	LD_PRELOAD="$(shell gcc -print-file-name=libasan.so) libstdc++.so.6"
 
-KERNEL_TESTS := $(addprefix conformance/,api gpu operations products tools)
+KERNEL_TESTS := $(addprefix conformance/,api gpu operations products records tools)
 fenced_tests = EXAMPLES=$${EXAMPLES:-30} $(call pytest_on,$(1)) --fence=$(2) --capture=sys \
 	-m 'not gpu and not slow' $(KERNEL_TESTS) $(PYTEST_FLAGS)
 

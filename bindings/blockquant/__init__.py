@@ -8,7 +8,9 @@ from blockquant_spec import (
     Quantized,
     Recipe,
     __version__,
+    concatenate,
     recipe,
+    stack,
     trace,
 )
 
@@ -16,6 +18,7 @@ from . import ops
 from .casts import amax, convert_scales, dequantize, quantize, quantize_grouped
 from .dispatch import Kernel, get_threads, kernels, last_kernel, set_threads, use_kernel
 from .errors import DeviceError, UnsupportedError
+from .files import load_file, save_file
 from .fusion import quantize_fused, transpose, transpose_fused
 from .int4 import dequantize_int4, matmul_int4, pack_int4, quantize_int4, unpack_int4
 from .plans import Card, MatmulPlan, Plan, plan_for
@@ -39,12 +42,14 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "amax",
+    "concatenate",
     "convert_scales",
     "dequantize",
     "dequantize_int4",
     "get_threads",
     "kernels",
     "last_kernel",
+    "load_file",
     "matmul",
     "matmul_int4",
     "matmul_recipe",
@@ -60,7 +65,9 @@ __all__ = [
     "quantize_grouped",
     "quantize_int4",
     "recipe",
+    "save_file",
     "set_threads",
+    "stack",
     "trace",
     "transpose",
     "transpose_fused",

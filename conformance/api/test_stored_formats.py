@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 import blockquant as bq
 import blockquant_spec as spec
 from blockquant import checkpoints
-from blockquant._graph.recipe_text import recipe_from, recipe_text
+from blockquant_spec.casts.recipe_text import recipe_from, recipe_text
 from support import models
 from support.models import command
 

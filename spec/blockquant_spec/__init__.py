@@ -55,6 +55,7 @@ with default_float_mode():
     from .records.grouped import Grouped
     from .records.int4_weights import Int4Weights
     from .records.quantized import Quantized
+    from .records.rows import concatenate, stack
 
 alias_moved_modules(__name__)
 
@@ -79,6 +80,7 @@ __all__ = [
     "ScaledProduct",
     "amax",
     "check",
+    "concatenate",
     "convert_scales",
     "dequantize",
     "dequantize_int4",
@@ -98,6 +100,7 @@ __all__ = [
     "quantize_int4",
     "recipe",
     "scaled_matmul",
+    "stack",
     "testing",
     "trace",
     "transpose",

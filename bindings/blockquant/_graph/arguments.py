@@ -12,10 +12,9 @@ from blockquant_spec._support import cast_arguments, checks
 from blockquant_spec._support.arrays import Array
 from blockquant_spec._support.cast_arguments import CastOptions, GivenScale, Sizes
 from blockquant_spec.casts.geometry import Geometry
+from blockquant_spec.casts.recipe_text import recipe_from, recipe_text
 from blockquant_spec.casts.stochastic import MEMBER_LIMIT, OFFSET_LIMIT, POSITION_LIMIT, SEED_LIMIT
 from blockquant_spec.fusion.program_text import program_from
-
-from .recipe_text import recipe_from, recipe_text
 
 SymInt: TypeAlias = Annotated[int, "SymInt"]
 OptionalSymInt: TypeAlias = Annotated[int | None, "SymInt?"]

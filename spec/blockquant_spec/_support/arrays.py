@@ -1,7 +1,7 @@
 """Brings any framework's arrays to numpy, without importing one, and walks over large ones."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -49,6 +49,35 @@ def host_array(argument: str, values: Array) -> NDArray[Any]:
     """Return `values` as a numpy array of their own dtype: `np.asarray` for every framework."""
     array, name = to_numpy(argument, values if hasattr(values, "dtype") else np.asarray(values))
     return array.view(name) if array.dtype == np.uint8 and name in np.sctypeDict else array
+
+
+def zeros(shape: Sequence[int], dtype: str, beside: Array) -> Array:
+    """Return an array of zeros in the framework of another array, and on its device."""
+    if is_torch(beside):
+        return beside.new_zeros(shape, dtype=getattr(sys.modules["torch"], dtype))
+    if is_cupy(beside):
+        with beside.device:
+            return sys.modules["cupy"].zeros(shape, dtype)
+    return np.zeros(shape, dtype)
+
+
+def moved_beside(values: Array, beside: Array) -> Array:
+    """Return an array in the framework of another array, and on its device."""
+    if is_torch(beside):
+        return sys.modules["torch"].as_tensor(values, device=beside.device)
+    if is_cupy(beside):
+        with beside.device:
+            return sys.modules["cupy"].asarray(values)
+    return np.asarray(values)
+
+
+def joined(arrays: Sequence[Array], axis: int = 0) -> Array:
+    """Concatenate arrays of any one framework into a new, contiguous one."""
+    first = arrays[0]
+    if is_torch(first):
+        return sys.modules["torch"].cat(list(arrays), axis).contiguous()
+    module = sys.modules["cupy"] if is_cupy(first) else np
+    return module.ascontiguousarray(module.concatenate(arrays, axis))
 
 
 def indices(rows: int, cols: int) -> tuple[NDArray[np.intp], ...]:

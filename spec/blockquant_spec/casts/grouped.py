@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, overload
 
-import numpy as np
-from numpy.typing import NDArray
-
 from .._support import cast_arguments, checks
 from .._support.arrays import Array
 from .._support.cast_arguments import (
@@ -23,12 +20,10 @@ from .._support.cast_arguments import (
 from .._support.docstrings import shares_arguments_with
 from .._support.float_mode import in_default_float_mode
 from .._support.importance import of_members
-from ..records.grouped import Grouped
-from ..records.quantized import Quantized
-from .geometry import Geometry
+from ..records.grouped import Grouped, laid_out
 from .hadamard import DEFAULT_SIGNS
 from .layouts import ScaleLayoutName
-from .partition import Partition, member_offsets, partition
+from .partition import partition
 from .quantize import float_input, quantize, quantize_in_pieces
 from .recipes import Recipe
 from .stochastic import MEMBER_LIMIT, Rounding
@@ -110,7 +105,7 @@ def quantize_grouped(
             )
             for index, matrix in enumerate(matrices)
         ]
-        results.append(_lay_out(geometry, x.shape, parts, members))
+        results.append(laid_out(geometry, x.shape, parts, members, x))
     return cast_arguments.one_or_pair(results)
 
 
@@ -127,43 +122,3 @@ def member_scales(given: GivenScale | None, members: int) -> Sequence[GivenScale
         )
     scales = [GivenScale(given.argument, value) for value in values]
     return scales if len(scales) == members else scales * members
-
-
-def _lay_out(
-    geometry: Geometry, shape: tuple[int, ...], parts: Partition, members: list[Quantized]
-) -> Grouped:
-    """Lay the members' results end to end, in buffers that any sizes would fit."""
-    data_size, scales_size = parts.buffer_sizes(geometry)
-    data, data_offsets = _concatenate([q.data for q in members], data_size, "uint8")
-    scales, scale_offsets = _concatenate(
-        [q.scales for q in members], scales_size, geometry.scales_dtype
-    )
-    tensor_scale = None
-    if geometry.recipe.tensor_rule is not None:
-        tensor_scale = np.zeros(parts.tensor_scale_count(geometry), np.float32)
-        used = np.concatenate([tensor_scale[:0], *(q.tensor_scale.ravel() for q in members)])
-        tensor_scale[: len(used)] = used
-    rows, cols = (np.array([q.shape[axis] for q in members], np.int64) for axis in (0, 1))
-    return Grouped(
-        geometry,
-        shape,
-        parts,
-        data,
-        scales,
-        tensor_scale,
-        data_offsets,
-        scale_offsets,
-        rows,
-        cols,
-        status=np.zeros((), np.int32),
-    )
-
-
-def _concatenate(
-    arrays: list[NDArray[Any]], size: int, dtype: str
-) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    buffer = np.zeros(size, dtype)
-    offsets = member_offsets([array.size for array in arrays], buffer.itemsize)
-    for array, start in zip(arrays, offsets, strict=False):
-        buffer[start : start + array.size] = array.ravel()
-    return buffer, offsets

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._support.arrays import indices
+from .._support.arrays import indices, zeros
+from .._support.floats import type_name
 
 ScaleLayoutName = Literal["linear", "128x4", "mn_major", "8x4", "amd"]
 
@@ -28,7 +29,7 @@ class ScaleLayout(NamedTuple):
 
     def store(self, matrix: NDArray[Any]) -> NDArray[Any]:
         """Return a [lines, blocks] matrix as a flat array in this layout."""
-        stored = np.zeros(math.prod(self.padded(*matrix.shape)), matrix.dtype)
+        stored = zeros((math.prod(self.padded(*matrix.shape)),), type_name(matrix.dtype), matrix)
         stored[self._indices(*matrix.shape)] = matrix
         return stored
 

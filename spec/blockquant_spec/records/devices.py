@@ -31,6 +31,11 @@ def moved(record: Any, names: tuple[str, ...], device: Any) -> dict[str, Array]:
     return {name: move(name, array) for name, array in arrays.items()}
 
 
+def array_on(array: Array, device: Any) -> Array:
+    """Return one array on a device, as `moved` would."""
+    return _mover(str(device), device, is_cupy(array))("the array", array)
+
+
 def _mover(name: str, device: Any, has_cupy: bool) -> Callable[[str, Array], Array]:
     if not re.fullmatch(r"(cpu|cuda)(:[0-9]+)?", name):
         raise ValueError(f"device is {device!r}; expected 'cpu', 'cuda' or one such as 'cuda:0'")
@@ -49,13 +54,19 @@ def _to_host(argument: str, array: Array) -> Array:
     return array.cpu() if is_torch(array) else host_array(argument, array)
 
 
+def as_tensor(torch: Any, argument: str, array: Array) -> Array:
+    """Return any array as a tensor. It shares a contiguous numpy array's memory."""
+    if is_torch(array):
+        return array
+    # torch takes bfloat16 only as integers, and wants memory that it could write to.
+    plain = _plain(argument, array)
+    return torch.from_numpy(plain.view(f"i{plain.itemsize}")).view(getattr(torch, plain.dtype.name))
+
+
 def _to_torch(torch: Any, device: str, argument: str, array: Array) -> Array:
-    if not is_torch(array):
-        # torch takes bfloat16 only as integers, and wants memory that it could write to.
-        plain = _plain(argument, array)
-        array = torch.from_numpy(plain.view(f"i{plain.itemsize}"))
-        array = array.view(getattr(torch, plain.dtype.name))
-    return array.to(device)
+    if not torch.cuda.is_available():
+        raise RuntimeError(f"device is {device!r}, but torch {torch.__version__} finds no GPU")
+    return as_tensor(torch, argument, array).to(device)
 
 
 def _to_cupy(cupy: Any, device: str, argument: str, array: Array) -> Array:

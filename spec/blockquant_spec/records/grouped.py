@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any, overload
+
+import numpy as np
 
 from .._support import checks
-from .._support.arrays import Array
+from .._support.arrays import Array, moved_beside, zeros
 from ..casts.geometry import Geometry
-from ..casts.partition import Partition
+from ..casts.partition import Partition, member_offsets
 from .quantized import HasBytes, Quantized
 
 # The values of `status`, which says why sizes that lived on a device were refused.
@@ -79,8 +82,16 @@ class Grouped(HasBytes):
             first_tensor_scale += math.prod(member.geometry.tensor_scale_shape)
             yield member
 
-    def __getitem__(self, index: int) -> Quantized:
-        """Return member `index`, as views of the shared buffers."""
+    @overload
+    def __getitem__(self, index: int) -> Quantized: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Grouped": ...
+    def __getitem__(self, index: Any) -> Any:
+        """Return one member as views of the shared buffers, or a slice of them as a new group."""
+        if isinstance(index, slice):
+            from .rows import members_of
+
+            return members_of(self, index)
         try:
             index = checks.integer("the member index", index, len(self), -len(self)) % len(self)
         except ValueError as error:
@@ -91,6 +102,12 @@ class Grouped(HasBytes):
         lines = self.member_rows if self.direction == "row" else self.member_cols
         first_tensor_scale = int(lines[:index].sum()) if self.recipe.per_line else index
         return self._member(shape, *starts, first_tensor_scale)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the buffers of codes, scales and tensor scales, spare capacity included."""
+        arrays = (self.data, self.scales, self.tensor_scale)
+        return sum(int(array.nbytes) for array in arrays if array is not None)
 
     def member_shapes(self) -> list[tuple[int, int]]:
         """Return each member's rows and columns, or raise as `check_status` does."""
@@ -112,6 +129,47 @@ class Grouped(HasBytes):
         if tensor_scale is not None:
             tensor_scale = _window(tensor_scale, tensor_scale_start, geometry.tensor_scale_shape)
         return Quantized.of(geometry, shape, data, scales, tensor_scale)
+
+
+def laid_out(
+    geometry: Geometry,
+    shape: tuple[int, ...],
+    parts: Partition,
+    members: Sequence[Quantized],
+    beside: Array,
+) -> Grouped:
+    """Lay members end to end, in buffers that any sizes would fit, on the device of `beside`."""
+
+    def buffer(name: str, size: int, dtype: str, starts: Sequence[int]) -> Array:
+        flat = zeros((size,), dtype, beside)
+        for q, start in zip(members, starts, strict=False):
+            values = moved_beside(getattr(q, name), beside).reshape(-1)
+            flat[start : start + len(values)] = values
+        return flat
+
+    data_size, scales_size = parts.buffer_sizes(geometry)
+    data_offsets = member_offsets([math.prod(q.data.shape) for q in members], 1)
+    itemsize = np.dtype(geometry.scales_dtype).itemsize
+    scale_offsets = member_offsets([math.prod(q.scales.shape) for q in members], itemsize)
+    tensor_scale = None
+    if geometry.recipe.tensor_rule is not None:
+        starts = np.cumsum([0, *(math.prod(q.geometry.tensor_scale_shape) for q in members)])
+        count = parts.tensor_scale_count(geometry)
+        tensor_scale = buffer("tensor_scale", count, "float32", starts.tolist())
+    rows, cols = (np.array([q.shape[axis] for q in members], np.int64) for axis in (0, 1))
+    return Grouped(
+        geometry,
+        shape,
+        parts,
+        buffer("data", data_size, "uint8", data_offsets.tolist()),
+        buffer("scales", scales_size, geometry.scales_dtype, scale_offsets.tolist()),
+        tensor_scale,
+        data_offsets=moved_beside(data_offsets, beside),
+        scale_offsets=moved_beside(scale_offsets, beside),
+        member_rows=moved_beside(rows, beside),
+        member_cols=moved_beside(cols, beside),
+        status=zeros((), "int32", beside),
+    )
 
 
 def _window(flat: Array, start: int, shape: tuple[int, ...]) -> Array:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from .._support import checks
 from .._support.arrays import Array, host_array
 from .._support.checks import MAX_ELEMENTS
+from .base import HasArrays
 from .devices import device_of, moved
 
 GROUP_SIZES = (32, 64, 128, 256)
@@ -29,7 +30,7 @@ _CACHE_LINE = 64
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Int4Weights:
+class Int4Weights(HasArrays):
     """An [N, K] matrix whose element is (code - zero) * scale, with one such pair for each group.
 
     The constructor takes arrays from any device and holds them as numpy arrays, which are copied if
@@ -48,6 +49,9 @@ class Int4Weights:
     data: Array
     scales: Array
     zeros: Array
+
+    _ARRAYS = _ARRAYS
+    __iter__ = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", weights_shape("shape", self.shape))
@@ -73,10 +77,11 @@ class Int4Weights:
         vars(weights).update(data=data, scales=scales, zeros=zeros)
         return weights
 
-    @property
-    def device(self) -> str:
-        """Where the arrays are: "cpu", or a GPU such as "cuda:0"."""
-        return device_of(self.data)
+    def __getitem__(self, index: slice) -> "Int4Weights":
+        """Return a copy of a range of the rows."""
+        from .rows import int4_rows_of
+
+        return int4_rows_of(self, index)
 
     def to(self, device: Any) -> "Int4Weights":
         """Move the arrays to a device. If they are already there they are shared, not copied.

@@ -18,7 +18,8 @@ from ..casts.geometry import RUN, Direction, Geometry
 from ..casts.layouts import ScaleLayoutName
 from ..casts.recipes import Recipe
 from ..casts.rules import TensorScaleKind
-from .devices import device_of, moved
+from .base import HasArrays
+from .devices import moved
 
 _Record = TypeVar("_Record", bound="HasBytes")
 
@@ -56,16 +57,10 @@ class HasGeometry:
         return self.recipe.tensor_scale_kind
 
 
-class HasBytes(HasGeometry):
-    """A record of codes and scales, whose arrays may be of any kind and on any device."""
+class HasBytes(HasGeometry, HasArrays):
+    """A record of block-scaled codes and their scales."""
 
-    data: Array
-    _ARRAYS: tuple[str, ...] = ("data", "scales", "tensor_scale", "unquantized", "dbias")
-
-    @property
-    def device(self) -> str:
-        """Where the codes are: "cpu", or a GPU such as "cuda:0"."""
-        return device_of(self.data)
+    _ARRAYS = ("data", "scales", "tensor_scale", "unquantized", "dbias")
 
     def to(self: _Record, device: Any) -> _Record:
         """Move every array to a device. One that is already there is shared, not copied.
@@ -161,6 +156,18 @@ class Quantized(HasBytes):
             f"Quantized({self.recipe.name!r}, shape={self.shape}, direction={self.direction!r}, "
             f"scale_layout={self.scale_layout!r}{signs})"
         )
+
+    def __getitem__(self, index: int | slice) -> "Quantized":
+        """Return a range of the first axis, or one entry of it, with the values that it has here.
+
+        Where a block spans rows, the cuts must lie between blocks. Arrays are views if they can be.
+        """
+        from .rows import rows_of
+
+        return rows_of(self, index)
+
+    # Otherwise Python would iterate by index, and unpack a matrix of two rows as if it were a pair.
+    __iter__ = None
 
     @property
     def nbytes(self) -> int:

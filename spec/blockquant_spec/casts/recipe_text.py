@@ -1,24 +1,29 @@
-"""A recipe as a string, which a saved graph can hold."""
+"""A recipe as a string, which a saved graph or a file can hold."""
 
 from functools import lru_cache
 
-from blockquant_spec import RECIPES, Recipe
-from blockquant_spec._support import checks
-from blockquant_spec.casts import recipes
+from .._support import checks
+from . import recipes
+from .recipes import RECIPES, Recipe
 
 _VERSION = "1"
 
 
 def recipe_text(recipe: Recipe) -> str:
-    """Return a named recipe's name, or spell a composed one out, so that a graph stands alone.
+    """Return a named recipe's name, or spell a composed one out, so that the text stands alone.
 
     The long form is `version;field=value,...;name`.
     """
-    if recipe.name in RECIPES and RECIPES[recipe.name] is recipe:
+    named = RECIPES[recipe.name] if recipe.name in RECIPES else None  # noqa: SIM401
+    if named is recipe or (named is not None and _listing(named) == _listing(recipe)):
         return recipe.name
+    return ";".join([_VERSION, _listing(recipe), recipe.name])
+
+
+def _listing(recipe: Recipe) -> str:
     fields = [f"element={recipe.element.name.upper()}"]
     fields += [f"{name}={getattr(recipe, name)}" for name in recipes.CHOICES if name != "element"]
-    return ";".join([_VERSION, ",".join(fields), recipe.name])
+    return ",".join(fields)
 
 
 @lru_cache(maxsize=256)

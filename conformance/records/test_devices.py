@@ -93,6 +93,7 @@ def test_cupy_arrays_stay_cupys_beside_torch(record, only_cupy, monkeypatch):
 @pytest.mark.parametrize("name", ["Quantized", "Grouped"])
 def test_tensors_are_made_for_a_gpu_and_stay_tensors_on_the_cpu(name, monkeypatch):
     torch, asked = pytest.importorskip("torch"), []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: asked.append(device) or tensor)
     tensors = RECORDS[name].to(torch.device("cuda", 1))
     assert asked == ["cuda:1"] * len(arrays(tensors))
@@ -144,3 +145,10 @@ assert spec.quantize(numpy.ones((1, 32), "f4"), "nvfp4").to("cpu").device == "cp
 assert not {"torch", "cupy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], cwd=ROOT / "spec", check=True)
+
+
+@each_record
+def test_a_torch_that_finds_no_gpu_says_so(record, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("torch").cuda, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match=r"device is 'cuda', but torch .* finds no GPU"):
+        record.to("cuda")

@@ -1,0 +1,1 @@
+"""Records as tensors: their devices, rows, files and pickles."""
