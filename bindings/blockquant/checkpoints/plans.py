@@ -64,7 +64,7 @@ def _refuse_fatal(
 
 def _converting(source: Checkpoint, layers: list[QuantizedLayer], asked: Choices) -> ConversionPlan:
     assert asked.dialect is not None
-    roles, dtype = Roles(source, asked.patterns), _dtype_of(source, None)
+    roles, dtype = Roles(source, asked.patterns), dtype_of(source, None)
     selection = Selection(source, layers, roles, asked)
     chosen = [choice for choice in selection.choices.values() if choice.layout]
     dense = [choice for choice in selection.choices.values() if not choice.layout]
@@ -139,11 +139,17 @@ def _converting(source: Checkpoint, layers: list[QuantizedLayer], asked: Choices
     )
 
 
-def _decoding(
-    source: Checkpoint, layers: list[QuantizedLayer], dtype: str | None
-) -> ConversionPlan:
-    if not layers:
-        raise CheckpointError(f"{source.path} has no quantized layer to decode")
+def sound_layers(source: Checkpoint) -> list[QuantizedLayer]:
+    """Return the quantized layers, or refuse them if they cannot all be decoded."""
+    layers = quantized_layers(source)
+    _refuse_fatal(findings(source, layers) if layers else [], layers, keeps_input_scales=False)
+    return layers
+
+
+def dense_view(
+    source: Checkpoint, layers: list[QuantizedLayer]
+) -> tuple[dict[str, Layer], list[StoredTensor]]:
+    """Return what a dense copy would hold: the layers to decode by name, and the other tensors."""
     written: dict[str, Layer] = {layer.name: layer for layer in layers}
     done = {part.name for layer in layers for part in layer.parts}
     form = experts.dense_form(source)
@@ -153,18 +159,27 @@ def _decoding(
             written.pop(member.name, None)
             done.add(member.name)
     others = [tensor for name, tensor in source.tensors.items() if name not in done]
-    kept = [tensor for tensor in others if not is_cache_tensor(tensor.name)]
-    work = [steps.dense(layer, _dtype_of(source, dtype)) for layer in written.values()]
+    return written, [tensor for tensor in others if not is_cache_tensor(tensor.name)]
+
+
+def _decoding(
+    source: Checkpoint, layers: list[QuantizedLayer], dtype: str | None
+) -> ConversionPlan:
+    if not layers:
+        raise CheckpointError(f"{source.path} has no quantized layer to decode")
+    written, kept = dense_view(source, layers)
+    work = [steps.dense(layer, dtype_of(source, dtype)) for layer in written.values()]
     work += map(steps.copied, kept)
     notes = []
-    if dropped := len(others) - len(kept) + sum(layer.input_scale is not None for layer in layers):
+    dropped = sum(map(is_cache_tensor, source.tensors))
+    if dropped := dropped + sum(layer.input_scale is not None for layer in layers):
         notes.append(f"dropped {dropped} input and KV cache scales, which a dense model lacks")
     formats = ", ".join(sorted({layer.format for layer in layers}))
     modules = [layer.module for layer in layers]
     return ConversionPlan("decoded", formats, None, modules, work, notes=notes, dtype=dtype)
 
 
-def _dtype_of(source: Checkpoint, asked: str | None) -> str:
+def dtype_of(source: Checkpoint, asked: str | None) -> str:
     """Return the dtype that layers are decoded to, as a safetensors header spells it."""
     text = source.config.get("text_config")
     configs = (source.config, text if isinstance(text, dict) else {})

@@ -71,6 +71,10 @@ def module_of(weight: str) -> str:
     return weight.removesuffix(".weight")
 
 
+def is_router(weight: str) -> bool:
+    return _ROUTER.fullmatch(module_of(weight)) is not None
+
+
 class Roles:
     """Tells the linear layers of one checkpoint from its other tensors."""
 
@@ -118,7 +122,7 @@ class Roles:
             return f"dtype {tensor.dtype}"
         if _ADAPTER.fullmatch(module):
             return "adapter"
-        if _ROUTER.fullmatch(module):
+        if is_router(tensor.name):
             return "router"
         if self.is_head(module) and classes <= {"Linear"}:
             if self._tied.intersection(loaded):

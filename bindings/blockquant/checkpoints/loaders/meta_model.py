@@ -21,7 +21,7 @@ _TASKS = ("ImageTextToText", "CausalLM", "SpeechSeq2Seq", "Seq2SeqLM", "MaskedLM
 def describe(request: str) -> dict[str, Any]:
     """Answer a request of `config` and `names` with the fields of `Outline`, or with `failure`."""
     try:
-        with _quiet():
+        with quiet():
             return _description(**json.loads(request))
     except Exception as error:  # A model's constructor may raise anything.
         cause = next(iter(str(error).strip().splitlines()), "")
@@ -29,7 +29,7 @@ def describe(request: str) -> dict[str, Any]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     from transformers import logging
 
     verbosity = logging.get_verbosity()
@@ -49,10 +49,8 @@ def _description(config: dict[str, Any], names: list[str]) -> dict[str, Any]:
     model_type = config["model_type"]
     if model_type not in transformers.CONFIG_MAPPING:
         return {"failure": f"transformers {transformers.__version__} has no model {model_type!r}"}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    model_class, loader = _classes(settings)
+    settings = settings_of(config)
+    model_class, loader = classes_of(settings)
     with torch.device("meta"):
         model = model_class(settings)
         read_by_initializer = _read_by_initializer(model)
@@ -75,13 +73,22 @@ def _description(config: dict[str, Any], names: list[str]) -> dict[str, Any]:
         },
         "tied": sorted({*tied, *tied.values()}),
         "heads": [name for name, module in modules.items() if module is head],
-        "towers": _towers(model),
+        "towers": towers_of(model),
         "read_by_initializer": read_by_initializer,
         "generates_in_parts": bool(settings.is_encoder_decoder and model.can_generate()),
     }
 
 
-def _classes(settings: Any) -> tuple[Any, str]:
+def settings_of(config: dict[str, Any]) -> Any:
+    """Return transformers' object for the contents of a config.json."""
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def classes_of(settings: Any) -> tuple[Any, str]:
     """Return the model's class, and the name of the class to load it with."""
     import transformers
     from transformers.models.auto import modeling_auto
@@ -145,7 +152,7 @@ def _stacking(weight: Any, experts: Any) -> dict[str, Any]:
     }
 
 
-def _towers(model: Any) -> list[str]:
+def towers_of(model: Any) -> list[str]:
     """List the linear layers outside the language model, if the model has other parts too."""
     import torch
 

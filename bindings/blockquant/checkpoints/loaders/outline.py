@@ -70,7 +70,7 @@ class Outline:
 
 
 def outline_of(checkpoint: Checkpoint) -> Outline:
-    config = _unquantized(checkpoint.config)
+    config = without_quantization(checkpoint.config)
     if not isinstance(config.get("model_type"), str):
         return Outline("there is no config.json with a model_type")
     if plain := _plain_outline(checkpoint):
@@ -84,9 +84,9 @@ def outline_of(checkpoint: Checkpoint) -> Outline:
     return _asked(json.dumps({"config": config, "names": names}))
 
 
-def _unquantized(config: dict[str, Any]) -> dict[str, Any]:
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: _unquantized(value) if isinstance(value, dict) else value
+        key: without_quantization(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if key != "quantization_config"
     }
