@@ -15,6 +15,7 @@ from blockquant_spec.records.int4_weights import array_layouts
 from ._arrays import resolve_input
 from ._arrays.base import ArrayBackend, Stream
 from ._graph.outputs import Outputs
+from ._graph.weights import weights_storage
 from ._native import operands
 from ._native.call import Call
 from ._native.library import CData, Struct, check, ffi, lib
@@ -39,8 +40,8 @@ class PackedWeights:
         nbytes: The bytes that they take.
     """
 
-    def __init__(self, q: Unpacked, call: Call) -> None:
-        """Allocate room for q. Programs call `prepack`, which also fills it."""
+    def __init__(self, q: Unpacked, call: Call, data: Array = None) -> None:
+        """Allocate room for q, unless `data` is that room. Programs call `prepack` instead."""
         self._described = weights = matmul_arguments.describe_weights(q)
         self.shape: tuple[int, ...] = (weights.outputs, weights.inputs)
         if weights.experts is not None:
@@ -64,9 +65,10 @@ class PackedWeights:
         size = ffi.new("int64_t *")
         check(lib.bq_prepacked_size(struct, size))
         self.nbytes: int = size[0]
-        self._data, struct.data = call.output("the packed weights", None, (self.nbytes,), "uint8")
+        self._data, struct.data = call.output("the packed weights", data, (self.nbytes,), "uint8")
         struct.data_bytes = self.nbytes
 
+        self._storage = weights_storage(q)
         self._last_calls: list[LastProduct] = []
         self._outputs = None
         if not isinstance(q, Int4Weights):
@@ -153,6 +155,12 @@ def prepack(q: Unpacked, *, stream: Stream = None, threads: int | None = None) -
     matmul_arguments.describe_weights(q)
     _, backend = resolve_input("q.data", q.data, stream)
     return packed_by(Call("prepack", backend, threads), q)
+
+
+def already_packed(like: Unpacked, data: Array) -> PackedWeights:
+    """Wrap the bytes that `prepack` made, on this kind of device, of weights like these."""
+    _, backend = resolve_input("the packed weights", data, None)
+    return PackedWeights(like, Call("prepack", backend, None), data)
 
 
 def packed_by(call: Call, q: Unpacked) -> PackedWeights:

@@ -120,6 +120,33 @@ class FlatStorage(NamedTuple):
         return Geometry(recipe, rows, cols, self.direction, self.scale_layout, self.hadamard_signs)
 
 
+class FlatActivations(NamedTuple):
+    """The x of a product: floats, or else a `Quantized`'s arrays and its `FlatStorage`."""
+
+    x: Annotated[Array, "Tensor"]
+    x_scales: OptionalArray
+    x_tensor_scale: OptionalArray
+    x_shape: Annotated[Sequence[int], "SymInt[]"]
+    x_recipe: str
+    x_direction: str
+    x_scale_layout: str
+    x_hadamard_signs: OptionalInt
+
+    def read(self) -> Array | Quantized:
+        """Return x, as `matmul` takes it."""
+        if self.x_scales is None:
+            return self.x
+        return Quantized.of(FlatStorage(*self[3:]).geometry(), tuple(self.x_shape), *self[:3])
+
+
+class FlatWeights(NamedTuple):
+    """The arrays of a product's weights. Without scales, the data are those of `PackedWeights`."""
+
+    w_data: Annotated[Array, "Tensor"]
+    w_scales: OptionalArray
+    w_tensor_scale_or_zeros: OptionalArray
+
+
 def flatten_storage(shape: Sequence[int], stored: Geometry | Quantized | Grouped) -> FlatStorage:
     recipe, signs = recipe_text(stored.recipe), stored.hadamard_signs
     return FlatStorage(list(shape), recipe, stored.direction, stored.scale_layout, signs)

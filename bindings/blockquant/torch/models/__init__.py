@@ -1,0 +1,1 @@
+"""Whole models: loading a checkpoint, and quantizing a model in memory."""

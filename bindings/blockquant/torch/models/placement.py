@@ -1,0 +1,160 @@
+"""Finds which rows of a checkpoint's quantized layers make up each parameter of a model.
+
+transformers renames, joins, splits and reorders tensors as it loads them. We give its own
+converters narrow tensors of row numbers in place of the weights, and read off where each row went.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from ...checkpoints.dialects import QuantizedLayer
+from ...checkpoints.experts import Restacked
+from ...checkpoints.layers import Band, Layer
+from ..layers import experts, linear
+
+# A row's two labels are 2r and 2r + 1, so that anything done along the row shows.
+_LABELS = 2
+
+
+class Matrix(NamedTuple):
+    """A matrix whose rows are those of some quantized layers, one after another."""
+
+    parts: list[QuantizedLayer]
+    order: NDArray[np.intp] | None = None  # each row's place among those, unless they are in order
+
+
+class Destination(NamedTuple):
+    """Where some of the files' layers go."""
+
+    layers: list[Layer]
+    # For each parameter that they fill, its matrix or each expert's. None if they must be decoded.
+    parameters: dict[str, list[Matrix]] | None
+
+
+def destinations(
+    model: Any, layers: Mapping[str, Layer], dense_names: Sequence[str]
+) -> Iterator[Destination]:
+    """Follow every layer into a model that is on the meta device.
+
+    A layer that the model has no place for fills no parameter.
+    """
+    mapping = get_model_conversion_mapping(model)
+    renamings = [each for each in mapping if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    state, prefix = model.state_dict(), model.base_model_prefix
+    sources: dict[str, dict[str, str | None]] = {}
+    for name in sorted([*layers, *dense_names], key=loading.dot_natural_key):
+        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
+        if target not in state and name in state:
+            target, pattern = name, None
+        sources.setdefault(target, {})[name] = pattern
+
+    shared = _shared_parameters(model)
+    for target, patterns in sources.items():
+        own = [layers[name] for name in patterns if name in layers]
+        if not own:
+            continue
+        if target not in state:
+            yield Destination(own, {})
+            continue
+        converter = by_pattern.get(next(iter(patterns.values())))
+        if len(own) < len(patterns) or (converter is None and len(own) > 1):
+            found = None
+        elif converter is None or len(own[0].shape) == 3:
+            found = _as_it_is(own, target, converter)
+        else:
+            found = _converted(own, patterns, target, copy.deepcopy(converter), model)
+        fits = found and all(_fits(model, name, each) for name, each in found.items())
+        yield Destination(own, found if fits and not shared.intersection(found or ()) else None)
+
+
+def _shared_parameters(model: Any) -> set[str]:
+    tied = model.all_tied_weights_keys
+    return {*tied, *tied.values()}
+
+
+def _as_it_is(layers: list[Layer], target: str, converter: Any) -> dict[str, list[Matrix]] | None:
+    """Place a layer whole. A transpose changes nothing, since its rows are always its outputs."""
+    operations = converter.operations if converter else []
+    if len(layers) > 1 or not all(isinstance(each, loading.Transpose) for each in operations):
+        return None
+    (layer,) = layers
+    if isinstance(layer, QuantizedLayer):
+        return {target: [Matrix([layer.part(layer.name, band)]) for band in layer.matrices()]}
+    assert isinstance(layer, Restacked)
+    members: Any = layer.members
+    if not all(isinstance(member, QuantizedLayer) for own in members for member in own):
+        return None
+    rows, count = np.arange(layer.shape[1]), len(members[0])
+    order = rows.reshape(count, -1).T.ravel() if layer.is_interleaved and count > 1 else None
+    return {target: [Matrix(own, order) for own in members]}
+
+
+def _converted(
+    layers: list[Any], patterns: dict[str, str | None], target: str, converter: Any, model: Any
+) -> dict[str, list[Matrix]] | None:
+    starts = np.cumsum([0, *(layer.shape[0] for layer in layers)])
+    labels = torch.arange(_LABELS * starts[-1], device="cpu").view(-1, _LABELS)
+    for layer, own in zip(layers, labels.split(np.diff(starts).tolist()), strict=True):
+        converter.add_tensor(target, layer.name, patterns[layer.name], own)
+    try:
+        results = converter.convert(target, model=model, config=model.config)
+    except Exception:  # It needs the weights' own width, so it does more than move their rows.
+        return None
+    found = {}
+    for name, result in results.items():
+        moved: Tensor = result[0] if isinstance(result, list) else result
+        module = model.get_submodule(name.rpartition(".")[0])
+        if moved.ndim == 3 and experts.stacks_of(module) and experts.has_outputs_last(module):
+            moved = moved.mT
+        rows = moved[..., :1] // _LABELS
+        if moved.ndim not in (2, 3) or not torch.equal(moved, labels[rows[..., 0]]):
+            return None
+        matrices = rows.reshape(-1, moved.shape[-2]).numpy()
+        found[name] = [_matrix_of(own, layers, starts) for own in matrices]
+    return found
+
+
+def _matrix_of(rows: NDArray[Any], layers: list[QuantizedLayer], starts: NDArray[Any]) -> Matrix:
+    """Return the matrix that has these rows of all the layers, numbered through."""
+    owners = np.searchsorted(starts, rows, side="right") - 1
+    parts, order, taken = [], np.empty(len(rows), np.intp), 0
+    for owner in dict.fromkeys(owners.tolist()):
+        own = rows[owners == owner] - starts[owner]
+        step = max(1, int(np.gcd.reduce(own - own.min())))
+        window = range(own.min(), own.max() + 1, step)
+        parts.append(layers[owner].part(layers[owner].name, Band(0, window)))
+        order[owners == owner] = taken + (own - window.start) // step
+        taken += len(window)
+    return Matrix(parts, None if np.array_equal(order, np.arange(taken)) else order)
+
+
+def _fits(model: nn.Module, name: str, matrices: list[Matrix]) -> bool:
+    """Tell whether a parameter has these matrices' shape, and belongs to a module that we run."""
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    shape = tuple(getattr(module, attribute).shape)
+    if attribute in experts.stacks_of(module):
+        count, *shape = shape  # type: ignore[assignment]
+        shape = tuple(shape[::-1] if experts.has_outputs_last(module) else shape)
+    elif attribute == "weight" and linear.outputs_last(module) is False:
+        count = 1
+    else:
+        return False
+    return count == len(matrices) and all(
+        (_height(matrix), part.shape[-1]) == shape for matrix in matrices for part in matrix.parts
+    )
+
+
+def _height(matrix: Matrix) -> int:
+    parts, order = matrix
+    return sum(part.shape[0] for part in parts) if order is None else len(order)

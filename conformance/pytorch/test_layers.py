@@ -1,0 +1,254 @@
+"""`bt.Linear` and `bt.quantize_model`, on plain torch modules."""
+
+import copy
+import io
+
+import pytest
+
+import blockquant as bq
+import blockquant_spec as spec
+
+torch = pytest.importorskip("torch")
+from torch import nn  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+import blockquant.torch as bt  # noqa: E402
+from blockquant.torch.records import tensor_of  # noqa: E402
+from support.training import batch, network, train  # noqa: E402
+
+
+def assert_equal(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0, check_device=False)
+
+
+def reloaded(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("recipe", ["nvfp4", "mxfp8", "int4_g32"])
+def test_a_packed_layer_gives_the_specs_bytes(device, recipe, dtype):
+    layer, x = network().to(device.name, dtype)[0], batch(0).to(device.name, dtype)
+    weight = layer.weight.detach()
+    q = (
+        spec.quantize_int4(weight, group_size=32)
+        if "int4" in recipe
+        else spec.quantize(weight, recipe)
+    )
+    want = tensor_of(spec.matmul(x, q, layer.bias, recipe=bq.matmul_recipe(x)))
+    assert bt.quantize_model(layer, recipe) is layer
+    assert isinstance(layer, bt.Linear)
+    assert [name for name, _ in layer.named_parameters()] == ["bias"]
+    assert_equal(layer(x), want)
+    with torch.inference_mode():
+        assert_equal(layer(x), want)
+        assert_equal(bt.Linear.from_quantized(q.to(device.name), layer.bias)(x), want)
+    decode = spec.dequantize_int4 if "int4" in recipe else spec.dequantize
+    assert_equal(layer.weight + 0, tensor_of(decode(q)).to(dtype))
+
+
+def test_a_packed_weight_is_read_only_and_costs_nothing_to_look_at(monkeypatch):
+    layer = bt.quantize_model(network())[0].half()
+    monkeypatch.setattr(type(layer), "decoded", None)
+    assert (layer.weight.shape, layer.weight.dtype) == ((80, 96), torch.float16)
+    for write in (lambda w: w.zero_(), lambda w: w.data.add_(1), lambda w: torch.neg(w, out=w)):
+        with pytest.raises(RuntimeError, match="quantized weights, which are frozen"):
+            write(layer.weight)
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "int4"])
+def test_state_dicts_copies_and_pickles(device, recipe):
+    model, x = bt.quantize_model(network().to(device.name), recipe), batch(0).to(device.name)
+    other = bt.quantize_model(network(seed=1).to(device.name), "mxfp8")
+    want, state = model(x), reloaded(model.state_dict(), weights_only=True, map_location="cpu")
+    assert not torch.equal(other(x), want)
+    other.load_state_dict(state)
+    for clone in (other, copy.deepcopy(model), reloaded(model, weights_only=False)):
+        assert_equal(clone(x), want)
+        assert_equal(clone.state_dict(), model.state_dict())
+
+    with pytest.raises(RuntimeError, match=r"Missing key.*0\.packed\.0\.description"):
+        model.load_state_dict(network().state_dict())
+    with pytest.raises(RuntimeError, match=r"0\.packed\.0 cannot be loaded: .*'scales' is missing"):
+        model.load_state_dict({k: v for k, v in state.items() if k != "0.packed.0.scales"})
+    with pytest.raises(RuntimeError, match=r"it has shape \(96, 80\); expected \(80, 96\)"):
+        model[0].packed.load_state_dict(model[2].packed.state_dict())
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "int4"])
+def test_a_model_moves_between_devices(gpu, recipe):
+    model, x = bt.quantize_model(network(), recipe), batch(0)
+    on_cpu = model(x)
+    assert_equal(model.cuda()(x.cuda()), bt.quantize_model(network().cuda(), recipe)(x.cuda()))
+    assert_equal(model.to("cpu")(x), on_cpu)
+    matrix = model[0].packed[0]
+    matrix.packed = matrix.packed.cuda()
+    with pytest.raises(RuntimeError, match="packed for another kind of device"):
+        model(x.cuda())
+
+
+def test_a_packed_model_compiles_and_passes_gradients(device):
+    model, x = bt.quantize_model(network().to(device.name)), batch(0).to(device.name)
+    torch.compiler.reset()
+    results = []
+    for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        y = run(x.requires_grad_())
+        results.append((y, *torch.autograd.grad(y.square().sum(), (x, model[0].bias))))
+    assert_equal(*results)
+    assert all(gradient.any() for gradient in results[0])
+
+
+def test_patterns_and_rules_choose_the_layers():
+    names = ["q", "k", "v", "up", "down", "tied"]
+    model = nn.ModuleDict({name: nn.Linear(32, 32) for name in names})
+    model["embedding"], model["attention"] = nn.Embedding(32, 32), nn.MultiheadAttention(32, 2)
+    model["embedding"].weight = model["tied"].weight
+    rules = {"re:^[qk]$": "mxfp8", "k": "mxfp4", "v": "dense"}
+    bt.quantize_model(model, "nvfp4", exclude=["up"], rules=rules)
+    recipes = {
+        name: layer.packed[0].weights().recipe.name
+        for name, layer in model.named_modules()
+        if isinstance(layer, bt.Linear)
+    }
+    assert recipes == {"q": "mxfp8", "k": "mxfp8", "down": "nvfp4"}
+    bt.quantize_model(model, include=["up"])
+    assert isinstance(model["up"], bt.Linear)
+    assert not isinstance(model["v"], bt.Linear)
+
+
+def test_a_subclass_is_quantized_only_if_it_is_a_linear_map():
+    class Spelled(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T + self.bias
+
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = bt.quantize_model(nn.Sequential(Spelled(32, 32), Scaled(32, 32)))
+    assert [isinstance(layer, bt.Linear) for layer in model] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"recipe": "nvfp5"}, ValueError, "recipe is 'nvfp5'"),
+        ({"rules": {"2": "nvfp5"}}, ValueError, "recipe is 'nvfp5'"),
+        ({"rules": ["2"]}, TypeError, "expected a mapping"),
+        ({"exclude": ["head"]}, ValueError, "'head' matches no tensor"),
+        ({"exclude": ["*"]}, ValueError, "no dense linear layer"),
+        ({"recipe": "int4", "training": True}, ValueError, "the recipe for training is 'int4'"),
+        ({}, ValueError, r"2\.weight holds NaN or Inf"),
+    ],
+)
+def test_a_refusal_leaves_the_model_as_it_was(options, error, message):
+    model = network()
+    model[2].weight.data[3, 4] = torch.nan
+    with pytest.raises(error, match=message):
+        bt.quantize_model(model, **options)
+    assert type(model[0]) is nn.Linear
+
+
+# The operands of each recipe's step, as TransformerEngine has the first two.
+STEPS = {
+    "nvfp4": ("nvfp4", "nvfp4_2d", True),
+    "mxfp8": ("mxfp8", "mxfp8", False),
+    "mxfp4": ("mxfp4", "mxfp4", True),
+    "fp8_128x128": ("fp8_1x128", "fp8_128x128", False),
+}
+
+
+@pytest.mark.parametrize("recipe", STEPS)
+def test_a_training_step_gives_the_specs_bytes(device, recipe):
+    activations, weights, is_four_bit = STEPS[recipe]
+    layer = bt.Linear(96, 80, recipe=recipe, seed=7, device=device.name)
+    x, dy = batch(0).to(device.name, torch.bfloat16), batch(1)[..., :80].to(device.name).bfloat16()
+    options = {"direction": ("row", "transpose"), "hadamard": "transpose" if is_four_bit else None}
+    arithmetic = {"recipe": bq.matmul_recipe(x)}
+
+    def padded(tokens):
+        return nn.functional.pad(tokens.flatten(0, 1), (0, 0, 0, 11 * is_four_bit))
+
+    x_rows, x_columns = spec.quantize(padded(x), activations, **options)
+    w_rows, w_columns = spec.quantize(layer.weight, weights, direction=("row", "transpose"))
+    for step in range(2):
+        y = layer(x.requires_grad_())
+        dx, dweight, dbias = torch.autograd.grad(y, (x, layer.weight, layer.bias), dy)
+        rounding = {"rounding": "stochastic", "seed": 7, "offset": step} if is_four_bit else {}
+        dy_rows, dy_columns = spec.quantize(padded(dy), activations, **options, **rounding)
+        want = spec.matmul(x_rows, w_rows, layer.bias, **arithmetic)
+        assert_equal(y.flatten(0, 1), tensor_of(want)[:21])
+        assert_equal(
+            dx.flatten(0, 1), tensor_of(spec.matmul(dy_rows, w_columns, **arithmetic))[:21]
+        )
+        want = spec.matmul(dy_columns, x_columns, dtype="float32", **arithmetic)
+        assert_equal(dweight, tensor_of(want))
+        torch.testing.assert_close(dbias, dy.float().sum((0, 1)))
+    with torch.no_grad():
+        assert_equal(layer(x), y)
+
+
+def test_only_quantized_activations_are_saved(device):
+    layer = bt.Linear(256, 64, device=device.name, dtype=torch.bfloat16)
+    x, saved = layer.weight.new_ones(128, 256).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        layer(x)
+    assert sum(t.nbytes for t in saved if t is not layer.weight) == x.numel() * 9 // 16 + 4
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "mxfp8"])
+def test_training_keeps_its_bits_however_it_is_run(device, recipe):
+    def fresh():
+        return bt.quantize_model(network().to(device.name), recipe, training=True)
+
+    model = fresh()
+    losses = train(model, range(4))
+    want = model.state_dict()
+
+    for reentrant in (False, True):
+        model = fresh()
+        train(model, range(4), lambda x, m=model, r=reentrant: checkpoint(m, x, use_reentrant=r))
+        assert_equal(model.state_dict(), want)
+
+    model = fresh()
+    torch.compiler.reset()
+    train(model, range(4), torch.compile(model, fullgraph=True, backend="aot_eager"))
+    assert_equal(model.state_dict(), want)
+
+    model, resumed = fresh(), fresh()
+    train(model, range(2))
+    resumed.load_state_dict(reloaded(model.state_dict()))
+    assert train(resumed, range(2, 4)) == losses[2:]
+    assert_equal(resumed.state_dict(), want)
+
+
+def test_training_learns_as_the_dense_model_does(device):
+    dense = train(network().to(device.name), range(60))
+    ours = train(bt.quantize_model(network().to(device.name), training=True), range(60))
+    assert dense[-1] < 0.6 * dense[0]
+    assert ours[0] - ours[-1] > 0.8 * (dense[0] - dense[-1])
+
+
+def test_autocast_keeps_float32_master_weights(device):
+    model = network().to(device.name)
+    parameters = list(model.parameters())
+    bt.quantize_model(model, training=True).load_state_dict(network().state_dict())
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    with torch.autocast(device.name, torch.bfloat16):
+        y = model(batch(0).to(device.name))
+    y.sum().backward()
+    assert (y.dtype, model[0].weight.grad.dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_frozen_weights_no_tokens_and_the_meta_device():
+    layer = bt.Linear(96, 80, device="meta", seed=5).to_empty(device="cpu")
+    layer.reset_parameters()
+    assert layer.products.random_state.tolist() == [5, 0]
+    layer(torch.ones(0, 96)).sum().backward()
+    assert not layer.weight.grad.any()
+    x = torch.ones(96, requires_grad=True)
+    layer.requires_grad_(False)(x).sum().backward()
+    assert x.grad.any()
