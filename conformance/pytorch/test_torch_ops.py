@@ -27,6 +27,11 @@ PAIR = ("row", "transpose")
 COMPOSED = spec.recipe("nvfp4:modelopt").replace(name="mine;1", block=32, ties="away")
 STOCHASTIC = {"rounding": "stochastic", "origin": (16, 32), "member": 3}
 
+
+def weights(*shape):
+    return np.exp2(3 * np.random.default_rng(1).standard_normal(shape, np.float32))
+
+
 # A numpy number among the options becomes a tensor on the device.
 CASES = {
     "plain": ("mxfp8", {}),
@@ -40,6 +45,14 @@ CASES = {
         | {"amax": (np.float32(50), None), "seed": np.int64(9), "offset": np.int64(4)},
     ),
     "factors": ("nvfp4:nvfuser", {"direction": PAIR, "encode_scale": (20.0, np.float32(9))}),
+    "importance": ("mxfp4:search", {"importance": weights(150)}),
+    "listed importance": ("nvfp4:search", {"direction": "col", "importance": weights(48).tolist()}),
+    "two importances": (
+        "nvfp4:search",
+        {"direction": PAIR, "importance": (weights(150), weights(48))},
+    ),
+    "second importance": ("nvfp4:search", {"direction": PAIR, "importance": (None, weights(48))}),
+    "per row": ("nvfp4_per_row:4over6", {"direction": PAIR, "scale_layout": "128x4"}),
 }
 GROUPS = {
     "rows": ((96, 48), {"group_rows": np.array([32, 0, 48])}),
@@ -81,6 +94,20 @@ def test_groups_equal_the_spec(case, device):
     assert_round_trip("quantize_grouped", x, "nvfp4", options | sizes, device)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        ("nvfp4_per_row", {}),
+        ("nvfp4:search", {"importance": (weights(3, 48), weights(80))}),
+    ],
+)
+def test_groups_with_an_entry_for_each_line_or_position(recipe, options, device):
+    options = options | {"direction": PAIR, "group_rows": np.array([32, 0, 40])}
+    assert_round_trip(
+        "quantize_grouped", randn(80, 48, device=device.name), recipe, options, device
+    )
+
+
 def test_every_recipe_has_the_shapes_of_its_fake_kernel():
     x = randn(33, 200)
     for recipe in spec.RECIPES:
@@ -88,7 +115,8 @@ def test_every_recipe_has_the_shapes_of_its_fake_kernel():
         assert_same(real, spec.quantize(host(x).T, recipe, direction=("col", "transpose")))
         fake = bt.quantize(x.t().to("meta"), recipe, direction=("col", "transpose"))
         for ours, theirs in zip(fake, real, strict=True):
-            for a, b in ((ours.data, theirs.data), (ours.scales, theirs.scales)):
+            for name in ("data", "scales", "tensor_scale")[: 2 + bool(ours.recipe.tensor_rule)]:
+                a, b = getattr(ours, name), getattr(theirs, name)
                 assert (a.shape, a.stride(), a.dtype) == (b.shape, b.stride(), b.dtype)
 
 
@@ -103,9 +131,17 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def test_every_operator_passes_opcheck(device):
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        CASES["tensors"],
+        CASES["per row"],
+        ("nvfp4:search", {"direction": PAIR, "importance": (weights(80), weights(48))}),
+    ],
+    ids=["tensors", "per row", "importance"],
+)
+def test_every_operator_passes_opcheck(recipe, options, device):
     x = randn(48, 80, device=device.name)
-    recipe, options = CASES["tensors"]
     options, sizes = put(options, device), put(np.array([16, 16]), device)
     with Recorder() as recorder:
         pair = bt.quantize(x, recipe, **options)
@@ -114,7 +150,8 @@ def test_every_operator_passes_opcheck(device):
         bt.quantize_grouped(x, recipe, group_rows=sizes, out=groups, **options)
         bt.dequantize(pair[1]), bt.dequantize(groups[1]), bt.convert_scales(pair[0], "128x4")
         bt.amax(x, hadamard="col"), bt.fake_quantize(x.clone().requires_grad_(), "mxfp4")
-        gated = (lambda x, k, b: spec.ops.swiglu(x * k) + b, (x[:, :64], 0.5, x[0, 0]))
+        bt.fake_quantize(x.clone().requires_grad_(), "mxfp4:search", importance=x[0].abs())
+        gated = (lambda x, k, b: spec.ops.swiglu(x * k) + b, (x.repeat(1, 2), 0.5, x[0, 0]))
         for groups in ({}, {"group_rows": sizes}):
             fused = options | groups | {"unquantized": True, "dbias": True}
             out = bt.quantize_fused(*gated, recipe, **fused)
@@ -137,14 +174,23 @@ def step(module, x, sizes, offset):
     return module.convert_scales(q, "128x4"), g, values, q.scales ^ 1, t.data ^ 1
 
 
+def choosing_step(module, x, sizes, _):
+    searched = module.quantize(x, "nvfp4:search", importance=abs(x[0]))
+    q, t = module.quantize(x, "nvfp4_per_row", direction=PAIR)
+    g = module.quantize_grouped(x, "nvfp4_per_row", direction="col", group_rows=sizes)
+    values = module.dequantize(t) + module.dequantize(g)
+    return searched, module.convert_scales(q, "128x4"), g, values, t.tensor_scale * 2
+
+
 def step_inputs(rows, cols, device):
     x = randn(rows, cols, seed=rows, device=device.name, dtype=torch.float32)
     return x, put(np.array([rows // 3, 0, rows // 2]), device), put(np.int64(rows), device)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_one_graph_serves_every_shape(backend, device):
-    check_one_graph_serves_every_shape(step, step_inputs, backend, device)
+@pytest.mark.parametrize("function", [step, choosing_step])
+def test_one_graph_serves_every_shape(function, backend, device):
+    check_one_graph_serves_every_shape(function, step_inputs, backend, device)
 
 
 def test_an_integer_offset_does_not_recompile_at_every_step():
@@ -177,6 +223,17 @@ def test_fake_quantize_is_exact_forwards_and_the_identity_backwards(compiles, de
     y.backward(gradient)
     assert_same(y, spec.dequantize(spec.quantize(host(x), "nvfp4", **options), "bfloat16"))
     assert_same(x.grad, gradient)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_no_gradient_reaches_the_importance(compiles):
+    x, importance = randn(8, 64).requires_grad_(), torch.tensor(weights(64), requires_grad=True)
+    run = compiled(bt.fake_quantize) if compiles else bt.fake_quantize
+    y = run(x, "nvfp4:search", importance=importance)
+    y.sum().backward()
+    want = spec.quantize(host(x), "nvfp4:search", importance=weights(64))
+    assert_same(y, spec.dequantize(want, "bfloat16"))
+    assert importance.grad is None and bool((x.grad == 1).all())
 
 
 def test_torch_func_takes_fake_quantize():
@@ -248,6 +305,11 @@ def test_inductor_captures_the_operators_in_a_cuda_graph(gpu):
         (lambda x: bt.quantize(x, "nvfp4", origin=3), "origin is 3"),
         (lambda x: bt.quantize(x, "nvfp4", member=1.5), "member is 1.5"),
         (lambda x: bt.quantize(x, "mxfp4", amax=1.0), "has no tensor scale"),
+        (lambda x: bt.quantize(x, "mxfp4", importance=x[0].abs()), "mxfp4 does not search"),
+        (lambda x: bt.quantize(x, "mxfp4:search", importance=2.0), "importance is 2.0; expected"),
+        (lambda x: bt.quantize(x, "mxfp4:search", importance=[1, 2]), r"expected \(32,\)"),
+        (lambda x: bt.quantize(x, "mxfp4:search", importance=[-1] * 32), r"importance\[0\] is -1"),
+        (lambda x: bt.quantize(x, "nvfp4_per_row", amax=1.0), "finds each line's amax itself"),
         (lambda x: bt.quantize(x, "mxfp8", out=bt.quantize(x, "mxint8")), "out is Quantized"),
         (lambda x: bt.fake_quantize(x, "mxfp8", direction=PAIR), "takes only one"),
         (lambda x: bt.quantize_grouped(x, "mxfp8", group_rows=[3, 3]), "need 6 rows; x has 4"),

@@ -22,6 +22,8 @@ dist = torch.distributed
 PAIR = ("row", "transpose")
 RANDOM = {"rounding": "stochastic", "seed": 5, "offset": 2}
 TRAINING = {"direction": PAIR, "hadamard": "transpose", **RANDOM}
+WEIGHTS = [2.0 ** (n * 7 % 11) for n in range(48)]
+SEARCH = {"direction": PAIR, "importance": (WEIGHTS[:32], WEIGHTS)}
 
 # The whole tensor's shape, where its first axis is cut, the recipe and the options.
 CASES = {
@@ -42,6 +44,17 @@ CASES = {
     "empty last": ((21, 32), 21, "nvfp4", {"direction": PAIR, **RANDOM}),
     "known rows": ((48, 32), 16, "nvfp4", TRAINING),
     "compiled": ((48, 32), 16, "nvfp4", TRAINING),
+    "per row": ((37, 70), 5, "nvfp4_per_row:4over6", {"scale_layout": "128x4"}),
+    "per row, empty first": ((9, 32), 0, "nvfp4_per_row", RANDOM),
+    "four over six": ((43, 40), 32, "nvfp4_2d:4over6", {"direction": PAIR}),
+    "importance": ((48, 32), 16, "nvfp4:search", SEARCH),
+    "importance, empty last": (
+        (48, 9),
+        48,
+        "mxfp4:search",
+        {"direction": "col", "importance": WEIGHTS},
+    ),
+    "compiled importance": ((48, 32), 16, "nvfp4:search", SEARCH),
 }
 
 # Each rank's shape, the recipe, the options, and what both ranks must be told.
@@ -52,6 +65,14 @@ REFUSALS = {
     "widths": ([(4, 32), (4, 48)], "nvfp4", {}, "differ only in the first axis"),
     "one axis": ([(4, 32), (32,)], "nvfp4", {}, "rank 1's shard has shape (32,)"),
     "counts": ([(4, 32), (4, 32)], "nvfp4", {"shard_rows": [8]}, "expected 2 entries"),
+    "per column": ([(16, 8)] * 2, "nvfp4_per_row", {"direction": PAIR}, "crosses the shards"),
+    "own importance": ([(48, 32)] * 2, "nvfp4:search", SEARCH, "shape (48,); expected (96,)"),
+    "one rank's weight": (
+        [(16, 8)] * 2,
+        "nvfp4:search",
+        {"direction": "col", "importance": [1] * 31 + [-1]},
+        "importance[31] is -1",
+    ),
 }
 
 
@@ -73,9 +94,9 @@ def run_rank(rank, folder):
     for name, (shape, cut, recipe, options) in CASES.items():
         shard = whole_tensor(shape).tensor_split([cut])[rank]
         run = partial(bt.quantize_sharded, recipe=recipe, **options)
-        if name in ("known rows", "compiled"):
+        if name.startswith(("known rows", "compiled")):
             run = partial(run, shard_rows=[cut, shape[0] - cut])
-        if name == "compiled":
+        if name.startswith("compiled"):
             run = torch.compile(run, fullgraph=True, backend="aot_eager")
         own = run(shard)
         found[name] = tuple(map(bt.gather, own)) if isinstance(own, tuple) else bt.gather(own)

@@ -1,14 +1,15 @@
 """A call's arguments as what an operator can take: arrays, numbers and strings.
 
 Saved graphs hold these fields by position. Where a field's type in an operator's schema is not its
-Python type, the annotation gives it.
+Python type, the annotation gives it. A newer field comes last and has a default, so that older
+graphs still load.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from blockquant_spec import Grouped, Program, Quantized, trace
-from blockquant_spec._support import cast_arguments, checks
+from blockquant_spec._support import cast_arguments, checks, importance
 from blockquant_spec._support.arrays import Array
 from blockquant_spec._support.cast_arguments import CastOptions, GivenScale, Sizes
 from blockquant_spec.casts.geometry import Geometry
@@ -50,19 +51,21 @@ class FlatOptions(NamedTuple):
     member: SymInt
     noop: OptionalArray
     threads: OptionalInt
+    importance: OptionalArray = None
+    second_importance: OptionalArray = None
 
     def keywords(self) -> dict[str, Any]:
         """Return the options as the keywords of `blockquant.quantize` or of `CastOptions`."""
         first = _either(self.scale_tensor, self.scale)
         second = _either(self.second_scale_tensor, self.second_scale)
-        is_per_direction = "," in self.direction and (first is not None or second is not None)
         return {
             "recipe": recipe_from(self.recipe),
             "direction": _directions(self.direction),
             "scale_layout": self.scale_layout,
             "hadamard": _directions(self.hadamard),
             "hadamard_signs": self.hadamard_signs,
-            self.scale_argument: (first, second) if is_per_direction else first,
+            self.scale_argument: self._by_direction(first, second),
+            "importance": self._by_direction(self.importance, self.second_importance),
             "rounding": self.rounding,
             "seed": _either(self.seed_tensor, self.seed % SEED_LIMIT),
             "offset": _either(self.offset_tensor, self.offset),
@@ -71,6 +74,10 @@ class FlatOptions(NamedTuple):
             "noop": self.noop,
             "threads": self.threads,
         }
+
+    def _by_direction(self, first: Any, second: Any) -> Any:
+        is_pair = "," in self.direction and (first is not None or second is not None)
+        return (first, second) if is_pair else first
 
 
 class FlatGroups(NamedTuple):
@@ -171,6 +178,7 @@ def flatten_options(
         raise TypeError(f"origin is {options.origin!r}; expected (row, column)")
     seed, seed_tensor = _counter("seed", options.seed, SEED_LIMIT, array_type)
     offset, offset_tensor = _counter("offset", options.offset, OFFSET_LIMIT, array_type)
+    weights = importance.by_direction(wanted[0].recipe, len(wanted), options.importance)
     transformed = [geometry for geometry in wanted if geometry.hadamard_signs is not None]
     return FlatOptions(
         recipe=recipe_text(wanted[0].recipe),
@@ -193,7 +201,18 @@ def flatten_options(
         member=checks.integer("member", options.member, MEMBER_LIMIT),
         noop=options.noop,
         threads=options.threads,
+        importance=_importance(weights[0], to_array),
+        second_importance=_importance(weights[1], to_array) if len(weights) == 2 else None,
     )
+
+
+def _importance(given: Any, to_array: ToArray) -> Array:
+    array = to_array(given, "float64")
+    if array is None and given is not None:
+        raise ValueError(
+            f"importance is {given!r}; expected one weight for each position along the block axis"
+        )
+    return array
 
 
 def _scale(given: GivenScale | None, array_type: type, to_array: ToArray) -> tuple[Any, Array]:

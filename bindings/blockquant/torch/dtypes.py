@@ -58,7 +58,8 @@ def from_views(
         shape: The shape of the tensor that was quantized.
         data: The codes, in their format's dtype or as uint8.
         scales: The block scales, likewise.
-        tensor_scale: A number or one float32, if the recipe has a tensor scale.
+        tensor_scale: A number or one float32, if the recipe has a tensor scale. If each line has
+            its own, a float32 tensor of them.
         direction: The direction of the blocks, as in `quantize`.
         scale_layout: The layout of the scales, as in `quantize`.
         hadamard_signs: The signs of the Hadamard transform, or None if there was none.

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from blockquant_spec import Quantized, Recipe
-from blockquant_spec._support import cast_arguments, checks
+from blockquant_spec._support import cast_arguments, checks, importance
 from blockquant_spec._support.cast_arguments import CastOptions
 from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec.casts.geometry import Direction, Geometry
@@ -40,6 +40,7 @@ def quantize_sharded(
         group: The process group, or None for the default one.
         shard_rows: The rows of every rank's shard. Without it the ranks exchange their shapes
             first, which synchronizes the host.
+        **options: Those of `quantize`, for the whole tensor, so with all of any `importance`.
 
     Returns:
         The `Quantized` of this rank's rows, or a pair of them for a pair of directions.
@@ -59,7 +60,10 @@ def quantize_sharded(
     for geometry in wanted:
         _check_boundaries(geometry, shard_rows)
 
-    if wanted[0].recipe.tensor_rule is not None:
+    if options.get("importance") is not None:
+        start = sum(shard_rows[:rank])
+        options["importance"] = _own_importance(options["importance"], wanted, start, rows)
+    if wanted[0].recipe.tensor_rule is not None and not wanted[0].recipe.per_line:
         options.update(_whole_amax(shard, wanted, group, CastOptions(recipe, **options)))
     if rows:
         row, col = options.get("origin", (0, 0))
@@ -79,7 +83,7 @@ def gather(q: Quantized, *, group: Any = None) -> Quantized:
     """
     local = casts.convert_scales(q, "linear")
     kind = f"{q.recipe}, {q.direction}, {q.scale_layout}, hadamard_signs={q.hadamard_signs}"
-    if q.tensor_scale is not None:
+    if q.tensor_scale is not None and not q.recipe.per_line:
         kind += f", tensor_scale={float(q.tensor_scale)}"
     shapes = _exchange_shapes(q.shape, kind, group)
     shard_rows = [math.prod(shape[:-1]) for shape in shapes]
@@ -91,7 +95,10 @@ def gather(q: Quantized, *, group: Any = None) -> Quantized:
     data = _concatenate(local.data, [part.data_shape for part in parts], axis, group)
     scales = _concatenate(local.scales, [part.scales_shape for part in parts], axis, group)
     shape = (sum(shape[0] for shape in shapes), *q.shape[1:])
-    linear = Quantized.of(whole, shape, data, scales, q.tensor_scale)
+    tensor_scale = q.tensor_scale
+    if q.recipe.per_line:
+        tensor_scale = _concatenate(tensor_scale, [(rows,) for rows in shard_rows], 0, group)
+    linear = Quantized.of(whole, shape, data, scales, tensor_scale)
     return casts.convert_scales(linear, q.scale_layout)
 
 
@@ -114,13 +121,18 @@ def _exchange_shapes(shape: Sequence[int], kind: str, group: Any) -> list[tuple[
 
 
 def _check_boundaries(whole: Geometry, shard_rows: Sequence[int]) -> None:
-    """Refuse shards that split a block.
+    """Refuse shards that split a block, or lines that each have a tensor scale.
 
     A block is a multiple of 16 elements, so no Hadamard transform or Philox call is split either.
     """
     recipe = whole.recipe
     if whole.direction == "row" and not recipe.square:
         return
+    if recipe.per_line:
+        raise ValueError(
+            f"{recipe} has a tensor scale for each line, and in direction {whole.direction!r} a "
+            "line crosses the shards; expected direction 'row', or a recipe with one tensor scale"
+        )
     start = 0
     for rank, rows in enumerate(shard_rows):
         if rows and start % recipe.block:
@@ -130,6 +142,28 @@ def _check_boundaries(whole: Geometry, shard_rows: Sequence[int]) -> None:
                 f"shards have {list(shard_rows)} rows)"
             )
         start += rows
+
+
+def _own_importance(given: Any, wanted: Sequence[Geometry], start: int, rows: int) -> Any:
+    """Return the `importance` option for a shard. Down columns, that is its rows' part of it."""
+    own = []
+    each = importance.by_direction(wanted[0].recipe, len(wanted), given)
+    for whole, values in zip(wanted, each, strict=True):
+        weights = casts.to_tensor(values, "float64")
+        if weights is not None and whole.direction != "row":
+            importance.check_shape(tuple(weights.shape), [(whole.length,)])
+            # The operator sees only this rank's part, but all ranks must refuse a bad weight.
+            if not _is_recorded(weights):
+                importance.checked(weights, [(whole.length,)])
+            weights = weights[start : start + rows]
+        own.append(weights)
+    return cast_arguments.one_or_pair(own)
+
+
+def _is_recorded(tensor: Tensor) -> bool:
+    """Whether a graph is being traced or captured, so that the tensor's values cannot be read."""
+    is_traced = torch.compiler.is_compiling()
+    return bool(is_traced or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def _whole_amax(

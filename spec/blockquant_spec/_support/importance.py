@@ -23,7 +23,7 @@ def by_direction(recipe: Recipe, directions: int, importance: Any) -> Sequence[A
             "such as 'nvfp4:search' or 'mxfp4:search'"
         )
     is_listed = directions == 2 and isinstance(importance, (tuple, list)) and len(importance) == 2
-    if is_listed and not all(map(np.isscalar, importance)):
+    if is_listed and not all(isinstance(each, (int, float, np.generic)) for each in importance):
         return tuple(importance)
     return (importance,) * directions
 
