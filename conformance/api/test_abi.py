@@ -92,7 +92,7 @@ def c_takes(recipe):
 @pytest.mark.parametrize("field", CHOICES)
 def test_c_takes_no_value_of_a_recipes_field_that_the_spec_lacks(field):
     taken = set()
-    for name, value in itertools.product(("nvfp4", "mxfp8"), range(-2, 300)):
+    for name, value in itertools.product(("nvfp4", "mxfp8", "nvfp4:search"), range(-2, 300)):
         recipe = Struct("bq_recipe")()
         lib.bq_recipe_named(name.encode(), recipe)
         setattr(recipe, field, value)
@@ -156,6 +156,7 @@ class Call:
     def __init__(self):
         self.values = cases.random_values((32, 32), cases.FLOAT32, 0)
         self.sizes = np.array([16, 16], np.int32)
+        self.importance = np.ones(64, np.float32)
         self.workspace = np.zeros(lib.bq_workspace_size(2) // 8, np.int64)
         self.outputs = [Guarded(Host(), (size,), np.uint8) for size in (512, 64, 8)]
         data, scales, tensor_scale = (buffer.array.ctypes.data for buffer in self.outputs)
@@ -172,6 +173,11 @@ class Call:
         self.groups = Struct("bq_groups")(
             lib.BQ_STACKED, 2, 0, 0, 0, self.sizes.ctypes.data, 0, lib.BQ_INT32
         )
+
+    def searching(self, count):
+        self.recipe.candidates = lib.BQ_CANDIDATES_LONG_WINDOW
+        self.q.importance, self.q.importance_count = self.importance.ctypes.data, count
+        return self
 
     def whole(self):
         return lib.bq_quantize(self.context, self.recipe, self.x, self.options, self.q, ffi.NULL)
@@ -220,6 +226,20 @@ def test_the_unspoiled_call_works():
         ("options.rounding=1 options.offset=17592186044416", "less than 2^44"),
         ("options.rounding=1 options.origin_row=-1", "origin's row is -1"),
         ("options.noop=8 options.noop_dtype=1", "noop_dtype is 1"),
+        ("recipe.candidates=4", "candidates is 4"),
+        ("recipe.candidates=1 recipe.norm=2", "norm is 2"),
+        ("recipe.norm=1", "one candidate needs no error"),
+        ("recipe.bound=256", "bound is 256"),
+        ("recipe.per_line=2", "per_line is 2"),
+        ("recipe.candidates=3 recipe.block=64", "blocks of 16 or 32"),
+        ("recipe.candidates=1 recipe.tensor_rule=2", "need BQ_TENSOR_AMAX"),
+        ("recipe.per_line=1 recipe.square=1", "excludes square blocks"),
+        ("recipe.per_line=1 q.scale_source=1", "each line's amax is measured"),
+        ("q.importance=8 q.importance_count=32", "the recipe does not search"),
+        ("recipe.candidates=1 q.importance=8 q.importance_count=32", "the recipe does not search"),
+        ("recipe.candidates=3 q.importance=8", "importance_count is 0; expected 32"),
+        ("recipe.candidates=3 q.importance=8 q.importance_count=33", "importance_count is 33"),
+        ("recipe.candidates=3 q.importance=8 q.importance_count=-32", "importance_count is -32"),
     ],
 )
 @pytest.mark.parametrize("entry", [Call.whole, Call.grouped], ids=["whole", "grouped"])
@@ -227,6 +247,41 @@ def test_a_bad_call_gets_a_status_and_writes_nothing(entry, changes, message):
     call = Call()
     for struct, field, value in re.findall(r"(\w+)\.(\w+)=(\S+)", changes):
         setattr(getattr(call, struct), field, int(value))
+    assert_refused(entry, call, message)
+
+
+@pytest.mark.parametrize("weight", [-1, -1e-45, math.inf, math.nan])
+@pytest.mark.parametrize(
+    ("entry", "count"), [(Call.whole, 32), (Call.grouped, 32), (Call.grouped, 64)]
+)
+def test_a_cpu_refuses_a_bad_weight_even_at_the_end(entry, count, weight):
+    call = Call().searching(count)
+    call.importance[count - 1] = weight
+    assert_refused(entry, call, f"importance[{count - 1}] is")
+
+
+def test_importance_is_not_in_an_output():
+    call = Call().searching(32)
+    call.q.importance = call.q.data + 508
+    assert_refused(Call.whole, call, "importance overlaps data")
+
+
+def test_a_tensor_scale_for_each_line_takes_room_for_each():
+    call = Call()
+    call.recipe.per_line, call.q.tensor_scale = 1, call.q.data - 4 * 31
+    assert_refused(Call.whole, call, "overlaps")
+
+
+def test_packed_members_with_an_entry_for_each_row_have_as_many_rows():
+    weighted, per_line = Call().searching(32), Call()
+    weighted.q.direction, per_line.recipe.per_line = lib.BQ_COL, 1
+    for call, message in ((weighted, "lines differ in length"), (per_line, "as many lines")):
+        call.groups.arrangement, call.groups.cols = lib.BQ_PACKED, 32
+        call.x.rows, call.x.cols = 1, 1024
+        assert_refused(Call.grouped, call, message)
+
+
+def assert_refused(entry, call, message):
     lib.bq_set_threads(-77)
     assert entry(call) == lib.BQ_INVALID_ARGUMENT
     assert message in text(lib.bq_last_error())
