@@ -83,7 +83,9 @@ def test_another_recipe_is_named_and_described(asked, made, words):
     ],
 )
 def test_departures_that_have_no_name(asked, changes, differences):
-    r = spec.explain(X, spec.quantize(X, spec.recipe(asked).replace(**changes)), asked)
+    x = X.copy()
+    x[16:32, :16] = np.resize([1.5, 1.125], 16)  # a tile that is exact with its amax at 4
+    r = spec.explain(x, spec.quantize(x, spec.recipe(asked).replace(**changes)), asked)
     assert (r.nearest, r.differences) == (asked, differences)
     assert [detail.split()[0] for _, detail in r.departures] == [
         field for field in changes if field != "norm" or "candidates" not in changes

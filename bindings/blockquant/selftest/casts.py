@@ -45,7 +45,7 @@ def _layouts(recipe: str) -> tuple[ScaleLayoutName, ...]:
 
 def _importance(length: int) -> NDArray[np.float32]:
     """Return weights of many sizes, among which one block of 32 has only zeros."""
-    weights = np.exp2(4 * normal((length,), "float32"))
+    weights = np.exp2(4 * np.random.default_rng(0).standard_normal(length))
     weights[32:64] = 0
     return np.asarray(weights, np.float32)
 

@@ -182,11 +182,11 @@ class _BranchAndBound:
             choices["square"] = CHOICES["square"]
         if base.scale_format == "e4m3":
             choices |= {field: CHOICES[field] for field in ("min_scale", "zero_scale")}
+            if is_asked:  # These come before a tensor's source, to win a tie, since they say more.
+                choices |= {field: CHOICES[field] for field in ("bound", "per_line")}
             choices["tensor_rule"] = [rule for rule in TENSOR_RULES if rule]
             has_stored = all(case.tensor_scale is not None for case in self._evidence)
             choices["tensor_source"] = ["one", "stored"] if has_stored else ["one"]
-            if is_asked:
-                choices |= {field: CHOICES[field] for field in ("bound", "per_line")}
         else:
             choices["inverted"] = [True]
         choices["work_dtype"] = CHOICES["work_dtype"]
