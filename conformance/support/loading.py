@@ -1,10 +1,13 @@
-"""Tells whether transformers makes the right model of a converted checkpoint."""
+"""Holds what `convert` says of loading its result to what transformers then does."""
 
+import re
+import shlex
 import warnings
 
 import torch
 import transformers
 
+from blockquant.checkpoints import convert
 from support import architectures
 
 
@@ -19,13 +22,52 @@ def loaded(name, folder, **options):
     return model
 
 
-def fault(name, folder, decoded, **options):
-    """Why `from_pretrained` with these options does not give the decoded folder's model, or None."""
-    reference = loaded(name, decoded, dtype=options.get("dtype", "auto"))
-    wanted = architectures.logits(reference)
+def decoded(name, folder, dtype=None):
+    """The dense model that a converted folder stands for, by way of `--to dense`."""
+    convert(folder, folder.with_name("decoded"), to="dense", dtype=dtype, force=True)
+    return loaded(name, folder.with_name("decoded"))
+
+
+def fault(name, folder, **options):
+    """Why `from_pretrained` with these options does not give the decoded model, or None."""
+    wanted = architectures.logits(decoded(name, folder, options.get("dtype")))
     assert wanted.isfinite().all() and wanted.std() > 0
     try:
         logits = architectures.logits(loaded(name, folder, **options))
     except Exception as error:  # Each fault of the loader has a type of its own.
         return f"{type(error).__name__}: {error}"
-    return None if torch.equal(logits, wanted) else f"logits {(logits - wanted).abs().max():.3g} off"
+    return None if torch.equal(logits, wanted) else f"off by {(logits - wanted).abs().max():.3g}"
+
+
+def warnings_of(result):
+    return [note for note in result.notes if note.startswith("transformers 5")]
+
+
+def advised(result):
+    """The class, the folder and the options of the call that `convert` gave."""
+    match = re.fullmatch(r"transformers\.(\w+)\.from_pretrained(\(.*\))", result.loading.call)
+    scope = {"transformers": transformers, "call": lambda folder, **options: (folder, options)}
+    return getattr(transformers, match[1]), *eval(f"call{match[2]}", scope)
+
+
+def remedy_of(result):
+    """The options that the first warning proposes instead, as keywords of `convert`."""
+    match = re.search(r"convert with `--([^`]+)`", warnings_of(result)[0])
+    return dict([shlex.split(match[1])]) if match else None
+
+
+def assert_advice_is_exact(name, source, folder, **options):
+    """A plain call fails if and only if there is a warning, and doing as it says gives the model."""
+    result = convert(source, folder, force=True, **options)
+    assert not [note for note in result.notes if "not checked" in note]
+    plain = fault(name, folder)
+    assert bool(plain) == bool(warnings_of(result)), (plain, result.notes)
+    if result.loading.call:
+        _, path, arguments = advised(result)
+        assert path == str(folder)
+        assert (fault(name, folder, **arguments) if arguments else plain) is None
+    elif remedy := remedy_of(result):
+        choice = {key: options[key] for key in ("include", "exclude") if key in options}
+        again = assert_advice_is_exact(name, source, folder.with_name("again"), **remedy, **choice)
+        assert again.loading.call, again.notes
+    return result

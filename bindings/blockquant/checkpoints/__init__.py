@@ -3,5 +3,14 @@
 from ..errors import CheckpointError
 from .conversion import Conversion, convert
 from .inspection import Finding, Inspection, inspect
+from .loaders.advice import Loading
 
-__all__ = ["CheckpointError", "Conversion", "Finding", "Inspection", "convert", "inspect"]
+__all__ = [
+    "CheckpointError",
+    "Conversion",
+    "Finding",
+    "Inspection",
+    "Loading",
+    "convert",
+    "inspect",
+]

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +22,7 @@ from .dialects import SECTION, Pieces
 from .experts import FORM_KEY, recorded
 from .file_names import CONFIG_FILE, index_name, shard_names
 from .layers import Worker
+from .loaders.advice import Loading, advise
 from .plans import ConversionPlan
 from .ranks import Ranks
 from .sources import Checkpoint, open_checkpoint
@@ -49,6 +50,7 @@ class Conversion:
         notes: What else the user should know, such as a loader that misreads the result.
         source_bytes: The size of the source's tensors.
         written_bytes: The size of the tensors that were written.
+        loading: How to load the result.
     """
 
     action: Literal["quantized", "repacked", "decoded"]
@@ -58,6 +60,7 @@ class Conversion:
     notes: list[str]
     source_bytes: int
     written_bytes: int
+    loading: Loading = field(default_factory=Loading)
 
 
 @in_default_float_mode
@@ -133,7 +136,9 @@ def convert(
     configs = config_files(checkpoint, plan.scheme, plan.dtype)
     metadata = _metadata(checkpoint, plan, configs if is_one_file else {})
     companions, _ = checkpoint.other_files()
-    plan.notes += checkpoint.notes_on_files()
+    entries = [entry for step in plan.steps for entry in step.entries]
+    loading, warnings = advise(checkpoint, plan.scheme, entries, destination)
+    plan.notes += [*checkpoint.notes_on_files(), *warnings]
 
     def write() -> None:
         _write_shards(staging.folder, _share(shards, ranks), metadata, worker, progress)
@@ -161,7 +166,9 @@ def convert(
     if destination.suffix.lower() in _SUFFIXES_OF_FILES:
         plan.notes.append(f"{destination} is a folder of safetensors, whatever its name suggests")
     sizes = sum(tensor.nbytes for tensor in checkpoint.tensors.values()), _size(plan.steps)
-    return Conversion(plan.action, plan.recipe, plan.layers, plan.skipped, plan.notes, *sizes)
+    return Conversion(
+        plan.action, plan.recipe, plan.layers, plan.skipped, plan.notes, *sizes, loading
+    )
 
 
 def _remarks(by_rank: list[dict[str, list[str]]]) -> list[str]:

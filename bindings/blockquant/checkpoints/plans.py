@@ -116,11 +116,6 @@ def _converting(source: Checkpoint, layers: list[QuantizedLayer], asked: Choices
     dropped = sum(map(_has_input_scale, selection.choices.values())) - len(static)
     if dropped and not is_weights_only:
         notes.append(f"dropped {dropped} input scales, which were calibrated for another format")
-    formats = {layout.format for layout in layouts.values()}
-    has_experts = any(".experts." in module for module in layouts)
-    if has_experts and asked.dialect.name == "compressed-tensors" and not layers:
-        for name in sorted(formats & {"nvfp4", "mxfp8"}):
-            notes.append(f"transformers 5.27 misreads experts in {name}; it does read mxfp4")
 
     names = {c.layout.format if c.is_kept else c.layout.name for c in chosen if c.layout}
     form = selection.form

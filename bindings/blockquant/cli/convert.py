@@ -142,6 +142,9 @@ def _summary(result: Conversion, args: argparse.Namespace, seconds: float) -> st
     lines += [printable(f"Note: {note}") for note in notes]
     sizes = f"{byte_size(result.source_bytes)} to {byte_size(result.written_bytes)}"
     lines.append(printable(f"Wrote {args.destination} ({args.to}): {sizes} in {seconds:.1f} s"))
+    lines += map(printable, result.loading.remarks)
+    if result.loading.call:
+        lines.append(printable(f"Load it with {result.loading.call}"))
     return "\n".join(lines)
 
 

@@ -115,7 +115,7 @@ def _destinations(model: Any, names: list[str]) -> dict[str, Any]:
     converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     state, prefix = model.state_dict(), model.base_model_prefix
-    parameters, operations = {}, {}
+    parameters, operations, decoded_first = {}, {}, []
     for name in names:
         target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
         if target not in state and name in state:
@@ -127,12 +127,18 @@ def _destinations(model: Any, names: list[str]) -> dict[str, Any]:
             parts = by_pattern[pattern].target_patterns
             parameters[name] = [target.replace(parts[0], part) for part in parts]
             operations[name] = list(map(_operation_name, by_pattern[pattern].operations))
-    return {"parameters": parameters, "operations": operations}
+            if pattern.rstrip("$").endswith(".weight"):
+                decoded_first.append(name)
+    return {"parameters": parameters, "operations": operations, "decoded_first": decoded_first}
 
 
 def _operation_name(operation: Any) -> str:
-    """Name an operation. One that transposes only what does not fit as it is ends in "ToFit"."""
-    return type(operation).__name__ + ("ToFit" if getattr(operation, "check_dims", False) else "")
+    """Name an operation, and its axis unless that is the first.
+
+    One that transposes only what does not fit as it is ends in "ToFit".
+    """
+    variant = "ToFit" if getattr(operation, "check_dims", False) else getattr(operation, "dim", 0)
+    return f"{type(operation).__name__}{variant or ''}"
 
 
 def _class_name(module: Any) -> str:

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.util import find_spec
@@ -15,6 +15,7 @@ from ..sources import Checkpoint
 from . import meta_model
 
 _TIMEOUT_SECONDS = 300
+_STACK = re.compile(r"(.*\.)(experts\.down_proj|output_linear)")
 
 # transformers loads these models' tensors as they are named, so asking it would only cost time.
 PLAIN_MODELS = {
@@ -40,6 +41,7 @@ class Outline:
         base_prefix: What the names gain when the model has a head.
         parameters: For each name in the file that is loaded, the parameters that it fills.
         operations: For a name in the file, how loading rearranges the tensor, if it does.
+        decoded_first: The rearranged names that a quantizer's decoder is given beforehand.
         classes: For each module with a matrix, "Linear", "Embedding" or its own class.
         stacks: For each parameter that stacks experts, its shape and, where the model says so,
             whether its outputs are last and whether gate and up are interleaved.
@@ -55,6 +57,7 @@ class Outline:
     base_prefix: str = ""
     parameters: dict[str, list[str]] = field(default_factory=dict)
     operations: dict[str, list[str]] = field(default_factory=dict)
+    decoded_first: Collection[str] = frozenset()
     classes: dict[str, str] = field(default_factory=dict)
     stacks: dict[str, dict[str, Any]] = field(default_factory=dict)
     tied: list[str] = field(default_factory=list)
@@ -67,6 +70,9 @@ class Outline:
         """Return the modules that hold the weight of a module of the file."""
         parameters = self.parameters.get(f"{module}.weight", ())
         return [name.removesuffix(".weight") for name in parameters if name.endswith(".weight")]
+
+    def is_linear(self, module: str) -> bool:
+        return {self.classes.get(name) for name in self.modules_of(module)} == {"Linear"}
 
 
 def outline_of(checkpoint: Checkpoint) -> Outline:
@@ -93,10 +99,12 @@ def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _names_to_follow(checkpoint: Checkpoint) -> Iterator[str]:
-    """Yield each matrix's name, and the name that it has or had as a dense weight."""
+    """Yield each matrix's name, and the names that it had or may get as a dense weight."""
     for name, tensor in checkpoint.tensors.items():
         if len(tensor.shape) >= 2:
             yield from (name, f"{name.rpartition('.')[0]}.weight", name.removesuffix("_blocks"))
+        if len(tensor.shape) >= 3 and (stack := _STACK.match(name)):
+            yield f"{stack[1]}experts.0.down_proj.weight"
 
 
 def _plain_outline(checkpoint: Checkpoint) -> Outline | None:
@@ -128,7 +136,7 @@ def _asked(request: str) -> Outline:
     """Ask transformers. Unless it is imported already, another process does, and takes the
     hundreds of megabytes that torch needs with it when it ends."""
     if "transformers" in sys.modules:
-        return Outline(**meta_model.describe(request))
+        return _outline(meta_model.describe(request))
     try:
         answer = subprocess.run(
             [sys.executable, meta_model.__file__],
@@ -142,4 +150,8 @@ def _asked(request: str) -> Outline:
         return Outline(f"transformers did not build the model in {_TIMEOUT_SECONDS} s")
     except subprocess.CalledProcessError as error:
         return Outline(f"the process that ran transformers ended with status {error.returncode}")
-    return Outline(**json.loads(answer.stdout))
+    return _outline(json.loads(answer.stdout))
+
+
+def _outline(answer: dict[str, Any]) -> Outline:
+    return Outline(**answer | {"decoded_first": frozenset(answer.get("decoded_first", ()))})

@@ -1,7 +1,9 @@
-"""What servers expect of a quantized model, from reading vLLM's source."""
+"""What servers expect of a quantized model, from reading their source."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+from ..dialects import Scheme
 
 # Layers under one parent that are joined into one matrix, which has room for one tensor scale.
 # Any two of a row's first names that are present are joined, and its other names join only those.
@@ -31,6 +33,27 @@ _NAMES = {name for joined, joining in _ROWS for name in joined | joining}
 
 # Linear layers that a server builds without regard to the model's quantization.
 NEVER_QUANTIZED = ("merging_layer", "eh_proj", "weights_proj", "indexer.wk")
+
+
+def refusals(scheme: Scheme) -> Iterator[str]:
+    """Say which servers refuse a scheme. They want activations to be quantized with the weights."""
+    if scheme.dialect.name != "compressed-tensors":
+        return
+    weights_only = {
+        layout.format
+        for module, layout in scheme.layouts.items()
+        if module not in scheme.static_inputs
+        and not (scheme.dynamic_inputs and layout.format.startswith(("mx", "fp8")))
+    }
+    refused = {
+        "TensorRT-LLM": weights_only - {"mxfp4"},
+        "SGLang": weights_only & {"mxfp8", "mxfp6_e2m3"},
+    }
+    for server, formats in refused.items():
+        if formats:
+            can_be_dynamic = all(name.startswith(("mx", "fp8")) for name in formats)
+            lack = "`--activations dynamic`" if can_be_dynamic else "quantized activations"
+            yield f"{server} refuses {' and '.join(sorted(formats))} without {lack}"
 
 
 def fused_groups(modules: Iterable[str]) -> list[list[str]]:
