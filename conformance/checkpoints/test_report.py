@@ -8,6 +8,8 @@ from safetensors.numpy import save_file
 
 import blockquant as bq
 import blockquant_spec as spec
+from blockquant._io import tensor_files
+from blockquant.checkpoints import convert
 from blockquant.checkpoints.layers import is_finite
 from blockquant.cli import measurement
 from blockquant.dispatch import cuda_unsupported_reason
@@ -150,3 +152,33 @@ def test_weights_that_are_already_quantized_are_counted(capsys, tmp_path, model)
     status, _, err = command(capsys, "report", models.save(tmp_path / "quantized", tensors))
     assert status == 0 and "left out 7 quantized weights" in err
     assert "left out" not in command(capsys, "report", model)[2]
+
+
+def test_the_report_says_what_convert_would_write(capsys, tmp_path, model):
+    flags = ["--recipe=nvfp4", "--recipe=mxfp4:ocp", "--recipe=nvfp4_2d", "--exclude=o_proj"]
+    forecasts = report(capsys, model, *flags)["convert"]
+    text = command(capsys, "report", model, *flags)[1]
+    for name in ("nvfp4", "mxfp4:ocp"):
+        done = convert(model, tmp_path / name, recipe=name, exclude=["o_proj"])
+        wanted = {"recipe": done.recipe, "layers": 6, "written_bytes": done.written_bytes}
+        assert forecasts[name] == wanted | {"refusal": None}
+        assert f"{done.written_bytes / 1000:.1f} kB, with 6 layers in {done.recipe}" in text
+    assert "cannot store" in forecasts["nvfp4_2d"]["refusal"]
+
+
+def test_the_summary_and_the_worst_layers_come_first(capsys, tmp_path):
+    source = models.save(tmp_path / "model", *models.llama(layers=4))
+    layers = report(capsys, source, "--recipe=mxfp4")["layers"]
+    worst = sorted(layers, key=lambda layer: layer["recipes"]["mxfp4"]["snr_db"])[:10]
+    for flags, wanted in (([], worst), (["--all-layers"], layers)):
+        lines = command(capsys, "report", source, "--recipe=mxfp4", *flags)[1].splitlines()
+        assert "30 matrices" in lines[0] and "same bytes" in lines[3]
+        listed = [line.split()[0] for line in lines if ".weight " in line]
+        assert listed == [layer["name"] for layer in wanted]
+
+
+def test_a_header_is_parsed_once(capsys, tmp_path, monkeypatch):
+    save_file({f"{n}.weight": np.ones((1, 32), "f4") for n in range(50)}, tmp_path / "w")
+    opened, safe_open = [], tensor_files.safe_open
+    monkeypatch.setattr(tensor_files, "safe_open", lambda *a: opened.append(a) or safe_open(*a))
+    assert len(report(capsys, tmp_path / "w")["layers"]) == 50 and len(opened) == 1

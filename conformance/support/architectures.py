@@ -88,6 +88,7 @@ FAMILIES = {
     },
 }
 ARCHITECTURES = {name: entry for family in FAMILIES.values() for name, entry in family.items()}
+SECOND_LAYER = r"re:(layers?|blocks?|h)\.1\."  # a pattern that every one of them matches
 TOKENS = [[2, 5, 9, 42, 7, 100, 11, 64]]
 
 

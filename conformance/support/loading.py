@@ -57,7 +57,7 @@ def remedy_of(result):
 
 
 def assert_advice_is_exact(name, source, folder, **options):
-    """A plain call fails if and only if there is a warning, and doing as it says gives the model."""
+    """A plain call fails if and only if there is a warning, and doing as it says works."""
     result = convert(source, folder, force=True, **options)
     assert not [note for note in result.notes if "not checked" in note]
     plain = fault(name, folder)

@@ -69,7 +69,7 @@ def advise(
         needed = dict(_needed_arguments(result, source))
         arguments += needed
         notes += [f"transformers 5.27 needs {what}, since {why}" for what, why in needed.items()]
-        # Layers are decoded when the whole model is first called, but `generate` starts with a part.
+        # Layers are decoded when the whole model is first called, but `generate` calls a part.
         if outline.generates_in_parts and _AT_ONCE not in needed:
             if faults.can_decode_at_once(result):
                 arguments.append(_AT_ONCE)

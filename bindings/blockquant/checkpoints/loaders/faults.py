@@ -78,7 +78,7 @@ def read_while_loading(result: Result) -> str | None:
 
 
 def can_decode_at_once(result: Result) -> bool:
-    """Tell whether `dequantize=True` works. It knows one format, and only layers that stay whole."""
+    """Tell whether `dequantize=True` works. It knows one format, and layers that stay whole."""
     layers = result.layers
     is_whole = not any(f"{module}.weight" in result.outline.operations for module in layers)
     return is_whole and len({layout.storage for layout in layers.values()}) <= 1
