@@ -1,0 +1,192 @@
+"""A checkpoint as a dense model of transformers, and where each of its layers is in that model.
+
+Quantized layers are decoded by our own readers, so every dialect runs, with `dequantize`'s values.
+Only transformers' own classes are built, never code that comes with a checkpoint.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from .._arrays.numpy import NumpyBackend
+from ..checkpoints import experts, plans, steps
+from ..checkpoints.choices import Choices
+from ..checkpoints.configs import config_files
+from ..checkpoints.dialects import DENSE, SECTION, quantized_layers
+from ..checkpoints.file_names import CONFIG_FILE
+from ..checkpoints.layers import Layer, Worker
+from ..checkpoints.loaders import meta_model
+from ..checkpoints.loaders.outline import Outline
+from ..checkpoints.sources import Checkpoint
+from ..errors import CheckpointError
+from .products import Place
+from .texts import DEFAULT_CONTEXT, Progress, Text
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_PREDICTS_NEXT_TOKEN = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
+_EXPERT_NUMBER = re.compile(r"experts\.(\d+)\.")
+
+
+class Model:
+    """Making one reads only headers and scales, and `load` reads the weights.
+
+    Attributes:
+        layers: The checkpoint's quantized layers.
+        module: The model of transformers, once it is loaded.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, device: str, dtype: str | None) -> None:
+        self.checkpoint, self.device = checkpoint, device
+        self.dtype = dtype or ("float32" if device == "cpu" else "bfloat16")
+        self.module: Any = None
+        if not isinstance(checkpoint.config.get("model_type"), str):
+            raise self._error(f"it has no {CONFIG_FILE} with a model_type")
+        self.layers = quantized_layers(checkpoint)
+        if self.layers:
+            decoding = Choices(DENSE, None, None, (), (), False, None, self.dtype)
+            self._steps = plans.plan(checkpoint, decoding).steps
+        else:
+            self._steps = [steps.copied(tensor) for tensor in checkpoint.tensors.values()]
+        self._dense_names = self._names_once_decoded()
+
+        names = [entry.name for step in self._steps for entry in step.entries]
+        request = {"config": config_files(checkpoint, None)[CONFIG_FILE], "names": names}
+        self._outline = Outline(**meta_model.describe(json.dumps(request)))
+        if self._outline.failure:
+            raise self._error(self._outline.failure)
+        self._skeleton = self._without_weights()
+        if self._skeleton.main_input_name != "input_ids":
+            raise self._error(f"it takes {self._skeleton.main_input_name}, and not text")
+
+    @property
+    def predicts_next_token(self) -> bool:
+        config = self._skeleton.config
+        return self._outline.loader in _PREDICTS_NEXT_TOKEN and not config.is_encoder_decoder
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self._skeleton.get_input_embeddings().weight)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(x.shape) for name, x in self._skeleton.named_parameters()}
+
+    def context_for(self, text: Text) -> int:
+        """Return the length of a window, which the model's positions limit."""
+        config = self._skeleton.config.get_text_config()
+        positions = max(getattr(config, "max_position_embeddings", None) or 0, 0)
+        if text.context and 0 < positions < text.context:
+            raise ValueError(
+                f"context is {text.context}, but {self.checkpoint.path} has {positions} positions"
+            )
+        return text.context or min(positions or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+
+    def windows(self, text: Text, progress: Progress) -> Iterator[list[int]]:
+        """Cut a text into windows with the checkpoint's tokenizer."""
+        folder = self.checkpoint.folder
+        with self._explaining("transformers could not load its tokenizer"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Without any of its files, transformers makes a tokenizer that knows no word.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise self._error("it has no tokenizer")
+        return text.windows(tokenizer, self.context_for(text), progress)
+
+    def load(self, threads: int | None) -> None:
+        worker = Worker(NumpyBackend(), threads)
+        tensors = dict(_tensor_of(step, worker) for step in self._steps)
+        self.checkpoint.check_is_unchanged()
+        with self._explaining("transformers could not load it"):
+            module, problems = type(self._skeleton).from_pretrained(
+                None,
+                config=self._skeleton.config,
+                state_dict=tensors,
+                dtype=getattr(torch, self.dtype),
+                experts_implementation="eager",  # It makes one product for each expert.
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+            self.module = module.to(self.device).eval()
+        # transformers fills these with random numbers.
+        for name in sorted(problems["missing_keys"]):
+            raise self._error(f"it lacks {name}")
+        for name, found, wanted in sorted(problems["mismatched_keys"]):
+            raise self._error(f"{name} has shape {list(found)}, but its config says {list(wanted)}")
+
+    def run(self, window: list[int]) -> Any:
+        """Return the model's output for one window."""
+        if max(window) >= self.vocabulary:
+            raise self._error(f"it has {self.vocabulary} tokens, but was given token {max(window)}")
+        inputs = {"input_ids": torch.tensor([window], device=self.device)}
+        if self.module.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = inputs["input_ids"]
+        with self._explaining("transformers failed on the text"):
+            return self.module(**inputs, use_cache=False)
+
+    def places_of(self, layer: Layer, expert: int) -> list[Place]:
+        """Find one matrix of a layer of the checkpoint. A model may split it, or not load it."""
+        origin = layer.origin.name
+        if len(layer.whole_shape) == 2 and (number := _EXPERT_NUMBER.search(origin)):
+            expert = int(number[1])
+        names = self._outline.parameters.get(self._dense_names.get(origin, origin), ())
+        return [Place(name, expert if self._is_stack(name) else 0) for name in names]
+
+    def _is_stack(self, parameter: str) -> bool:
+        return self._skeleton.get_parameter(parameter).ndim == 3
+
+    def _names_once_decoded(self) -> dict[str, str]:
+        """Return the dense tensor that each tensor of codes, or each expert's matrix, goes into."""
+        names = {layer.origin.name: layer.name for layer in self.layers}
+        if self.layers and (form := experts.dense_form(self.checkpoint)):
+            by_name = {layer.name: layer for layer in self.layers}
+            for stack in experts.restacked(self.checkpoint, by_name, form):
+                names |= {part.origin.name: stack.name for parts in stack.members for part in parts}
+        return names
+
+    def _without_weights(self) -> Any:
+        with self._explaining("transformers could not build it"), torch.device("meta"):
+            folder = self.checkpoint.folder
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            for part in (config, config.get_text_config()):
+                vars(part).pop(SECTION, None)
+            loader = getattr(transformers, self._outline.loader)
+            return getattr(loader, "from_config", loader)(config)
+
+    @contextmanager
+    def _explaining(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # A model's code may raise anything.
+            cause = next(iter(str(error).strip().splitlines()), "")
+            raise self._error(f"{what} ({type(error).__name__}: {cause})") from error
+
+    def _error(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.checkpoint.path} cannot be run: {cause}")
+
+
+def _tensor_of(step: steps.Step, worker: Worker) -> tuple[str, torch.Tensor]:
+    (entry,) = step.entries
+    if entry.dtype not in _DTYPES:
+        raise step.source.error(f"is {entry.dtype}, which a dense model does not hold")
+    tensor = torch.empty(entry.shape, dtype=_DTYPES[entry.dtype])
+    rest = tensor.reshape(-1).view(torch.uint8).numpy()
+    for _, piece in step.pieces(worker):
+        rest[: piece.nbytes] = piece.reshape(-1).view(np.uint8)
+        rest = rest[piece.nbytes :]
+    return entry.name, tensor
