@@ -1,21 +1,23 @@
 """Runs a model over a text, to learn which inputs of each layer matter, and how large they get."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._io.texts import Progress, Text
+from ..dispatch import open_device
 from ..errors import CheckpointError
+from .choices import Choices
 from .experts import block_of
-from .layers import Layer
+from .loaders.runtime import check_is_installed, running
+from .plans import ConversionPlan
+from .ranks import Ranks
 from .sources import Checkpoint
-
-if TYPE_CHECKING:
-    from ..quality.texts import Progress, Text
 
 
 @dataclass
@@ -49,18 +51,49 @@ class Calibration:
             yield f"no token reached {idle[0]}{others}, where the search is therefore unweighted"
 
 
-def calibrated(
+def text_for(
+    asked: Choices,
+    path: str | os.PathLike[str] | None,
+    context: int | None,
+    max_tokens: int | None,
+    device: str,
+    ranks: Ranks,
+) -> Text | None:
+    """Check `convert`'s options for calibration, and on the first rank open the text."""
+    if path is None:
+        given = {"--activations static": asked.static_inputs or None}
+        for option, value in (given | {"--context": context, "--max-tokens": max_tokens}).items():
+            if value is not None:
+                raise ValueError(f"{option} needs a text to run the model on; add --calibrate")
+        return None
+    layouts = [asked.layout, *(rule.layout for rule in asked.rules)]
+    if not (asked.static_inputs or any(layout and layout.searches for layout in layouts)):
+        raise ValueError(
+            "--calibrate would change nothing; it needs a recipe that searches, such as "
+            "--recipe nvfp4:search or mxfp4:search, or else --activations static"
+        )
+    if ranks.rank:
+        return None
+    text = Text(path, context, max_tokens)
+    check_is_installed("--calibrate")
+    open_device(device, "torch")
+    return text
+
+
+def run(
     source: Checkpoint,
-    text: "Text",
-    searched: Sequence[Layer],
-    static: Sequence[Layer],
+    plan: ConversionPlan,
+    text: Text,
     device: str,
     threads: int | None,
-    progress: "Progress",
+    progress: Progress,
 ) -> Calibration:
-    """Find the importance for the `searched` layers, and the largest input of the `static` ones."""
-    from ..quality.runtime import running
-
+    """Measure the inputs of the layers that a plan searches, or gives a static input scale."""
+    if not (plan.searched or plan.measured):
+        raise CheckpointError(
+            f"--calibrate would change nothing, since no layer of {source.path} is searched; a "
+            "layer that already has the format keeps its codes"
+        )
     with running(threads):
         from ..quality.inputs import measure_inputs
         from ..quality.models import Model
@@ -72,7 +105,7 @@ def calibrated(
 
     result = Calibration(text.tokens)
     idle_experts = defaultdict(set)
-    for layer in {layer.name: layer for layer in [*searched, *static]}.values():
+    for layer in plan.searched:
         for expert, _ in layer.matrices():
             places = model.places_of(layer, expert)
             found = (seen.get(place.parameter, {}).get(place.expert) for place in places)
@@ -85,7 +118,7 @@ def calibrated(
                 result.idle_layers.append(layer.module)
     result.idle_experts = {block: sorted(idle) for block, idle in idle_experts.items()}
 
-    for layer in static:
+    for layer in plan.measured:
         # A stack's experts share the largest, since one that saw few tokens would clip the next.
         stacks = (seen.get(place.parameter, {}) for place in model.places_of(layer, 0))
         maxima = [float(inputs.amax) for stack in stacks for inputs in stack.values()]

@@ -12,7 +12,7 @@ from .patterns import Patterns
 
 DEFAULT_TARGET = "compressed-tensors"
 TARGETS = (*(name for name, dialect in DIALECTS.items() if dialect.layouts), DENSE)
-ACTIVATIONS = ("dynamic",)
+ACTIVATIONS = ("dynamic", "static")
 
 
 class Rule(NamedTuple):
@@ -48,6 +48,7 @@ class Choices:
         self.patterns = Patterns(include, exclude)
         self._included, self._not_excluded = Patterns(include, ()), Patterns((), exclude)
         self.quantize_head, self.dynamic_inputs = quantize_head, activations == "dynamic"
+        self.static_inputs = activations == "static"
         self.dtype = None if dtype is None else float_type(dtype, "dtype").name
         self.layout: Layout | None = None
         self.rules: list[Rule] = []

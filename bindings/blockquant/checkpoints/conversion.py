@@ -13,9 +13,10 @@ from blockquant_spec._support.float_mode import in_default_float_mode
 from blockquant_spec._support.floats import FloatType
 
 from .._io.tensor_files import durable_file, write_tensors
+from .._io.texts import Text
 from ..dispatch import open_device
 from ..errors import CheckpointError
-from . import plans
+from . import calibration, plans
 from .choices import Choices
 from .configs import CONFIG_FILES, config_files
 from .dialects import SECTION, Pieces
@@ -74,7 +75,10 @@ def convert(
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     quantize_head: bool = False,
-    activations: Literal["dynamic"] | None = None,
+    activations: Literal["dynamic", "static"] | None = None,
+    calibrate: str | os.PathLike[str] | None = None,
+    context: int | None = None,
+    max_tokens: int | None = None,
     dtype: FloatType | None = None,
     revision: str | None = None,
     force: bool = False,
@@ -83,6 +87,7 @@ def convert(
     threads: int | None = None,
     distributed: bool = False,
     progress: Progress = None,
+    calibration_progress: Progress = None,
 ) -> Conversion:
     """Quantize a checkpoint, move it to another dialect or format, or decode it.
 
@@ -102,6 +107,11 @@ def convert(
         exclude: Patterns of weights to leave as they are. They win over `include`.
         quantize_head: Whether to quantize the output head too, if it is not tied.
         activations: "dynamic" declares that loaders quantize the inputs of MX and FP8 layers too.
+            "static" does so for NVFP4 layers, and stores the scales that `calibrate` finds.
+        calibrate: A UTF-8 text over which the model is run, so that a recipe that searches, such
+            as "nvfp4:search", can weigh each input channel. It needs torch and transformers.
+        context: The tokens in a window of that text. The default is 512.
+        max_tokens: How much of that text to use. The default is all of it.
         dtype: The type of decoded weights. It defaults to the config's, or to bfloat16.
         revision: The branch, tag or commit of a hub name.
         force: Whether to replace a destination that is a checkpoint or an empty folder.
@@ -111,6 +121,8 @@ def convert(
         distributed: Whether the ranks of torch.distributed's default group divide the shards among
             them. Every rank then makes the same call.
         progress: Called with the bytes that this rank has written, and the bytes that it will.
+        calibration_progress: Called with the tokens that the model has read, and an estimate of
+            all that there are.
 
     Returns:
         A `Conversion`, which says what was done.
@@ -120,8 +132,9 @@ def convert(
     staging = Staging(destination, force)
     is_one_file = destination.suffix == ".safetensors"
 
-    def prepare() -> tuple[Checkpoint, ConversionPlan, Worker]:
+    def prepare() -> tuple[Checkpoint, ConversionPlan, Worker, Text | None]:
         asked = Choices(to, recipe, rules, include, exclude, quantize_head, activations, dtype)
+        text = calibration.text_for(asked, calibrate, context, max_tokens, device, ranks)
         local_rank = int(os.environ.get("LOCAL_RANK", 0)) if distributed else 0
         worker = Worker(open_device(device, framework, local_rank), threads)
         staging.check_is_free()
@@ -129,9 +142,9 @@ def convert(
         staging.check_keeps_source(checkpoint)
         if is_one_file and checkpoint.path.is_dir():
             raise CheckpointError(f"{destination} names one file, but {source} is a whole model")
-        return checkpoint, plans.plan(checkpoint, asked), worker
+        return checkpoint, plans.plan(checkpoint, asked), worker, text
 
-    checkpoint, plan, worker = ranks.on_all(prepare)
+    checkpoint, plan, worker, text = ranks.on_all(prepare)
     shards = _output_shards(checkpoint, plan)
     configs = config_files(checkpoint, plan.scheme, plan.dtype)
     metadata = _metadata(checkpoint, plan, configs if is_one_file else {})
@@ -139,6 +152,11 @@ def convert(
     entries = [entry for step in plan.steps for entry in step.entries]
     loading, warnings = advise(checkpoint, plan.scheme, entries, destination)
     plan.notes += [*checkpoint.notes_on_files(), *warnings]
+
+    def measure() -> calibration.Calibration | None:
+        return text and calibration.run(
+            checkpoint, plan, text, device, threads, calibration_progress
+        )
 
     def write() -> None:
         _write_shards(staging.folder, _share(shards, ranks), metadata, worker, progress)
@@ -152,6 +170,10 @@ def convert(
 
     try:
         ranks.on_first(staging.open)
+        # Only the first rank has the text, so that every shard is weighed by the same numbers.
+        if found := ranks.gathered(ranks.on_all(measure))[0]:
+            worker.importance, worker.input_amax = found.importance, found.input_amax
+            plan.notes += found.notes()
         ranks.on_all(write)
         ranks.on_first(finish)
     except OSError as error:

@@ -35,6 +35,9 @@ class Worker:
     known: dict[tuple[str, str], Any] = field(default_factory=dict)
     # The modules of which each remark holds. A remark is the rest of a sentence about them.
     remarks: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    # What calibration has found, as `Calibration` describes it.
+    importance: Mapping[tuple[str, int], NDArray[np.float32]] = field(default_factory=dict)
+    input_amax: Mapping[str, float] = field(default_factory=dict)
 
 
 class Band(NamedTuple):

@@ -36,6 +36,8 @@ class ConversionPlan:
     dtype: str | None = None  # of decoded weights, if the caller chose it
     split: Sequence[str] = ()  # the stacks of experts that become one matrix for each
     form: Form | None = None  # how the dense model stacks the experts that the result has split
+    searched: Sequence[Layer] = ()  # the layers whose rounding can use an importance
+    measured: Sequence[Layer] = ()  # the layers whose input scale is to be calibrated
 
 
 def plan(source: Checkpoint, asked: Choices) -> ConversionPlan:
@@ -72,7 +74,8 @@ def _converting(source: Checkpoint, layers: list[QuantizedLayer], asked: Choices
     skipped = copied | {choice.layer.name: choice.reason for choice in dense}
     if not chosen:
         raise CheckpointError(f"{source.path} has no linear weight to quantize: {_tally(skipped)}")
-    if not (asked.dynamic_inputs or any(_changes(c, asked) for c in selection.choices.values())):
+    declares_inputs = asked.dynamic_inputs or asked.static_inputs
+    if not (declares_inputs or any(_changes(c, asked) for c in selection.choices.values())):
         raise CheckpointError(f"{source.path} is already a {asked.dialect.name} checkpoint")
 
     declared = declaration(source)
@@ -80,6 +83,11 @@ def _converting(source: Checkpoint, layers: list[QuantizedLayer], asked: Choices
         declared.dialect and declared.dialect.has_static_inputs(declared.section) is False
     )
     static = {c.layer.module for c in chosen if _keeps_input_scale(c) and not is_weights_only}
+    measured = [c.layer for c in chosen if asked.static_inputs and _takes_input_scale(c)]
+    if asked.static_inputs and not measured:
+        raise ValueError("only nvfp4 layers can be given static input scales, and none is chosen")
+    kept_scales = frozenset(static - {layer.module for layer in measured})
+    static |= {layer.module for layer in measured}
     cache = cache_scales.moved(source, asked.dialect) if layers else Cache()
 
     def source_of(choice: Choice) -> Source:
@@ -111,9 +119,11 @@ def _converting(source: Checkpoint, layers: list[QuantizedLayer], asked: Choices
     )
     asked.dialect.config_files(scheme)  # It refuses a scheme that it cannot describe.
 
-    notes = [*_inversion_notes(chosen, static), *_rounding_notes(chosen), *selection.notes]
+    notes = [*_inversion_notes(chosen, kept_scales), *_rounding_notes(chosen), *selection.notes]
     notes += [*cache.notes, *_option_notes(selection, asked, roles, layouts)]
-    dropped = sum(map(_has_input_scale, selection.choices.values())) - len(static)
+    dropped = sum(
+        _has_input_scale(c) and c.layer.module not in static for c in selection.choices.values()
+    )
     if dropped and not is_weights_only:
         notes.append(f"dropped {dropped} input scales, which were calibrated for another format")
 
@@ -131,6 +141,8 @@ def _converting(source: Checkpoint, layers: list[QuantizedLayer], asked: Choices
         notes,
         split=selection.split,
         form=form,
+        searched=[c.layer for c in chosen if c.layout and c.layout.searches and not c.is_kept],
+        measured=measured,
     )
 
 
@@ -205,6 +217,10 @@ def _has_input_scale(choice: Choice) -> bool:
     return isinstance(choice.layer, QuantizedLayer) and choice.layer.input_scale is not None
 
 
+def _takes_input_scale(choice: Choice) -> bool:
+    return bool(choice.layout and choice.layout.input_scale and choice.layout.has_tensor_scale)
+
+
 def _keeps_input_scale(choice: Choice) -> bool:
     layer, layout = choice.layer, choice.layout
     if not (layout and layout.input_scale and isinstance(layer, QuantizedLayer)):
@@ -212,7 +228,7 @@ def _keeps_input_scale(choice: Choice) -> bool:
     return choice.is_kept and layer.input_scale is not None and layer.format == layout.format
 
 
-def _inversion_notes(chosen: Sequence[Choice], static: set[str]) -> list[str]:
+def _inversion_notes(chosen: Sequence[Choice], static: frozenset[str]) -> list[str]:
     scales: dict[str, StoredTensor] = {}
     for choice in chosen:
         layer, layout = choice.layer, choice.layout

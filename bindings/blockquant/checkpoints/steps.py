@@ -58,7 +58,9 @@ def stored(
 
     def pieces(worker: Worker) -> Pieces:
         yield from (layout.kept if is_kept else layout.quantized)(source, fused, worker)
-        if has_input_scale:
+        if layer.name in worker.input_amax:
+            yield entries[-1].name, np.array(layout.scale_for(worker.input_amax[layer.name]))
+        elif has_input_scale:
             assert isinstance(layer, QuantizedLayer) and layer.input_scale
             expert = layer.matrices()[0].expert
             factor = layer.factor(layer.input_scale, expert, layout.scales_divide)

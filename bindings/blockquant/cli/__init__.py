@@ -14,11 +14,11 @@ from collections.abc import Sequence
 from blockquant_spec import __version__
 
 from ..errors import DeviceError, UnsupportedError
-from . import convert, explain, info, inspect, report, selftest, vectors
+from . import convert, evaluate, explain, info, inspect, report, selftest, vectors
 from .streams import forgiving_streams
 from .text import printable
 
-COMMANDS = (report, convert, inspect, vectors, explain, selftest, info)
+COMMANDS = (report, convert, evaluate, inspect, vectors, explain, selftest, info)
 
 USER_ERRORS = (ValueError, OSError, MemoryError, ImportError, UnsupportedError, DeviceError)
 

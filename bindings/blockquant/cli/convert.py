@@ -23,11 +23,12 @@ from ..checkpoints.choices import ACTIVATIONS, DEFAULT_TARGET, TARGETS
 from ..checkpoints.ranks import launched_rank, process_group
 from ..dispatch import get_threads
 from . import options
-from .text import byte_size, counted, natural_order, printable, progress_bar, table
+from .text import byte_size, counted, natural_order, printable, progress_bar, table, token_progress
 
 # These arguments go to `convert` as they are, under the same names.
 _PASSED_ON = ["source", "destination", "to", "include", "exclude", "quantize_head", "activations"]
 _PASSED_ON += ["dtype", "revision", "force", "device", "framework"]
+_PASSED_ON += ["calibrate", "context", "max_tokens"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,8 +62,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--activations",
         choices=ACTIVATIONS,
-        help="declare that loaders quantize the inputs of MX and FP8 layers too",
+        help="declare that loaders quantize inputs too: dynamic for MX and FP8 layers, or static "
+        "for NVFP4 layers, with the scales that --calibrate finds",
     )
+    parser.add_argument(
+        "--calibrate",
+        metavar="TEXT",
+        help="run the model over a text file, so that a recipe such as nvfp4:search spares the "
+        "inputs that matter most; needs torch and transformers",
+    )
+    options.add_text_options(parser)
     parser.add_argument(
         "--dtype", choices=FLOAT_TYPES, help="for --to dense (default: the config's, else bfloat16)"
     )
@@ -112,6 +121,7 @@ def _convert(args: argparse.Namespace, rank: int | None) -> Conversion:
         for pattern, recipe in args.rule:
             chosen["rules"].setdefault(pattern, recipe)
         chosen["progress"] = None if rank or args.no_progress else progress
+        chosen["calibration_progress"] = stack.enter_context(token_progress(not args.no_progress))
         return convert(**chosen, threads=threads, distributed=rank is not None)
 
 

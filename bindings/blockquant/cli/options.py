@@ -3,6 +3,7 @@
 import argparse
 
 from .._arrays import GPU_BACKENDS
+from .._io.texts import DEFAULT_CONTEXT
 from .._native.library import lib
 
 MODEL_HELP = (
@@ -21,14 +22,30 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
         choices=GPU_BACKENDS,
         help="what holds the GPU's memory (default: the first that sees a GPU)",
     )
+    add_thread_option(parser)
+    add_progress_option(parser)
+
+
+def add_thread_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threads", type=_thread_count, metavar="N", help="CPU threads (default: one per CPU)"
     )
-    add_progress_option(parser)
 
 
 def add_progress_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-progress", action="store_true", help="show no progress bar")
+
+
+def add_text_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--context",
+        type=int,
+        metavar="N",
+        help=f"the tokens in a window of the text (default: {DEFAULT_CONTEXT})",
+    )
+    parser.add_argument(
+        "--max-tokens", type=int, metavar="N", help="use only the text's first N tokens"
+    )
 
 
 def add_pattern_options(parser: argparse.ArgumentParser) -> None:

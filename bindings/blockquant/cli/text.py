@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -41,7 +42,24 @@ def natural_order(name: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-def progress_bar(total: int, shown: bool) -> Any:
-    """Make a bar of bytes on stderr. In a log, it starts after 5 s and changes seldom."""
+def progress_bar(total: int, shown: bool, unit: str = "B") -> Any:
+    """Make a bar on stderr. In a log, it starts after 5 s and changes seldom."""
     timing: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}
-    return tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=not shown, **timing)
+    return tqdm(total=total, unit=unit, unit_scale=True, leave=False, disable=not shown, **timing)
+
+
+@contextmanager
+def token_progress(shown: bool) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function that shows the tokens that are done, of a total that is an estimate."""
+    bars: list[Any] = []
+    with ExitStack() as stack:
+
+        def progress(done: int, total: int) -> None:
+            if not bars:
+                bars.append(stack.enter_context(progress_bar(total, shown, " tokens")))
+            bars[0].total = total
+            bars[0].update(done - bars[0].n)
+            if done == total:  # The next bar takes its line.
+                bars.pop().close()
+
+        yield progress

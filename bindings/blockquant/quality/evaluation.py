@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from blockquant_spec._support.floats import FloatType, float_type
 
+from .._io.texts import Progress, Text
+from ..checkpoints.loaders.runtime import check_is_installed, running
 from ..checkpoints.sources import Checkpoint, open_checkpoint
 from ..dispatch import open_device
 from ..errors import CheckpointError
 from .kinds import KindCost, Suggestion, kinds_of, suggestion
-from .runtime import check_is_installed, running
-from .texts import Progress, Text
 
 if TYPE_CHECKING:
     from .models import Model

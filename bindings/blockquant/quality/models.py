@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from .._arrays.numpy import NumpyBackend
+from .._io.texts import DEFAULT_CONTEXT, Progress, Text
 from ..checkpoints import experts, plans, steps
 from ..checkpoints.choices import Choices
 from ..checkpoints.configs import config_files
@@ -26,7 +27,6 @@ from ..checkpoints.loaders.outline import Outline
 from ..checkpoints.sources import Checkpoint
 from ..errors import CheckpointError
 from .products import Place
-from .texts import DEFAULT_CONTEXT, Progress, Text
 
 _DTYPES = {
     "F64": torch.float64,

@@ -143,6 +143,11 @@ class Layout(ABC):
         return False
 
     @property
+    def searches(self) -> bool:
+        """Whether its rounding takes the importance of each input channel into account."""
+        return False
+
+    @property
     def scales_divide(self) -> bool:
         """Whether tensor scales and input scales are divisors, rather than multipliers."""
         return False
@@ -160,6 +165,10 @@ class Layout(ABC):
     def with_recipe(self, recipe: Recipe) -> "Layout | None":
         """Return this layout with a recipe's arithmetic, or None if it cannot store the result."""
         return None
+
+    def scale_for(self, amax: float) -> np.float32:
+        """Return the tensor scale, or input scale, of values up to `amax`, if it has such."""
+        raise NotImplementedError(f"{self.name} has no tensor scale")
 
     def refusal(self, layer: Layer) -> str | None:
         """Say why a layer's shape does not fit, or return None if it does."""

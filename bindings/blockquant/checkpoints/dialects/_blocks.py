@@ -109,6 +109,8 @@ class BlockLayout(Layout):
     scalar_shape: tuple[int, ...] = ()
     has_block_axis: bool = False  # whether codes are [..., blocks, bytes]
     is_strict: bool = False  # whether the recipe was asked for by its full name
+    # The kind of tensor scale in the files, if the recipe keeps the amax in its place.
+    stored_kind: str | None = None
 
     @property
     def name(self) -> str:
@@ -124,12 +126,16 @@ class BlockLayout(Layout):
 
     @property
     def scales_divide(self) -> bool:
-        return self.recipe.tensor_scale_kind == "encode"
+        return (self.stored_kind or self.recipe.tensor_scale_kind) == "encode"
+
+    @property
+    def searches(self) -> bool:
+        return self.recipe.searches
 
     @property
     def sharing(self) -> Hashable:
         recipe = self.recipe
-        rule = recipe.tensor_rule, recipe.work_dtype, self.is_strict
+        rule = recipe.tensor_rule, recipe.bound, recipe.work_dtype, self.is_strict
         return (self.format, rule) if self.tensor_scale else self.format
 
     def layer_at(
@@ -175,9 +181,19 @@ class BlockLayout(Layout):
         )
 
     def with_recipe(self, recipe: Recipe) -> Layout | None:
-        fields = ("element", "block", "scale_format", "tensor_scale_kind", "square")
-        fits = all(getattr(recipe, name) == getattr(self.recipe, name) for name in fields)
-        return replace(self, recipe=recipe, is_strict=True) if fits else None
+        fields = ("element", "block", "scale_format", "square", "per_line")
+        if any(getattr(recipe, name) != getattr(self.recipe, name) for name in fields):
+            return None
+        kind = self.recipe.tensor_scale_kind
+        if recipe.tensor_scale_kind == kind:
+            return replace(self, recipe=recipe, is_strict=True)
+        # No dialect has its own recipe that chooses among scales, so these get its tensor scale.
+        if recipe.tensor_scale_kind == "amax" and recipe.candidates != "one":
+            return replace(self, recipe=recipe, is_strict=True, stored_kind=kind)
+        return None
+
+    def scale_for(self, amax: float) -> np.float32:
+        return self._factor(amax, RECIPES["nvfp4"].bound)
 
     def refusal(self, layer: Layer) -> str | None:
         return width_refusal(layer, self.recipe.block)
@@ -201,7 +217,11 @@ class BlockLayout(Layout):
                 rule = recipe.tensor_rule and "range/amax"  # It cannot overflow.
                 recipe = recipe.replace(work_dtype="float32", tensor_rule=rule)
             worker.remarks[remark].append(source.layer.module)
-        return self._pieces(source.layer, rounded(source, recipe, amax, worker))
+        bands = rounded(source, recipe, amax, worker)
+        if self.stored_kind and amax is not None:
+            factor = self._factor(amax, recipe.bound)
+            bands = (Quantized(recipe, q.shape, q.data, q.scales, factor) for q in bands)
+        return self._pieces(source.layer, bands)
 
     def can_keep(self, layer: QuantizedLayer) -> bool:
         widens = (layer.format, self.format) == ("mxfp4", "nvfp4")
@@ -248,6 +268,13 @@ class BlockLayout(Layout):
             remark = "went from mxfp4 to nvfp4 without loss, but for blocks whose scale is more "
             remark += "than 2^17 times less than the largest, which were rounded again"
         worker.remarks[remark].append(layer.module)
+
+    def _factor(self, amax: float, bound: int) -> np.float32:
+        """Return the g that `nvfp4` derives from an amax, or its d if the dialect multiplies."""
+        recipe = RECIPES["nvfp4"].replace(tensor_rule="range/amax", bound=bound)
+        block = np.zeros((1, recipe.block), np.float32)
+        g = np.float32(casts.quantize(block, recipe, amax=amax, threads=1).tensor_scale)
+        return g if self.scales_divide else max(np.float32(1) / g, LEAST_NORMAL)
 
     def _entries(self, module: str, shape: tuple[int, ...]) -> list[Entry]:
         *rows, columns = shape
@@ -297,8 +324,10 @@ def rounded(
 ) -> Iterator[Quantized]:
     """Quantize a layer's bands, and refuse values that are not finite."""
     device = worker.device
-    for values in source.values(worker):
-        q = casts.quantize(device.upload(values), recipe, amax=amax, threads=worker.threads)
+    for band, values in zip(source.bands(), source.values(worker), strict=True):
+        weights = worker.importance.get((source.layer.name, band.expert))
+        x, importance = device.upload(values), weights if recipe.searches else None
+        q = casts.quantize(x, recipe, amax=amax, importance=importance, threads=worker.threads)
         q = transfer(q, device.download)
         # Where the recipe marks such blocks, the few scales can be searched in place of the values.
         if recipe.non_finite == "nan_block":

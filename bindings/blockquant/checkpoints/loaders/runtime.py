@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
-from .._native.call import checked_threads
+from ..._native.call import checked_threads
 
 
 def check_is_installed(purpose: str) -> None:
