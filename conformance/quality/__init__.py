@@ -1,0 +1,1 @@
+"""`evaluate` and `convert --calibrate`, on tiny random models."""
