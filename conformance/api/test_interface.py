@@ -17,7 +17,7 @@ import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
-from blockquant import checkpoints, cli
+from blockquant import checkpoints, cli, quality
 from blockquant_spec._support import cast_arguments
 from blockquant_spec._support.cast_arguments import CastOptions
 
@@ -58,7 +58,7 @@ def module_lines(module):
 
 
 def python_lines():
-    for module in (bq, spec, spec.ops, spec.testing, checkpoints):
+    for module in (bq, spec, spec.ops, spec.testing, checkpoints, quality):
         yield from module_lines(module)
 
 

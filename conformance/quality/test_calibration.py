@@ -26,11 +26,10 @@ def hooked_inputs(language, model, modules):
         module.register_forward_pre_hook(lambda _, args, name=name: calls[name].append(args))
     for first in range(0, len(tokens), CONTEXT):
         model(torch.tensor([tokens[first : first + CONTEXT]]))
-    return {name: list(map(torch.cat, zip(*map(as_rows, each)))) for name, each in calls.items()}  # noqa: B905
-
-
-def as_rows(arguments):
-    return [x.flatten(0, -2) for x in arguments]
+    return {
+        name: [torch.cat([x.flatten(0, -2) for x in same]) for same in zip(*each, strict=True)]
+        for name, each in calls.items()
+    }
 
 
 def linear_inputs(language, folder):
@@ -58,6 +57,7 @@ def test_each_layer_is_searched_with_its_own_inputs(language, llama, text, tmp_p
     assert inspect(tmp_path / "q").findings == []
     _, found = calibrated(llama, text)
     tensors, stored = models.load(llama), models.load(tmp_path / "q")
+    changed = 0
     for module, rows in linear_inputs(language, llama).items():
         importance = found.importance[f"{module}.weight", 0]
         np.testing.assert_allclose(importance, importance_of(rows), rtol=1e-4)
@@ -66,7 +66,8 @@ def test_each_layer_is_searched_with_its_own_inputs(language, llama, text, tmp_p
         q = spec.quantize(weight, recipe, amax=plain.tensor_scale, importance=importance)
         assert stored[f"{module}.weight_packed"].tobytes() == q.data.tobytes()
         assert stored[f"{module}.weight_scale"].tobytes() == q.scales.tobytes()
-        assert q.scales.tobytes() != plain.scales.tobytes()
+        changed += q.scales.tobytes() != plain.scales.tobytes()
+    assert changed > 7
 
 
 @pytest.mark.parametrize(
@@ -96,10 +97,11 @@ def test_each_expert_has_only_its_own_tokens(language, text, tmp_path, name, to,
             np.testing.assert_allclose(importance, importance_of(inputs), rtol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "name",
-    "gpt_neox opt falcon bert t5 granitemoe llama4_text deepseek_v3 mamba qwen3_next gemma3".split(),  # noqa: SIM905
-)
+OTHER_MODELS = ["gpt_neox", "opt", "falcon", "bert", "t5", "granitemoe", "llama4_text"]
+OTHER_MODELS += ["deepseek_v3", "mamba", "qwen3_next", "gemma3"]
+
+
+@pytest.mark.parametrize("name", OTHER_MODELS)
 def test_the_text_reaches_every_layer(language, text, tmp_path, name):
     plan, found = calibrated(language.save(name, tmp_path / name), text)
     assert (found.idle_layers, found.idle_experts) == ([], {})

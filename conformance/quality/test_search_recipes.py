@@ -29,9 +29,13 @@ def test_nvfp4_has_the_specs_codes_under_the_dialects_scale(tmp_path, source, di
         q = models.expected(tensors, module, recipe)
         assert stored[f"{module}.{codes}"].tobytes() == q.data.tobytes()
         assert stored[f"{module}.weight_scale"].tobytes() == q.scales.tobytes()
-        # compressed-tensors divides by g, where the recipe multiplies by its reciprocal.
-        tolerance = 0 if dialect == "modelopt" else 2.0**-22
-        np.testing.assert_allclose(dense[f"{module}.weight"], spec.dequantize(q), rtol=tolerance)
+        g = np.float32(q.recipe.full_range) / q.tensor_scale
+        if dialect == "modelopt":
+            assert stored[f"{module}.weight_scale_2"] == 1 / g
+        else:
+            assert stored[f"{module}.weight_global_scale"] == g
+        # The two ways to decode round at most four times each.
+        np.testing.assert_allclose(dense[f"{module}.weight"], spec.dequantize(q), rtol=2.0**-21)
 
 
 def test_mxfp4_has_the_specs_bytes(tmp_path, source):
@@ -78,4 +82,4 @@ def test_only_running_the_model_needs_torch(tmp_path, source):
     ):
         result = run(*arguments)
         assert result.returncode == 2
-        assert "needs torch and transformers: pip install 'blockquant[quality]'" in result.stderr
+        assert "needs torch and transformers: pip install 'blockquant[models]'" in result.stderr

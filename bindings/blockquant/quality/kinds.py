@@ -93,7 +93,9 @@ def kinds_of(checkpoint: Checkpoint, layers: Sequence[QuantizedLayer]) -> list[K
     groups += [[name] for name in families if not any(name in group for group in groups)]
     parts = {part.name for layer in layers for part in layer.parts}
     others = (name for name in checkpoint.tensors if name.endswith(".weight") and name not in parts)
-    names = {*families, *(_family(module_of(name)) for name in others)}
+    names = {
+        _NUMBER.sub("0", name) for name in [*(x.module for x in layers), *map(module_of, others)]
+    }
     return [
         Kind([_pattern(name, names) for name in group], [x for n in group for x in families[n]])
         for group in groups
@@ -114,14 +116,14 @@ def _family(module: str) -> str:
     return _NUMBER.sub("0", block_of(module) or module)
 
 
-def _pattern(family: str, families: Collection[str]) -> str:
+def _pattern(family: str, modules: Collection[str]) -> str:
     """Return the shortest end of a name that takes no other family, or else a regex."""
     parts = family.split(".")
     for count in range(1, len(parts) + 1):
         end = ".".join(parts[-count:])
         if re.fullmatch(r"[A-Za-z_][\w.]*", end):
             pattern = _NUMBER.sub("*", end)
-            if list(filter(Patterns([pattern], ()).asks_for, families)) == [family]:
+            if set(map(_family, filter(Patterns([pattern], ()).asks_for, modules))) == {family}:
                 return pattern
     exact = r"\.".join(r"\d+" if part == "0" else re.escape(part) for part in parts)
     return rf"re:^{exact}(\.|$)"

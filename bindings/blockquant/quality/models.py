@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,9 @@ import transformers
 
 from .._arrays.numpy import NumpyBackend
 from .._io.texts import DEFAULT_CONTEXT, Progress, Text
-from ..checkpoints import experts, plans, steps
-from ..checkpoints.choices import Choices
+from ..checkpoints import plans, steps
 from ..checkpoints.configs import config_files
-from ..checkpoints.dialects import DENSE, SECTION, quantized_layers
+from ..checkpoints.experts import Restacked
 from ..checkpoints.file_names import CONFIG_FILE
 from ..checkpoints.layers import Layer, Worker
 from ..checkpoints.loaders import meta_model
@@ -58,20 +58,28 @@ class Model:
         self.module: Any = None
         if not isinstance(checkpoint.config.get("model_type"), str):
             raise self._error(f"it has no {CONFIG_FILE} with a model_type")
-        self.layers = quantized_layers(checkpoint)
+        self.layers = plans.sound_layers(checkpoint)
+        self._decoded: dict[str, Layer] = {}
+        self._copied = list(checkpoint.tensors.values())
         if self.layers:
-            decoding = Choices(DENSE, None, None, (), (), False, None, self.dtype)
-            self._steps = plans.plan(checkpoint, decoding).steps
-        else:
-            self._steps = [steps.copied(tensor) for tensor in checkpoint.tensors.values()]
-        self._dense_names = self._names_once_decoded()
+            self._decoded, self._copied = plans.dense_view(checkpoint, self.layers)
+        # The dense tensor that each tensor of codes, or each expert's matrix, goes into.
+        self._dense_names = {
+            part.origin.name: name
+            for name, layer in self._decoded.items()
+            for part in (chain(*layer.members) if isinstance(layer, Restacked) else [layer])
+        }
 
-        names = [entry.name for step in self._steps for entry in step.entries]
-        request = {"config": config_files(checkpoint, None)[CONFIG_FILE], "names": names}
-        self._outline = Outline(**meta_model.describe(json.dumps(request)))
+        config = config_files(checkpoint, None)[CONFIG_FILE]
+        names = [*self._decoded, *(tensor.name for tensor in self._copied)]
+        self._outline = Outline(
+            **meta_model.describe(json.dumps({"config": config, "names": names}))
+        )
         if self._outline.failure:
             raise self._error(self._outline.failure)
-        self._skeleton = self._without_weights()
+        settings = meta_model.settings_of(config)
+        with torch.device("meta"):
+            self._skeleton = meta_model.classes_of(settings)[0](settings)
         if self._skeleton.main_input_name != "input_ids":
             raise self._error(f"it takes {self._skeleton.main_input_name}, and not text")
 
@@ -110,7 +118,11 @@ class Model:
 
     def load(self, threads: int | None) -> None:
         worker = Worker(NumpyBackend(), threads)
-        tensors = dict(_tensor_of(step, worker) for step in self._steps)
+        dtype = plans.dtype_of(self.checkpoint, self.dtype)
+        work = [steps.dense(layer, dtype) for layer in self._decoded.values()]
+        tensors = dict(
+            _tensor_of(step, worker) for step in [*work, *map(steps.copied, self._copied)]
+        )
         self.checkpoint.check_is_unchanged()
         with self._explaining("transformers could not load it"):
             module, problems = type(self._skeleton).from_pretrained(
@@ -149,24 +161,6 @@ class Model:
 
     def _is_stack(self, parameter: str) -> bool:
         return self._skeleton.get_parameter(parameter).ndim == 3
-
-    def _names_once_decoded(self) -> dict[str, str]:
-        """Return the dense tensor that each tensor of codes, or each expert's matrix, goes into."""
-        names = {layer.origin.name: layer.name for layer in self.layers}
-        if self.layers and (form := experts.dense_form(self.checkpoint)):
-            by_name = {layer.name: layer for layer in self.layers}
-            for stack in experts.restacked(self.checkpoint, by_name, form):
-                names |= {part.origin.name: stack.name for parts in stack.members for part in parts}
-        return names
-
-    def _without_weights(self) -> Any:
-        with self._explaining("transformers could not build it"), torch.device("meta"):
-            folder = self.checkpoint.folder
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            for part in (config, config.get_text_config()):
-                vars(part).pop(SECTION, None)
-            loader = getattr(transformers, self._outline.loader)
-            return getattr(loader, "from_config", loader)(config)
 
     @contextmanager
     def _explaining(self, what: str) -> Iterator[None]:

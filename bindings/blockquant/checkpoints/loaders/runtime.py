@@ -12,7 +12,7 @@ def check_is_installed(purpose: str) -> None:
     if missing := [name for name in ("torch", "transformers") if not find_spec(name)]:
         raise ImportError(
             f"{purpose} runs the model, which needs {' and '.join(missing)}: "
-            "pip install 'blockquant[quality]'"
+            "pip install 'blockquant[models]'"
         )
 
 
