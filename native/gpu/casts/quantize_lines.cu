@@ -11,17 +11,17 @@ constexpr int kThreads = BQ_ROW_THREADS, kRuns = BQ_RUNS_PER_THREAD;
 
 struct LineArguments : RowArguments {
   int64_t padded_runs;  // of a line
-  int thread_shift;     // a line has 1 << this threads, which are whole warps
 };
 
 // Returns the largest of the amaxes of a line's threads.
-BQ_DEVICE uint32_t amax_of_line(uint32_t amax, int thread_shift) {
+BQ_DEVICE uint32_t amax_of_line(uint32_t amax) {
   __shared__ uint32_t of_warps[kThreads / 32];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, warps = 1 << (thread_shift - 5);
+  const unsigned lane = threadIdx.x % 32, warps = blockDim.x / 32;
+  uint32_t *const of_line = of_warps + threadIdx.y * warps;
   amax = __reduce_max_sync(kFullMask, amax);
-  if (lane == 0) of_warps[warp] = amax;
+  if (lane == 0) of_line[threadIdx.x / 32] = amax;
   __syncthreads();
-  return __reduce_max_sync(kFullMask, of_warps[warp ^ (lane & (warps - 1))]);
+  return __reduce_max_sync(kFullMask, of_line[min(lane, warps - 1)]);
 }
 
 template <int kDtype, int kPreset, bool kStochastic>
@@ -32,8 +32,8 @@ __global__ void __launch_bounds__(kThreads)
   const bq_geometry &geometry = arguments.geometry;
   if (bq_is_noop(&job.options)) return;
 
-  const int threads = 1 << arguments.thread_shift, thread = threadIdx.x & (threads - 1);
-  const int64_t line = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> arguments.thread_shift;
+  const int threads = blockDim.x, thread = threadIdx.x;
+  const int64_t line = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const int64_t length = line < geometry.lines ? geometry.length : 0;
   const auto count_of = [&](int64_t run) {
     return int(bq_max(bq_min(length - run * BQ_RUN, BQ_RUN), 0));
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kThreads)
     for (const Fragment<kDtype> &run : runs) line_amax = max(line_amax, run.template amax<false>());
     if (first + step >= arguments.padded_runs) break;
   }
-  line_amax = amax_of_line(line_amax, arguments.thread_shift);
+  line_amax = amax_of_line(line_amax);
 
   const Encoder<kDtype, kPreset> encoder(arguments);
   const bq_tensor_scale tensor = encoder.line_scale(__uint_as_float(line_amax));
@@ -99,22 +99,25 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 bq_status quantize_lines(const bq_context &context, const bq_cast_job &job) {
-  LineArguments arguments = {row_arguments(job, kRuns), 0, 5};
+  LineArguments arguments = {row_arguments(job, kRuns), 0};
   const bq_geometry &geometry = arguments.geometry;
   arguments.padded_runs = geometry.padded_blocks * (job.recipe.block / BQ_RUN);
-  while (1 << arguments.thread_shift < bq_min(bq_ceil_div(arguments.padded_runs, kRuns), kThreads))
-    arguments.thread_shift++;
-  const int64_t ctas = bq_ceil_div(geometry.padded_lines, kThreads >> arguments.thread_shift);
+  // A line gets the fewest whole warps that take it in the fewest passes. An idle warp would hold
+  // the place of one that has loads in flight.
+  const int64_t warp_loads = bq_max(bq_ceil_div(arguments.padded_runs, 32 * kRuns), 1);
+  const unsigned warps = bq_ceil_div(warp_loads, bq_ceil_div(warp_loads, kThreads / 32));
+  const dim3 threads(32 * warps, kThreads / 32 / warps);
+  const int64_t ctas = bq_ceil_div(geometry.padded_lines, threads.y);
   BQ_REQUIRE(ctas <= INT32_MAX, "the matrix is too large for one launch");
   if (!ctas) return BQ_OK;
   return with_dtype(job.x.dtype, [&](auto dtype) {
     constexpr int kDtype = decltype(dtype)::value;
     if (job.options.rounding == BQ_STOCHASTIC)
-      return launch(quantize_lines_kernel<kDtype, kAnyChoice, true>, context, ctas, kThreads,
+      return launch(quantize_lines_kernel<kDtype, kAnyChoice, true>, context, ctas, threads,
                     arguments);
     return with_first_fitting<kNvfp4Lines, kFourOverSix, kAnyChoice>(job.recipe, [&](auto preset) {
       return launch(quantize_lines_kernel<kDtype, decltype(preset)::value, false>, context, ctas,
-                    kThreads, arguments);
+                    threads, arguments);
     });
   });
 }

@@ -130,8 +130,9 @@ class TilePass {
     const bq_recipe &recipe = encoder_.recipe;
     RunWeights weights[2] = {};
     if (bq_searches(&recipe)) load_weights(weights);
-    choose_candidates<kDtype>(
-        recipe, tensor, amaxes, scales, [&](const bq_scoring *scorings, float *errors) {
+    choose_candidates<Encoder<kDtype, kPreset>::kIsTuned, kDtype>(
+        recipe, tensor, amaxes, scales,
+        [&](const bq_scoring *scorings, float *errors, auto error_of) {
           errors[0] = errors[1] = 0.0f;
 #pragma unroll 1
           for (int subtile = first_subtile; subtile <= first_subtile + recipe.square; subtile++) {
@@ -139,8 +140,7 @@ class TilePass {
             read(subtile, runs);
 #pragma unroll
             for (int i = 0; i < 2; i++) {
-              const float error = run_error<Encoder<kDtype, kPreset>::kIsTuned>(
-                  recipe, scorings[i], runs[i], amaxes[i], weights[i]);
+              const float error = error_of(scorings[i], runs[i], weights[i]);
               if (reader_.first_line() + 8 * subtile < lines) errors[i] += error;
             }
           }

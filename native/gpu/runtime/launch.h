@@ -11,7 +11,7 @@ namespace bq {
 // the previous kernel has ended, and must call ptx::pdl_wait before it reads that one's results.
 // With `cluster_ctas`, that many neighbouring CTAs form a cluster.
 template <class Arguments>
-bq_status launch(void (*kernel)(Arguments), const bq_context &context, dim3 grid, int threads,
+bq_status launch(void (*kernel)(Arguments), const bq_context &context, dim3 grid, dim3 threads,
                  const Arguments &arguments, int shared_bytes = 0, bool use_pdl = false,
                  unsigned cluster_ctas = 0) {
   cudaLaunchAttribute attributes[2] = {};
@@ -24,8 +24,8 @@ bq_status launch(void (*kernel)(Arguments), const bq_context &context, dim3 grid
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {cluster_ctas, 1, 1};
   }
-  const cudaLaunchConfig_t config = {
-      grid, dim3(threads), size_t(shared_bytes), stream_of(context), attributes, count};
+  const cudaLaunchConfig_t config = {grid,       threads, size_t(shared_bytes), stream_of(context),
+                                     attributes, count};
   void *pointers[] = {const_cast<Arguments *>(&arguments)};
   return check_cuda(cudaLaunchKernelExC(&config, reinterpret_cast<const void *>(kernel), pointers),
                     "launching a kernel");
