@@ -89,7 +89,8 @@ def test_one_compiled_graph_takes_any_rows(device, kind, form):
 
     torch.compiler.reset()
     compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
-    compiled(x, w, bias, counts)
+    # These sizes are no other tensor's, so that the compiler does not take any two for the same.
+    compiled(noise(device, 11, 13, 96), w, bias, counts)
     with torch.compiler.set_stance("fail_on_recompile"):
         x = noise(device, 4, 7, 96)
         got = compiled(x, w, bias, counts)

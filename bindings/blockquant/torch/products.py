@@ -9,7 +9,7 @@ from torch import Tensor
 
 import blockquant as bq
 from blockquant_spec import Int4Weights, Quantized
-from blockquant_spec._support import checks, matmul_arguments
+from blockquant_spec._support import matmul_arguments
 from blockquant_spec._support.cast_arguments import Sizes
 from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec._support.floats import FloatType, float_name
@@ -53,11 +53,6 @@ def matmul(
 
 def packed_operand(packed: Tensor, storage: FlatStorage) -> tuple[Any, ...]:
     """Return the operators' arguments for the bytes of `PackedWeights`."""
-    if torch.compiler.is_exporting():
-        raise TypeError(
-            "packed weights are a cache whose layout may change, so an exported program cannot "
-            "hold them; give bt.matmul the weights that were packed"
-        )
     return packed, None, None, *storage
 
 
@@ -114,11 +109,22 @@ def _matmul(
     return bq.matmul(x.read(), _weights(w, storage), recipe=arithmetic, **options)
 
 
-def _matmul_fake(x: FlatActivations, storage: FlatStorage, dtype: torch.dtype, **_: Any) -> Tensor:
+def _traced_shape(w: FlatWeights, storage: FlatStorage) -> tuple[int, ...]:
+    if w.w_scales is None and torch.compiler.is_exporting():
+        raise TypeError(
+            "packed weights are a cache whose layout may change, so an exported program cannot "
+            "hold them; give bt.matmul the weights that were packed"
+        )
+    return product_shape(storage)
+
+
+def _matmul_fake(
+    x: FlatActivations, w: FlatWeights, storage: FlatStorage, dtype: torch.dtype, **_: Any
+) -> Tensor:
     value = x.read()
     is_quantized = isinstance(value, Quantized)
     lines = matmul_arguments.line_axes(value) if is_quantized else value.shape[:-1]
-    return x.x.new_empty((*lines, product_shape(storage)[-2]), dtype=dtype)
+    return x.x.new_empty((*lines, _traced_shape(w, storage)[-2]), dtype=dtype)
 
 
 def _decode_weights(w: FlatWeights, storage: FlatStorage, dtype: torch.dtype) -> Tensor:
@@ -184,7 +190,7 @@ define(
 define(
     f"decode_weights({_OPERAND}, ScalarType dtype) -> Tensor",
     _decode_weights,
-    lambda w, storage, dtype: w.w_data.new_empty(product_shape(storage), dtype=dtype),
+    lambda w, storage, dtype: w.w_data.new_empty(_traced_shape(w, storage), dtype=dtype),
 )
 define(
     "experts_gradients(Tensor dy, Tensor weights, Tensor ends) -> (Tensor, Tensor)",
