@@ -11,6 +11,7 @@ import blockquant_spec as spec
 
 BF16, F8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 DTYPES = {"F32": "f4", "F16": "f2", "BF16": BF16, "F8_E4M3": F8, "U8": "u1", "I64": "i8"}
+DTYPES |= {"I8": "i1", "I32": "i4", "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 ATTENTION, MLP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 

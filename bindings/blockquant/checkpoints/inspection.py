@@ -7,14 +7,7 @@ from dataclasses import dataclass
 
 from blockquant_spec._support.float_mode import in_default_float_mode
 
-from .dialects import (
-    DENSE,
-    INVALID_TENSOR_SCALE,
-    NAN_SCALE,
-    QuantizedLayer,
-    declaration,
-    quantized_layers,
-)
+from .dialects import DENSE, FATAL_KINDS, QuantizedLayer, declaration, quantized_layers
 from .experts import block_of
 from .roles import fused_groups
 from .sources import Checkpoint, open_checkpoint
@@ -102,7 +95,7 @@ def is_fatal(finding: Finding, is_of_an_input_scale: bool, keeps_input_scales: b
     """Tell whether a finding stops a conversion, which it does if the result would have it too."""
     if is_of_an_input_scale or finding.kind == MISSING_INPUT_SCALE:
         return keeps_input_scales
-    return finding.kind in (NAN_SCALE, INVALID_TENSOR_SCALE)
+    return finding.kind in FATAL_KINDS
 
 
 def _config_findings(checkpoint: Checkpoint, layers: list[QuantizedLayer]) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -130,6 +130,20 @@ def read_rows(
         first, length = start + rows[0] * dtype.itemsize, span * dtype.itemsize
         lines = tensor.runs(first, length, pitch, size // pitch)
     return np.ascontiguousarray(transpose(lines.view(dtype), threads=1)[:: rows.step])
+
+
+def transposed(
+    bands: Iterable[NDArray[Any]], height: int, worker: Worker
+) -> Iterator[NDArray[Any]]:
+    """Yield the transpose of each matrix of `height` rows. They share one buffer."""
+    matrix, done = None, 0
+    for band in bands:
+        if matrix is None:
+            matrix = np.empty((band.shape[1], height), band.dtype)
+        matrix[:, done : done + len(band)] = transpose(band, threads=worker.threads)
+        done = (done + len(band)) % height
+        if not done:
+            yield matrix
 
 
 def is_finite(x: NDArray[Any]) -> bool:

@@ -75,6 +75,11 @@ def is_router(weight: str) -> bool:
     return _ROUTER.fullmatch(module_of(weight)) is not None
 
 
+def is_conv1d(checkpoint: Checkpoint, module: str) -> bool:
+    """Tell whether the config makes a module one of GPT-2's, whose weights are transposed."""
+    return checkpoint.config.get("model_type") in _CONV1D_MODELS and bool(_CONV1D.fullmatch(module))
+
+
 class Roles:
     """Tells the linear layers of one checkpoint from its other tensors."""
 

@@ -97,6 +97,12 @@ class Selection:
             self._add(*(self._choose(stack, is_expert=True) for stack in pair))
             return
         parts = [[self._choose(part, stack) for part in stacks.split(stack)] for stack in pair]
+        if len({choice.is_kept for own in parts for choice in own if choice.layout}) > 1:
+            # A tile lies across gate and up, and the block's matrices need one format.
+            parts = [
+                [self._choose(choice.layer, stack, may_keep=False) for choice in own]
+                for stack, own in zip(pair, parts, strict=True)
+            ]
         if held_as != "always" and not any(choice.layout for choice in parts[0] + parts[1]):
             self._add(
                 *(replace(own[0], layer=stack) for stack, own in zip(pair, parts, strict=True))
@@ -110,7 +116,13 @@ class Selection:
                 self._add(*map(_bias, stacks.split(biases, "bias")))
                 yield biases.name
 
-    def _choose(self, layer: Layer, stack: Layer | None = None, is_expert: bool = False) -> Choice:
+    def _choose(
+        self,
+        layer: Layer,
+        stack: Layer | None = None,
+        is_expert: bool = False,
+        may_keep: bool = True,
+    ) -> Choice:
         asked, names = self._asked, [layer.name, *([stack.name] if stack else [])]
         self._names.update(names)
         if reason := self._role_of(layer, is_expert=is_expert or stack is not None):
@@ -121,8 +133,11 @@ class Selection:
         if rule and rule.layout is None:
             return Choice(layer, reason=f"the rule {rule}", rule=rule)
         layout = rule.layout if rule else asked.layout
-        if layout is None and isinstance(layer, QuantizedLayer):
-            layout = self._dialect.layout_keeping(layer)
+        if may_keep and isinstance(layer, QuantizedLayer) and not (layout and layout.is_strict):
+            # A bare name such as "int4" is met by any variant that spares a second rounding.
+            keeping = self._dialect.layout_keeping(layer)
+            if keeping and (layout is None or layout.short_name == keeping.short_name):
+                return Choice(layer, keeping, rule=rule, is_kept=True)
         layout = layout or self._dialect.layouts[0]
         if reason := layout.refusal(layer):
             return Choice(layer, reason=reason, rule=rule)
@@ -132,7 +147,10 @@ class Selection:
     def _role_of(self, layer: Layer, is_expert: bool) -> str | None:
         """Say why a tensor is not a linear layer that may be quantized, or return None."""
         if layer.own_dtype is None:
-            return None
+            # The source's choice stands, but a config of ours describes only linear layers.
+            dense = replace(layer.origin, name=layer.name, dtype="F32", shape=layer.shape)
+            reason = self._roles.reason_to_skip(dense, quantize_head=True) or ""
+            return reason if reason.startswith(("embedding", "Conv1D")) else None
         if is_expert:
             return self._roles.reason_to_spare(layer.origin.name)
         return self._roles.reason_to_skip(layer.origin, self._asked.quantize_head)

@@ -3,15 +3,15 @@
 A step knows its outputs' shapes in advance, and makes their bytes a band of rows at a time.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._io.tensor_files import BAND_BYTES, FLOAT_DTYPES, Entry, StoredTensor
-from ..fusion import transpose
 from .dialects import Layout, Pieces, QuantizedLayer, Source, entry
-from .layers import NOT_FINITE, DenseLayer, Layer, Worker, is_finite
+from .layers import NOT_FINITE, DenseLayer, Layer, Worker, is_finite, transposed
 
 
 class Step(NamedTuple):
@@ -77,18 +77,16 @@ def dense(layer: Layer, dtype: str) -> Step:
     shape = (*experts, columns, rows) if layer.outputs_last else layer.shape
     target = entry(layer.name, source.dtype, shape[:-1] if layer.name.endswith("bias") else shape)
 
-    def checked(worker: Worker) -> Pieces:
+    def checked(worker: Worker) -> Iterator[NDArray[Any]]:
         for values in source.values(worker):
             if not is_finite(values):
                 decoded = f"decodes to NaN or Inf as {values.dtype.name}"
                 raise layer.origin.error(NOT_FINITE if layer.own_dtype else decoded)
-            yield target.name, values
+            yield values
 
-    def transposed(worker: Worker) -> Pieces:
-        matrix = np.empty((columns, rows), FLOAT_DTYPES[source.dtype])
-        for band, (_, values) in zip(source.bands(), checked(worker), strict=True):
-            matrix[:, band.rows.start : band.rows.stop] = transpose(values, threads=worker.threads)
-            if band.rows.stop == rows:
-                yield target.name, matrix
+    def pieces(worker: Worker) -> Pieces:
+        bands = checked(worker)
+        for piece in transposed(bands, rows, worker) if layer.outputs_last else bands:
+            yield target.name, piece
 
-    return Step(layer.origin, [target], transposed if layer.outputs_last else checked)
+    return Step(layer.origin, [target], pieces)

@@ -20,9 +20,8 @@ from ...errors import CheckpointError
 from ..file_names import CONFIG_FILE
 from ..sources import Checkpoint, read_json
 from ._base import (
+    FATAL_KINDS,
     FP8_CACHE,
-    INVALID_TENSOR_SCALE,
-    NAN_SCALE,
     SECTION,
     Declaration,
     Dialect,
@@ -37,9 +36,8 @@ from ._base import (
 __all__ = [
     "DENSE",
     "DIALECTS",
+    "FATAL_KINDS",
     "FP8_CACHE",
-    "INVALID_TENSOR_SCALE",
-    "NAN_SCALE",
     "SECTION",
     "Declaration",
     "Dialect",
@@ -106,21 +104,20 @@ def split_off_quantized(checkpoint: Checkpoint) -> tuple[int, list[StoredTensor]
 
 def quantized_layers(checkpoint: Checkpoint) -> list[QuantizedLayer]:
     """Find the quantized layers, and refuse a checkpoint that has any which we would misread."""
-    declarations = list(_declarations(checkpoint))
-    for declared in declarations:
+    for declared in _declarations(checkpoint):
         if declared.dialect is None:
             method = declared.section.get("quant_method")
             expected = ", ".join(dialect.methods[0] for dialect in DIALECTS.values())
             raise declared.error(f"has quant_method {method!r}; expected one of {expected}")
+        declared.dialect.check_config(declared)
     layers, others = _find(checkpoint)
-    for declared in declarations:
-        if declared.dialect:
-            declared.dialect.check(declared, checkpoint, layers)
     for tensor in filter(_shows_quantization, others):
         raise tensor.error(
             f"({tensor.dtype}, shape {list(tensor.shape)}) is not part of a complete layer in a "
             f"format that is read, of {', '.join(DIALECTS)}"
         )
+    for name in sorted({layer.dialect for layer in layers}):
+        DIALECTS[name].check_tensors(others)
     return layers
 
 
@@ -132,7 +129,8 @@ def layout_for(dialect: Dialect, wanted: str | Recipe) -> Layout:
     if layout := _storing(dialect.layouts, wanted):
         return layout
     layouts = [layout for other in DIALECTS.values() for layout in other.layouts]
-    names = dict.fromkeys([*(layout.short_name for layout in layouts), *RECIPES])
+    short_names = (layout.short_name for layout in layouts)
+    names = dict.fromkeys([*short_names, *RECIPES, *(layout.name for layout in layouts)])
     if not isinstance(wanted, Recipe):
         if not isinstance(wanted, str):
             raise TypeError(f"recipe is {wanted!r}; expected a name such as 'nvfp4', or a Recipe")

@@ -25,8 +25,10 @@ from ..sources import Checkpoint
 SECTION = "quantization_config"
 FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
 
-# With a fault of one of these kinds, the weights cannot be decoded to finite values.
 NAN_SCALE, INVALID_TENSOR_SCALE = "nan_scale", "invalid_tensor_scale"
+INVALID_GROUP_INDEX = "invalid_group_index"
+# With a fault of one of these kinds, the weights cannot be decoded to finite values.
+FATAL_KINDS = (NAN_SCALE, INVALID_TENSOR_SCALE, INVALID_GROUP_INDEX)
 
 Pieces = Iterator[tuple[str, NDArray[Any]]]
 Faults = Iterator[tuple[str, StoredTensor, str]]  # the kind, the tensor, and what is wrong with it
@@ -50,12 +52,21 @@ class QuantizedLayer(Layer):
         return [part for part in parts if part is not None]
 
     @abstractmethod
-    def read(self) -> Quantized | Grouped | Int4Weights | None:
-        """Return the layer in memory, as `matmul` takes it, or None if no record holds it exactly.
+    def read(self) -> Quantized | Grouped | Int4Weights | list[Int4Weights]:
+        """Return the layer in memory, as `prepack` and `matmul` take it, without decoding it.
 
-        Outputs are rows, whatever the files' orientation. A stack of experts is a Grouped, and
-        `part` gives one of them. The arrays are copies, which outlive the files.
+        Outputs are rows, whatever the files' orientation, and columns are in `input_order`. A
+        stack of experts is a Grouped, or a list if it is int4, and `part` gives one of them. The
+        arrays are copies, which outlive the files.
         """
+
+    def input_order(self) -> NDArray[np.intp] | None:
+        """Return the input that each column of `read` meets, or None if they are in order.
+
+        The product is then `matmul(x[..., order], weights)`. Groups that the kernels cannot take
+        as they lie, such as GPTQ's shuffled ones, are brought together and padded with zeros.
+        """
+        return None
 
     def factor(self, scale: StoredTensor, expert: int, divides: bool) -> np.float32:
         """Return an expert's tensor scale or input scale, as a divisor or as a multiplier."""
@@ -116,6 +127,7 @@ class Layout(ABC):
 
     input_scale: str | None = None  # what follows a module's name, if the format can have one
     scalar_shape: tuple[int, ...] = ()
+    is_strict: bool = False  # whether it is asked for by a full name, which allows no other
 
     @property
     @abstractmethod
@@ -214,6 +226,13 @@ class Declaration(NamedTuple):
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.path} {cause}")
 
+    def expect(self, key: str, *accepted: Any) -> None:
+        """Refuse a section that has a key with another value. Letter case does not count."""
+        value = self.section.get(key)
+        if value is not None and (value.lower() if type(value) is str else value) not in accepted:
+            expected = " or ".join(map(repr, accepted))
+            raise self.error(f"has {key} {value!r}; only {expected} is read")
+
 
 class Dialect(ABC):
     """One library's way to name, store and describe quantized layers.
@@ -241,10 +260,11 @@ class Dialect(ABC):
         """Return the part of the side file that stands for a config's section."""
         return side_file
 
-    def check(  # noqa: B027
-        self, declared: Declaration, checkpoint: Checkpoint, layers: Sequence[QuantizedLayer]
-    ) -> None:
+    def check_config(self, declared: Declaration) -> None:  # noqa: B027
         """Refuse a config of this dialect under which we would misread the weights."""
+
+    def check_tensors(self, others: Sequence[StoredTensor]) -> None:  # noqa: B027
+        """Refuse any tensor that belongs to no layer, but changes what this dialect's compute."""
 
     def has_static_inputs(self, section: dict[str, Any]) -> bool | None:
         """Tell whether the config gives every layer an input scale or none, or else return None."""

@@ -56,7 +56,7 @@ class FloatLayer(QuantizedLayer):
         values = casts.dequantize(q, FLOAT_DTYPES[dtype], threads=worker.threads)
         return worker.device.download(values)
 
-    def read(self) -> Quantized | Grouped | None:
+    def read(self) -> Quantized | Grouped:
         return in_memory([self.band(band) for band in self.matrices()], len(self.shape) == 3)
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+WHOLE = 0  # the size of a group, or the side of a tile, that spans its axis
+
 
 class Blocks(NamedTuple):
     """Blocks of one size, each of which lies within one group."""
@@ -16,8 +18,14 @@ class Blocks(NamedTuple):
     order: NDArray[np.intp] | None = None  # the column at each place, unless they stay as they are
     places: NDArray[np.intp] | None = None  # the place of each column, likewise
 
-    def gathered(self, codes: NDArray[Any]) -> NDArray[Any]:
-        return codes if self.order is None else codes.take(self.order, axis=1)
+    def gathered(self, codes: NDArray[Any], zeros: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Move codes to their places. Padding gets 0, or its block's code for zero in `zeros`."""
+        if self.order is None or self.places is None:
+            return codes
+        moved = codes.take(self.order, axis=1)
+        padding = np.delete(np.arange(len(self.order)), self.places)
+        moved[:, padding] = 0 if zeros is None else zeros[:, padding // self.size]
+        return moved
 
     def scattered(self, values: NDArray[Any]) -> NDArray[Any]:
         return values if self.places is None else values.take(self.places, axis=1)
@@ -25,7 +33,7 @@ class Blocks(NamedTuple):
 
 @lru_cache(maxsize=16)
 def regroup(columns: int, group: int, sizes: Sequence[int]) -> Blocks:
-    """Fit consecutive groups of one size. A size of 0 stands for the whole row."""
+    """Fit consecutive groups of one size, which may be WHOLE."""
     return regroup_by(np.arange(columns) // (group or columns), sizes)
 
 

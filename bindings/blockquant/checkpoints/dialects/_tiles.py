@@ -1,7 +1,7 @@
 """FP8 codes with one scale for each tile, which may be a block, a row or the whole matrix."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +13,12 @@ from blockquant_spec.casts.recipes import CHOICES
 
 from ..._io.tensor_files import FLOAT_DTYPES, Entry, StoredTensor
 from ..experts import has_outputs_last
-from ..layers import Band, Layer, Worker, read_rows
+from ..layers import Band, Layer, Worker, read_rows, transposed
 from ..sources import Checkpoint
 from ._base import Layout, Pieces, QuantizedLayer, Source, entry
 from ._blocks import FloatLayer, dense_name, in_memory, rounded
-from ._groups import regroup
+from ._groups import WHOLE, Blocks, regroup
 
-WHOLE = 0  # the side of a tile that spans its axis
 Tile = tuple[int, int]
 
 _E8M0_DTYPES = ("F8_E8M0", "U8")
@@ -46,18 +45,21 @@ class TileLayer(FloatLayer):
 
     def band(self, band: Band) -> Quantized:
         """Give each block of a row its tile's scale, which makes any tile one that kernels take."""
-        blocks = regroup(self.shape[-1], self.tile[1], CHOICES["block"])
+        blocks = self.blocks()
         (grid, rows), codes = self.grid(band), blocks.gathered(self.rows_of(self.origin, band))
         recipe = _ROWS if blocks.size == _ROWS.block else _ROWS.replace(block=blocks.size)
         return Quantized(recipe, codes.shape, codes, grid[:, blocks.groups].take(rows, axis=0))
 
     def values(self, band: Band, dtype: str, worker: Worker) -> NDArray[Any]:
-        blocks = regroup(self.shape[-1], self.tile[1], CHOICES["block"])
-        return blocks.scattered(super().values(band, dtype, worker))
+        return self.blocks().scattered(super().values(band, dtype, worker))
 
-    def read(self) -> Quantized | Grouped | None:
-        if regroup(self.shape[-1], self.tile[1], CHOICES["block"]).order is not None:
-            return None
+    def blocks(self) -> Blocks:
+        return regroup(self.shape[-1], self.tile[1], CHOICES["block"])
+
+    def input_order(self) -> NDArray[np.intp] | None:
+        return self.blocks().order
+
+    def read(self) -> Quantized | Grouped:
         square = RECIPES["fp8_128x128:fp32"]
         if self.tile != (square.block, square.block) or not self.has_whole_tiles:
             return super().read()
@@ -80,13 +82,17 @@ class TileLayer(FloatLayer):
 
 @dataclass(frozen=True)
 class TileLayout(Layout):
-    """Scales are float32. A layout with no recipe only keeps codes that were made elsewhere."""
+    """Scales are float32, and a stack has the dense model's orientation.
+
+    A layout with no recipe only keeps codes that were made elsewhere.
+    """
 
     tile: Tile
     recipe: Recipe | None
     scales: str  # follows the name of the codes, which is the dense tensor's
     input_scale: str | None = None
     scalar_shape: tuple[int, ...] = (1,)
+    is_strict: bool = False
 
     @property
     def name(self) -> str:
@@ -115,22 +121,28 @@ class TileLayout(Layout):
     def with_recipe(self, recipe: Recipe) -> Layout | None:
         if (recipe.element, recipe.scale_format, recipe.square) != (_ROWS.element, "float32", True):
             return None
-        return replace(self, tile=(recipe.block, recipe.block), recipe=recipe)
+        return replace(self, tile=(recipe.block, recipe.block), recipe=recipe, is_strict=True)
 
     def entries(self, layer: Layer, dtype: str, is_kept: bool) -> list[Entry]:
-        grid = (*layer.shape[:-2], *grid_of(layer.shape[-2:], self.tile))
-        if self.tile == (WHOLE, WHOLE) and len(layer.shape) == 2:
+        experts, matrix, step = layer.shape[:-2], layer.shape[-2:], -1 if layer.outputs_last else 1
+        grid = (*experts, *grid_of(matrix, self.tile)[::step])
+        if self.tile == (WHOLE, WHOLE) and not experts:
             grid = self.scalar_shape
         return [
-            entry(layer.name, "F8_E4M3", layer.shape),
+            entry(layer.name, "F8_E4M3", (*experts, *matrix[::step])),
             entry(layer.name + self.scales, "F32", grid),
         ]
 
     def quantized(self, source: Source, fused: Sequence[Source], worker: Worker) -> Pieces:
         assert self.recipe is not None
-        for q in rounded(source, self.recipe, None, worker):
-            yield source.layer.name, q.data
-            yield source.layer.name + self.scales, q.scales
+        scales = []
+
+        def codes(recipe: Recipe) -> Iterator[NDArray[Any]]:
+            for q in rounded(source, recipe, None, worker):
+                scales.append(q.scales)
+                yield q.data
+
+        return self._pieces(source.layer, codes(self.recipe), scales, worker)
 
     def can_keep(self, layer: QuantizedLayer) -> bool:
         if not isinstance(layer, TileLayer) or layer.tile != self.tile or not layer.has_whole_tiles:
@@ -141,10 +153,22 @@ class TileLayout(Layout):
     def kept(self, source: Source, fused: Sequence[Source], worker: Worker) -> Pieces:
         layer = source.layer
         assert isinstance(layer, TileLayer)
-        for band in source.bands():
-            yield layer.name, layer.rows_of(layer.origin, band)
-        for band in layer.matrices():
-            yield layer.name + self.scales, layer.grid(band)[0]
+        codes = (layer.rows_of(layer.origin, band) for band in source.bands())
+        scales = (grid[np.unique(rows)] for grid, rows in map(layer.grid, layer.matrices()))
+        return self._pieces(layer, codes, scales, worker)
+
+    def _pieces(
+        self,
+        layer: Layer,
+        codes: Iterable[NDArray[Any]],
+        scales: Iterable[NDArray[Any]],
+        worker: Worker,
+    ) -> Pieces:
+        """Name the bands of codes, and when they have ended those of scales."""
+        heights = layer.shape[-2], grid_of(layer.shape[-2:], self.tile)[0]
+        for suffix, bands, height in zip(("", self.scales), (codes, scales), heights, strict=True):
+            for piece in transposed(bands, height, worker) if layer.outputs_last else bands:
+                yield layer.name + suffix, piece
 
 
 def tile_layer(

@@ -13,7 +13,10 @@ from ..experts import Form, block_of
 from ..sources import Checkpoint
 from ._base import FP8_CACHE, Declaration, Dialect, Layout, QuantizedLayer, Scheme, entry
 from ._blocks import BlockLayout
-from ._tiles import WHOLE, TileLayer, TileLayout, tile_layer
+from ._groups import WHOLE
+from ._integers import IntegerLayer
+from ._pack_quantized import PackedLayout, packed_layer
+from ._tiles import TileLayer, TileLayout, tile_layer
 
 _BLOCKS = (
     BlockLayout(
@@ -29,6 +32,12 @@ _BLOCKS = (
 )
 # transformers rounds these scales to the model's dtype, which leaves powers of two as they are.
 _FP8 = TileLayout((128, 128), RECIPES["fp8_128x128"], "_scale", ".input_scale")
+_SPANNING = ((1, WHOLE), (WHOLE, WHOLE))  # the strategies "channel" and "tensor"
+_INT4 = [
+    PackedLayout(size, searches=searches, is_strict=size != 128)
+    for searches in (False, True)
+    for size in (128, 64, 32)
+]
 
 _BLOCK_FORMATS = {
     "nvfp4": "nvfp4-pack-quantized",
@@ -48,7 +57,7 @@ class CompressedTensors(Dialect):
         "weight_zero_point",
         "weight_g_idx",
     )
-    layouts = (*_BLOCKS, _FP8)
+    layouts = (*_BLOCKS, _FP8, *_INT4)
 
     def layer_at(
         self, scales: StoredTensor, checkpoint: Checkpoint, section: dict[str, Any]
@@ -58,33 +67,43 @@ class CompressedTensors(Dialect):
         for layout in _BLOCKS:
             if layer := layout.layer_at(self.name, scales, checkpoint):
                 return layer
+        groups = _arguments(section, "weights")
+        sizes = [weights.get("group_size") for weights in groups if weights.get("type") == "int"]
+        if packed := packed_layer(self.name, scales, checkpoint, sizes):
+            return packed
         prefix, tensors = scales.name.removesuffix("weight_scale"), checkpoint.tensors
         codes, input_scale = tensors.get(f"{prefix}weight"), tensors.get(f"{prefix}input_scale")
         tiles = [
             weights.get("block_structure") or (1, weights.get("group_size"))
-            for weights in _arguments(section, "weights")
+            for weights in groups
             if (weights.get("type"), weights.get("num_bits")) == ("float", 8)
         ]
         return tile_layer(self.name, checkpoint, codes, scales, input_scale, tiles)
 
-    def check(
-        self, declared: Declaration, checkpoint: Checkpoint, layers: Sequence[QuantizedLayer]
-    ) -> None:
+    def check_config(self, declared: Declaration) -> None:
         if declared.section.get("transform_config"):
             raise declared.error("has a transform_config; rotated weights are not read")
         sparsity = declared.section.get("sparsity_config")
         if isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense":
             raise declared.error(f"stores weights as {sparsity['format']!r}, which is not read")
+        for weights in _arguments(declared.section, "weights"):
+            kind, bits = weights.get("type"), weights.get("num_bits")
+            if kind not in (None, "float") and (kind, bits) != ("int", 4):
+                raise declared.error(f"has {bits}-bit {kind} weights; of integers, 4 bits are read")
 
     def has_static_inputs(self, section: dict[str, Any]) -> bool | None:
         kinds = {inputs.get("dynamic") for inputs in _arguments(section, "input_activations")}
         return True if kinds and kinds <= {False, "local"} else None
 
     def layout_keeping(self, layer: QuantizedLayer) -> Layout | None:
-        if isinstance(layer, TileLayer) and (all(layer.tile) or layer.tile[0] <= 1):
+        layout: Layout
+        if isinstance(layer, TileLayer) and (all(layer.tile) or layer.tile in _SPANNING):
             layout = replace(_FP8, tile=layer.tile, recipe=None)
-            return layout if layout.can_keep(layer) else None
-        return super().layout_keeping(layer)
+        elif isinstance(layer, IntegerLayer):
+            layout = PackedLayout(layer.group_size, layer.is_symmetric())
+        else:
+            return super().layout_keeping(layer)
+        return layout if layout.can_keep(layer) else None
 
     def experts_as(self, form: Form, model_type: str) -> Literal["matrices", "always"]:
         # transformers gives Llama 4 a module for each expert whenever it sees this dialect.
@@ -153,6 +172,7 @@ def _targets(modules: Sequence[str], scheme: Scheme) -> list[str]:
 def _group(layout: Layout, is_static: bool, is_dynamic: bool) -> dict[str, Any]:
     """Describe a layout's weights and activations."""
     weights: dict[str, Any]
+    static: dict[str, Any] | None
     if isinstance(layout, BlockLayout):
         recipe, format_name = layout.recipe, _BLOCK_FORMATS[layout.format]
         two_level = recipe.tensor_rule is not None
@@ -167,6 +187,16 @@ def _group(layout: Layout, is_static: bool, is_dynamic: bool) -> dict[str, Any]:
         }
         static = {**weights, "dynamic": "local"}
         dynamic = None if two_level else {**weights, "dynamic": True}
+    elif isinstance(layout, PackedLayout):
+        format_name, static, dynamic = "pack-quantized", None, None
+        weights = {
+            "num_bits": 4,
+            "type": "int",
+            "strategy": "group" if layout.group_size else "channel",
+            "group_size": layout.group_size or None,
+            "symmetric": layout.is_symmetric,
+            "dynamic": False,
+        }
     else:
         assert isinstance(layout, TileLayout)
         format_name, (rows, columns) = "float-quantized", layout.tile

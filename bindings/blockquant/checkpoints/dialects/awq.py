@@ -1,0 +1,77 @@
+"""AutoAWQ's "gemm" packing. It is only read, since the name also promises a calibration."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from blockquant_spec._support.floats import Bytes
+
+from ..._io.tensor_files import FLOAT_DTYPES, StoredTensor
+from ..layers import Band
+from ..sources import Checkpoint
+from ._base import Declaration, Dialect, QuantizedLayer
+from ._integers import PER_WORD, IntegerLayer, group_size_of, has_layout
+
+_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the output in each nibble of a word
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Layer(IntegerLayer):
+    zeros: StoredTensor
+
+    def codes(self, band: Band) -> Bytes:
+        return self.along_outputs(self.origin, band, _ORDER)
+
+    def zero_points(self, band: Band) -> Bytes:
+        return self.along_outputs(self.zeros, band, _ORDER)
+
+
+class Awq(Dialect):
+    name = "awq"
+    methods = ("awq",)
+    marks = ("qweight", "qzeros")
+    side_file = "quant_config.json"
+
+    def layer_at(
+        self, scales: StoredTensor, checkpoint: Checkpoint, section: dict[str, Any]
+    ) -> QuantizedLayer | None:
+        module, _, suffix = scales.name.rpartition(".")
+        if suffix != "scales" or len(scales.shape) != 2 or scales.dtype not in FLOAT_DTYPES:
+            return None
+        codes, zeros = (checkpoint.tensors.get(f"{module}.{name}") for name in self.marks)
+        if not (codes and zeros and codes.nbytes and codes.shape):
+            return None
+        (groups, rows), width = scales.shape, codes.shape[0]
+        words, rest = divmod(rows, PER_WORD)
+        if rest or not (has_layout(codes, width, words) and has_layout(zeros, groups, words)):
+            return None
+        declared = [section.get("group_size"), section.get("q_group_size")]
+        return _Layer(
+            name=f"{module}.weight",
+            whole_shape=(rows, width),
+            origin=codes,
+            is_transposed=True,
+            dialect=self.name,
+            scales=scales,
+            zeros=zeros,
+            group_size=group_size_of(width, groups, declared, scales),
+        )
+
+    def section_in(self, side_file: dict[str, Any]) -> Any:
+        return side_file if "w_bit" in side_file else None
+
+    def check_config(self, declared: Declaration) -> None:
+        declared.expect("bits", 4)
+        declared.expect("w_bit", 4)
+        declared.expect("version", "gemm")
+        declared.expect("format", "gemm")
+
+    def check_tensors(self, others: Sequence[StoredTensor]) -> None:
+        for tensor in others:
+            if tensor.name.endswith(".scales"):
+                raise tensor.error(
+                    "divides an activation, which only AWQ's own modules do, so it is not read"
+                )
+
+
+DIALECT = Awq()
