@@ -154,7 +154,7 @@ def test_a_conversion_that_would_change_nothing(capsys, source, options, cause):
         ({"a.weight": np.ones((2, 32), models.F8)}, None, "a.weight (F8_E4M3"),
         ({"a.weight_scale": np.ones((2, 2), models.F8)}, None, "not part of a complete"),
         ({"a.pre_quant_scale": np.ones(2, "f4")}, None, "a.pre_quant_scale"),
-        ({}, {"quant_method": "gptq"}, "quant_method 'gptq'"),
+        ({}, {"quant_method": "hqq"}, "quant_method 'hqq'"),
         ({}, "int4", "expected an object"),
     ],
 )
