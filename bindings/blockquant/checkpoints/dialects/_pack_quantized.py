@@ -164,8 +164,14 @@ class PackedLayout(Layout):
         `quantize_int4` gives the scales in float32. Its codes would not suit the rounded ones.
         """
         size, threads = self.group_size, worker.threads
+        expert = layer.matrices()[0].expert
         weights = quantize_int4(
-            values, group_size=size, symmetric=True, search=self.searches, threads=threads
+            values,
+            group_size=size,
+            symmetric=True,
+            search=self.searches,
+            importance=worker.importance.get((layer.name, expert)) if self.searches else None,
+            threads=threads,
         )
         scales = unpack(weights.scales, (len(values), weights.groups), threads=threads)
         if not is_finite(scales):
