@@ -108,7 +108,7 @@ def test_four_over_six_on_enough_blocks_for_near_ties(gpu, name):
 
 
 @pytest.mark.parametrize("recipe", PER_LINE)
-@pytest.mark.parametrize("length", [0, 1, 1024, 1040, 4096, 8192, 8208, 20000])
+@pytest.mark.parametrize("length", [0, 1, 1024, 1040, 3000, 4096, 7168, 8192, 8208, 20000])
 def test_a_lines_amax_is_found_wherever_it_is(device, recipe, length):
     x = cases.random_values((11, length), cases.BFLOAT16, 3, "normal")
     if length:
