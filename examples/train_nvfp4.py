@@ -1,4 +1,4 @@
-"""Trains a small transformer twice, in bfloat16 and with NVFP4 emulated, and plots both losses.
+"""Trains a small transformer twice, in bfloat16 and in NVFP4, and plots both losses.
 
 Needs torch and matplotlib. The text is Python's own language reference, from the standard library.
 """
@@ -6,9 +6,9 @@ Needs torch and matplotlib. The text is Python's own language reference, from th
 import argparse
 import math
 import time
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,45 +20,7 @@ import blockquant.torch as bt
 WIDTH, HEADS, LAYERS, CONTEXT, BATCH, CHARACTERS = 64, 4, 2, 32, 32, 128
 
 
-class Nvfp4Matmul(torch.autograd.Function):
-    """x @ weight.T, with the operands of all three matrix products in NVFP4.
-
-    Each operand has its blocks along the axis that is summed over. Decoding undoes the Hadamard
-    transform, which on hardware would cancel in the product.
-    """
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, step: Tensor, seed: int) -> Tensor:
-        x_rows, context.x_cols = bt.quantize(x, "nvfp4", direction=("row", "col"), hadamard="col")
-        # With 16x16 tiles, the forward and backward passes see the same weights.
-        context.weight = bt.quantize(weight, "nvfp4_2d")
-        context.random = {"rounding": "stochastic", "seed": seed, "offset": step}
-        return (bt.dequantize(x_rows) @ bt.dequantize(context.weight).T).to(x.dtype)
-
-    @staticmethod
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dy_rows, dy_cols = bt.quantize(
-            dy, "nvfp4", direction=("row", "col"), hadamard="col", **context.random
-        )
-        dx = bt.dequantize(dy_rows) @ bt.dequantize(context.weight)
-        dweight = bt.dequantize(dy_cols).T @ bt.dequantize(context.x_cols)
-        return dx.to(dy.dtype), dweight.to(dy.dtype), None, None
-
-
-class Linear(nn.Linear):
-    """Float32 master weights, and products in bfloat16, or in NVFP4 once `step` is set."""
-
-    step: Tensor | None = None
-    seed = 0
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x, weight = x.bfloat16(), self.weight.bfloat16()
-        if self.step is None:
-            return F.linear(x, weight).float()
-        return Nvfp4Matmul.apply(x, weight, self.step, self.seed).float()
+linear = partial(nn.Linear, bias=False)
 
 
 class Block(nn.Module):
@@ -66,10 +28,10 @@ class Block(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), Linear(WIDTH, 3 * WIDTH))
-        self.mix = Linear(WIDTH, WIDTH)
+        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), linear(WIDTH, 3 * WIDTH))
+        self.mix = linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(WIDTH), Linear(WIDTH, 4 * WIDTH), nn.GELU(), Linear(4 * WIDTH, WIDTH)
+            nn.LayerNorm(WIDTH), linear(WIDTH, 4 * WIDTH), nn.GELU(), linear(4 * WIDTH, WIDTH)
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -80,30 +42,29 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    """Embeddings, attention and the head stay in float32 in both runs."""
+    """Embeddings, attention and the head are not quantized."""
 
     def __init__(self) -> None:
         super().__init__()
         self.characters = nn.Embedding(CHARACTERS, WIDTH)
         self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH))
         blocks = [Block() for _ in range(LAYERS)]
-        self.layers = nn.Sequential(*blocks, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, CHARACTERS))
+        self.layers = nn.Sequential(*blocks, nn.LayerNorm(WIDTH))
+        self.head = nn.Linear(WIDTH, CHARACTERS)
 
     def forward(self, windows: Tensor) -> Tensor:
         """The loss of predicting each next character."""
         x = self.characters(windows[:, :-1]) + self.positions
-        return F.cross_entropy(self.layers(x.flatten(0, 1)), windows[:, 1:].flatten())
+        return F.cross_entropy(self.head(self.layers(x.flatten(0, 1))), windows[:, 1:].flatten())
 
 
 def train(text: Tensor, steps: int, nvfp4: bool) -> tuple[list[float], float]:
     """Each step's loss, and the final loss on the last tenth of the text, which is held out."""
     torch.manual_seed(0)  # both runs get the same weights and batches
     model = Model().to(text.device)
-    step = torch.zeros((), dtype=torch.int64, device=text.device)
     if nvfp4:
-        for seed, layer in enumerate(model.modules()):
-            if isinstance(layer, Linear):
-                layer.step, layer.seed = step, seed
+        bt.quantize_model(model, "nvfp4", exclude=["head"], training=True)
+    autocast = torch.autocast(text.device.type, torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters())
     seen, held_out = text.tensor_split([len(text) * 9 // 10])
     windows = seen.unfold(0, CONTEXT + 1, 1)
@@ -111,13 +72,13 @@ def train(text: Tensor, steps: int, nvfp4: bool) -> tuple[list[float], float]:
     for index in range(steps):
         decay = (1 + math.cos(math.pi * index / steps)) / 2
         optimizer.param_groups[0]["lr"] = 1e-2 * min((index + 1) / 20, decay)
-        loss = model(windows[torch.randint(len(windows), (BATCH,))])
+        with autocast:
+            loss = model(windows[torch.randint(len(windows), (BATCH,))])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        step += 1
         losses.append(loss.item())
-    with torch.no_grad():
+    with torch.no_grad(), autocast:
         return losses, model(held_out.unfold(0, CONTEXT + 1, CONTEXT)).item()
 
 
