@@ -77,7 +77,7 @@ def replayed_milliseconds(step: Callable[[], Any]) -> float:
 
 
 def decode(options: argparse.Namespace) -> None:
-    """One captured step of a random model with a static cache, before and after `quantize_model`."""
+    """A captured step of a random model with a static cache, before and after `quantize_model`."""
     config = transformers.LlamaConfig(num_hidden_layers=options.layers, **LLAMA_3_8B)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
