@@ -26,6 +26,7 @@ from timing import best_seconds, print_table
 COLS = 7168
 SAMPLE = 128  # rows, which is whole blocks in every direction
 SAMPLE_COLS = 512
+SEARCH_ROWS = 2048  # A search is bound by arithmetic, so more rows would only take longer.
 AMAX = 6.0
 MAIN_RECIPES = ("mxfp8", "mxfp4", "nvfp4")
 PAIR = ("row", "transpose")
@@ -202,11 +203,22 @@ def recipe_cases(x: Matrix, y: Matrix) -> Iterator[Case]:
             yield quantizing(x, name, baseline=name.partition(":")[0] if ":" in name else None)
 
 
-def search_cases(x: Matrix, y: Matrix) -> Iterator[Case]:
-    importance = np.random.default_rng(0).lognormal(size=COLS)
+def searching_int4(x: Matrix, name: str, **options: Any) -> Case:
+    def prepare(threads: int) -> Call:
+        call = partial(bq.quantize_int4, x, search=True, threads=threads, **options)
+        wanted = spec.quantize_int4(x[-8:], search=True, **options)
+        for whole, rows in zip(bq.unpack_int4(call()), spec.unpack_int4(wanted), strict=True):
+            require_equal("int4 weights", whole[-8:], rows)
+        return call
+
+    return Case(name, "quantize_int4", prepare)
+
+
+def search_cases(x: Matrix, **options: Any) -> Iterator[Case]:
     for recipe in ("nvfp4:search", "mxfp4:search"):
-        yield quantizing(x, recipe)
-        yield quantizing(x, recipe, "weighted", importance=importance)
+        yield quantizing(x, recipe, **options)
+    yield searching_int4(x, "int4", **options)
+    yield searching_int4(x, "int4, symmetric", symmetric=True, **options)
 
 
 class Bench:
@@ -256,6 +268,17 @@ class Bench:
             rows.append(row)
         columns = [each for isa in self.isas for each in (f"{isa} GB/s", "of copy", "time")]
         print_table(title, ["one thread", "copy GB/s", *columns], rows)
+
+    def searches(self) -> None:
+        x = self.x[:SEARCH_ROWS]
+        importance, rows = np.random.default_rng(0).lognormal(size=COLS), []
+        for pair in zip(search_cases(x), search_cases(x, importance=importance), strict=True):
+            if re.search(self.pattern, pair[0].name):
+                calls = [self.forced(case, isa) for isa in self.isas for case in pair]
+                best = best_seconds(dict(enumerate(calls)), self.rounds, self.clock)
+                rows.append([pair[0].name, *(f"{x.size / t / 1e6:.0f}" for t in best.values())])
+        header = ["one thread", *(each for isa in self.isas for each in (isa, "weighted"))]
+        print_table(f"Searches of {len(x)} rows, in millions of weights a second", header, rows)
 
     def threads(self) -> None:
         most = bq.get_threads()
@@ -309,9 +332,8 @@ TABLES = {
     "training": ("Training casts; time is relative to rows alone", training_cases),
     "grouped": ("Groups of skewed sizes; time is relative to the ungrouped call", grouped_cases),
     "recipes": ("Recipes; time is relative to the format's default recipe", recipe_cases),
-    "search": ("Searches; half of GB/s is billions of weights a second", search_cases),
 }
-SECTIONS = (*TABLES, "threads", "torchao")
+SECTIONS = (*TABLES, "search", "threads", "torchao")
 
 
 def processor() -> str:
@@ -343,7 +365,9 @@ def main() -> None:
     bench = Bench(arguments.rows, rounds, arguments.kernels, arguments.only, clock)
     print(f"{processor()}, bfloat16 {arguments.rows} x {COLS}, best of {rounds}")
     for section in arguments.sections or (("rows", "threads") if arguments.quick else SECTIONS):
-        if section == "threads":
+        if section == "search":
+            bench.searches()
+        elif section == "threads":
             bench.threads()
         elif section == "torchao":
             bench.torchao(compiled=not arguments.quick)

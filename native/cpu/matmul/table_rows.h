@@ -32,6 +32,13 @@ BQ_ISAS(BQ_DEFINE_ALL_FITS)
    .run = bq_run_matmul_int4,   \
    .detail = &bq_matmul_int4_##isa},
 
+#define BQ_QUANTIZE_INT4_ROW(isa) \
+  {.name = "quantize_int4_" #isa, \
+   .op = &bq_op_quantize_int4,    \
+   .needs = BQ_ISA_##isa,         \
+   .run = bq_run_quantize_int4,   \
+   .detail = &bq_matmul_int4_##isa},
+
 #define BQ_ONE_STREAM_ROW(isa)             \
   {.name = "matmul_int4_one_stream_" #isa, \
    .op = &bq_op_matmul_int4,               \
@@ -47,6 +54,9 @@ BQ_ISAS(BQ_DEFINE_ALL_FITS)
 
 #define BQ_TILE_ROWS(isa, base, lanes, products, tiles, ...) BQ_TILES(BQ_TILE_ROW, isa, tiles)
 #define BQ_INT4_ROWS(isa, base, lanes, products, ...) BQ_IF(products, BQ_INT4_ROW(isa))
+// The sets that only add an integer product have nothing for a search.
+#define BQ_QUANTIZE_INT4_ROWS(isa, base, lanes, products, ...) \
+  BQ_IF(lanes, BQ_IF(products, BQ_QUANTIZE_INT4_ROW(isa)))
 
 // Only some x86 cores prefer one stream.
 #ifdef __x86_64__
@@ -59,7 +69,7 @@ BQ_ISAS(BQ_DEFINE_ALL_FITS)
 #define BQ_MATMUL_KERNELS \
   BQ_SIMD_ISAS(BQ_ONE_STREAM_ROWS) \
   BQ_ISAS(BQ_INT4_ROWS) \
-  BQ_PORTABLE_ROW(quantize_int4, bq_run_quantize_int4) \
+  BQ_ISAS(BQ_QUANTIZE_INT4_ROWS) \
   BQ_PORTABLE_ROW(dequantize_int4, bq_run_dequantize_int4) \
   BQ_PORTABLE_ROW(prepack, bq_run_prepack) \
   BQ_PORTABLE_ROW(unprepack, bq_run_unprepack) \

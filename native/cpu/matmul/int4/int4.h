@@ -1,4 +1,4 @@
-// matmul_int4: shared outer loops over the functions of each instruction set.
+// quantize_int4 and matmul_int4: shared outer loops over the functions of each instruction set.
 #pragma once
 
 #include "core/dispatch.h"
@@ -20,10 +20,20 @@ typedef struct bq_activations {
   float *factors;  // a scale, then a sum
 } bq_activations;
 
+// The 16 levels of a group of weights are (code - zero) * scale.
+typedef struct bq_int4_levels {
+  float scale;
+  int32_t zero;
+} bq_int4_levels;
+
 typedef struct bq_int4_kernel {
   void (*quantize_row)(const bq_int4_job *job, const bq_activations *block, int64_t row);
   // Writes the block's outputs for `count` panels: one, or two if x has few rows.
   void (*multiply)(const bq_int4_job *job, const bq_activations *block, int64_t panel, int count);
+  // Returns the levels, around the `plain` ones, that leave the least error in `count` finite
+  // weights from column `first` on. The plain scale is positive.
+  bq_int4_levels (*search_levels)(const bq_int4_job *job, int64_t first, const float *values,
+                                  int count, float amax, bq_int4_levels plain);
 } bq_int4_kernel;
 
 #define BQ_DECLARE_INT4(isa, ...) extern const bq_int4_kernel bq_matmul_int4_##isa;
@@ -39,17 +49,6 @@ bq_status bq_run_one_stream(const bq_call *call);
 // job's.
 void bq_multiply_int4(const bq_int4_kernel *kernel, const bq_int4_job *job,
                       const bq_product_member *member, int32_t threads, bool is_one_stream);
-
-// The 16 levels of a group of weights are (code - zero) * scale.
-typedef struct bq_int4_levels {
-  float scale;
-  int32_t zero;
-} bq_int4_levels;
-
-// Returns the levels, around the `plain` ones, that leave the least error in `count` finite values
-// from column `first` on. The plain scale is positive.
-bq_int4_levels bq_search_int4_levels(const bq_int4_job *job, int64_t first, const float *values,
-                                     int count, float amax, bq_int4_levels plain);
 
 bq_status bq_run_matmul_int4(const bq_call *call);
 bq_status bq_run_quantize_int4(const bq_call *call);

@@ -34,8 +34,10 @@ static bq_int4_levels plain_levels(const float *values, int count, float amax, b
                           clamp((int32_t)nearest_integer(below / divisor_for(scale)), 0, 15)};
 }
 
-static void quantize_group(const bq_int4_job *job, int64_t row, int64_t group,
-                           uint8_t *restrict codes, float *scale, float *zero) {
+static void quantize_group(const bq_call *call, int64_t row, int64_t group, uint8_t *restrict codes,
+                           float *scale, float *zero) {
+  const bq_int4_job *job = call->job;
+  const bq_int4_kernel *kernel = call->kernel->detail;
   const int64_t first = group * job->weights.group_size;
   const int count = (int)bq_min(job->weights.group_size, job->x.cols - first);
   float values[BQ_INT4_MAX_GROUP];
@@ -43,7 +45,7 @@ static void quantize_group(const bq_int4_job *job, int64_t row, int64_t group,
   const float amax = finite_amax(values, count);
   bq_int4_levels levels = plain_levels(values, count, amax, job->symmetric);
   if (job->searches && levels.scale > 0)
-    levels = bq_search_int4_levels(job, first, values, count, amax, levels);
+    levels = kernel->search_levels(job, first, values, count, amax, levels);
   const float divisor = divisor_for(levels.scale);
   for (int i = 0; i < count; i++) {
     codes[i] = (uint8_t)clamp((int32_t)nearest_integer(values[i] / divisor) + levels.zero, 0, 15);
@@ -53,7 +55,8 @@ static void quantize_group(const bq_int4_job *job, int64_t row, int64_t group,
 }
 
 static void quantize_panel(void *shared, int64_t panel) {
-  const bq_int4_job *job = shared;
+  const bq_call *call = shared;
+  const bq_int4_job *job = call->job;
   const bq_int4_weights *w = &job->weights;
   const int64_t whole = w->group_size / BQ_STEP_CODES;
   for (int row = 0; row < BQ_INT4_PANEL_ROWS; row++) {
@@ -61,7 +64,7 @@ static void quantize_panel(void *shared, int64_t panel) {
       uint8_t codes[BQ_INT4_MAX_GROUP] = {0}, bytes[BQ_INT4_MAX_GROUP / 2];
       float scale = 0, zero = 0;
       if (panel * BQ_INT4_PANEL_ROWS + row < w->rows) {
-        quantize_group(job, panel * BQ_INT4_PANEL_ROWS + row, group, codes, &scale, &zero);
+        quantize_group(call, panel * BQ_INT4_PANEL_ROWS + row, group, codes, &scale, &zero);
       }
       for (int i = 0; i < w->group_size / 2; i++)
         bytes[i] = (uint8_t)(codes[2 * i] | codes[2 * i + 1] << 4);
@@ -77,7 +80,7 @@ static void quantize_panel(void *shared, int64_t panel) {
 }
 
 static void dequantize_panel(void *shared, int64_t panel) {
-  const bq_int4_job *job = shared;
+  const bq_int4_job *job = ((const bq_call *)shared)->job;
   const bq_int4_weights *w = &job->weights;
   for (int row = 0; row < bq_min(BQ_INT4_PANEL_ROWS, w->rows - panel * BQ_INT4_PANEL_ROWS); row++) {
     for (int64_t group = 0; group < job->groups; group++) {
@@ -100,20 +103,19 @@ static void dequantize_panel(void *shared, int64_t panel) {
   }
 }
 
-static bq_status each_panel(const bq_context *context, const bq_int4_job *job, bq_task task) {
+static bq_status each_panel(const bq_call *call, bq_task task) {
+  const bq_int4_job *job = call->job;
   // A search takes about as long as moving eight times the bytes.
   const double bytes = (job->searches ? 32.0 : 4.0) * job->weights.rows * job->weights.cols;
-  const int32_t threads = bq_threads_for(context->threads, bytes, BQ_BYTES_PER_THREAD);
-  bq_parallel_for(threads, job->groups ? job->panels : 0, task, (void *)job);
+  const int32_t threads = bq_threads_for(call->context.threads, bytes, BQ_BYTES_PER_THREAD);
+  bq_parallel_for(threads, job->groups ? job->panels : 0, task, (void *)call);
   return BQ_OK;
 }
 
 bq_status bq_run_quantize_int4(const bq_call *call) {
   const bq_int4_job *job = call->job;
   BQ_TRY(bq_check_importance_values(job->importance, job->x.cols));
-  return each_panel(&call->context, job, quantize_panel);
+  return each_panel(call, quantize_panel);
 }
 
-bq_status bq_run_dequantize_int4(const bq_call *call) {
-  return each_panel(&call->context, call->job, dequantize_panel);
-}
+bq_status bq_run_dequantize_int4(const bq_call *call) { return each_panel(call, dequantize_panel); }
