@@ -20,8 +20,9 @@ def examples(page, language="python"):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
-    if any("import torch" in example for example in examples(page)):
-        pytest.importorskip("torch")
+    for package in ("torch", "transformers"):
+        if any(f"import {package}" in example for example in examples(page)):
+            pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     # torch.compile looks a function's globals up by their module's name.
     module = types.ModuleType(f"examples_of_{page.stem}")
