@@ -135,7 +135,7 @@ $(LIBRARY): $(OBJECTS) native/exports.map
 		-Wl,-soname,$(SONAME),--version-script=native/exports.map,-z,nodelete \
 		$(OBJECTS) $(LIBRARIES) -o $@.new
 	@mv $@.new $@
-	@ln -sf $(@F) $(@D)/$(SONAME)
+	@test $(@F) = $(SONAME) || ln -sf $(@F) $(@D)/$(SONAME)
 	@echo "Built $@: $(if $(NVCC),CPU kernels and CUDA kernels for $(CUDA_ARCHS:%=sm_%),CPU kernels only (no nvcc))"
 
 # A flags file changes only with its command line, and then its objects are rebuilt.

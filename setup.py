@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parent
 
 
 def can_compile() -> bool:
-    if shutil.which("make") is None:
+    if sys.platform != "linux" or shutil.which("make") is None:
         return False
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "probe.c").write_text("#include <stdint.h>\nint main(void) { return 0; }\n")
@@ -47,10 +47,15 @@ class BuildLibrary(build_ext):
         build = Path("build" if self.editable_mode else self.build_temp)
         files = [ROOT / "native" / "blockquant.h"]
         if can_compile():
-            subprocess.run(["make", f"BUILD={build}"], cwd=ROOT, check=True)
+            # A wheel holds no links, so programs must look for the library by its file's name.
+            soname = [] if self.editable_mode else ["SONAME=libblockquant.so"]
+            subprocess.run(["make", f"BUILD={build}", *soname], cwd=ROOT, check=True)
             files.append(ROOT / build / "libblockquant.so")
         else:
-            print("No make or C compiler: only blockquant_spec will work", file=sys.stderr)
+            print(
+                "The kernels need Linux, make and a C compiler; the spec works without",
+                file=sys.stderr,
+            )
         if not self.editable_mode:
             for file in files:
                 shutil.copy(file, Path(self.build_lib, "blockquant"))

@@ -1,6 +1,7 @@
 """How a GPU runs a call: the planner's plans, and the cards that they are made for."""
 
 import dataclasses
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -230,8 +231,8 @@ def _struct_of(plan: _PlanFields) -> CData:
 @cache
 def offer_packaged_nvrtc() -> None:
     """Tell the library where pip has put NVRTC, if it has."""
-    for root in sys.path:
-        directory = os.path.abspath(os.path.join(root, "nvidia", "cu13", "lib"))
-        if os.path.exists(os.path.join(directory, "libnvrtc.so.13")):
+    for (folder, major), root in itertools.product((("cu13", 13), ("cuda_nvrtc", 12)), sys.path):
+        directory = os.path.abspath(os.path.join(root, "nvidia", folder, "lib"))
+        if os.path.exists(os.path.join(directory, f"libnvrtc.so.{major}")):
             check(lib.bq_set_nvrtc_directory(os.fsencode(directory)))
             return

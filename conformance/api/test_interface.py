@@ -73,7 +73,7 @@ def recipe_lines():
 
 
 def command_lines():
-    for module in cli.COMMANDS:
+    for module in (importlib.import_module(f"blockquant.cli.{name}") for name in cli.COMMANDS):
         parser = argparse.ArgumentParser(add_help=False)
         module.add_arguments(parser)
         for action in parser._actions:

@@ -24,8 +24,14 @@ def compile_transpose(function=ops.relu, inputs=(X,), card=Card.H100, **options)
     return bq.plan_for(bq.transpose_fused, function, inputs, card=card, prepare=True, **options)
 
 
-def in_new_process(**environment):
-    code = "from gpu import test_jit; test_jit.compile_transpose()"
+def compile_both_kinds():
+    compile_transpose()
+    options = {"direction": ("row", "transpose"), "amax": 1.0, "card": Card.H100, "prepare": True}
+    bq.plan_for(bq.quantize_fused, ops.relu, [X], "nvfp4:4over6", **options)
+
+
+def in_new_process(function="compile_transpose", **environment):
+    code = f"from gpu import test_jit; test_jit.{function}()"
     paths = [str(Path(__file__).parents[1]), *sys.path]
     environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(paths)}
     return subprocess.Popen(
@@ -104,6 +110,13 @@ def test_quantization_compiles(cache, card, recipe, options, kernels):
     assert [parts_of(entry)[1][:4] for entry in cache.iterdir()] == [b"\x7fELF"] * kernels
 
 
+def test_consumer_blackwell_loads_by_tma_without_calling_the_driver(cache):
+    card, plan = dataclasses.replace(Card.B200, capability=120), Plan(tma_load=True)
+    bq.plan_for(bq.transpose_fused, ops.relu, [X], card=card, prepare=True, plan=plan)
+    bq.plan_for(bq.quantize_fused, ops.relu, [X], "mxfp8", card=card, prepare=True, plan=plan)
+    assert [b"__cuda_syscall" in parts_of(entry)[1] for entry in cache.iterdir()] == [False] * 2
+
+
 def test_the_key_is_the_program_the_plan_and_the_card(cache):
     def scaled(users_name_for_x, factor):
         return users_name_for_x * factor
@@ -154,6 +167,33 @@ def test_processes_share_the_cache_and_then_need_no_nvrtc(cache):
     assert len(list(cache.iterdir())) == 1
     process = in_new_process(BLOCKQUANT_NVRTC=str(cache / "missing.so"))
     assert (process.communicate()[1], process.returncode) == ("", 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["12.6", "12.8", "12.9"])
+def test_nvrtc_of_cuda_12(cache, tmp_path, version):
+    """A chosen NVRTC makes entries of its own, which serve where none is chosen."""
+    wanted = f"nvidia-cuda-nvrtc-cu12=={version}.*"
+    install = [
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--target",
+        tmp_path / "site",
+        wanted,
+    ]
+    subprocess.run([sys.executable, *install], check=True)
+    (library,) = tmp_path.glob("site/**/libnvrtc.so.12")
+    compile_transpose()
+    (newest,) = cache.iterdir()
+    process = in_new_process("compile_both_kinds", BLOCKQUANT_NVRTC=str(library))
+    assert (process.communicate()[1], process.returncode) == ("", 0)
+    newest.unlink()
+    compile_transpose()
+    ending = f"nvrtc{version.replace('.', '0')}.kernel"
+    assert [entry.name.endswith(ending) for entry in cache.iterdir()] == [True] * 2
 
 
 def test_where_the_cache_goes(nvrtc, tmp_path, monkeypatch):

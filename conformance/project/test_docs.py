@@ -57,7 +57,7 @@ def test_the_c_example_gives_the_specs_bytes(tmp_path):
     library = [LIBRARY_PATH.resolve(), f"-Wl,-rpath,{LIBRARY_PATH.resolve().parent}"]
     subprocess.run(["cc", *flags, "example.c", *library, "-o", "example"], cwd=tmp_path, check=True)
     x = (0x3F00 + 9 * np.arange(120, dtype=np.uint16)).view("bfloat16").reshape(3, 40)
-    q = spec.quantize(x, "mxfp8", scale_layout="128x4")
+    q = spec.quantize(x, "nvfp4", scale_layout="128x4")
     assert subprocess.check_output([tmp_path / "example"]) == q.data.tobytes() + q.scales.tobytes()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -133,10 +134,17 @@ def pip_install(folder, requirement, **variables):
     return tools
 
 
+def assert_links_with_its_own_flags(folder, *command, **variables):
+    flags = shlex.split(run(*command, "info", "--cflags", "--libs", cwd=folder, **variables))
+    run("cc", EXAMPLES / "c" / "quantize.c", *flags, "-o", "quantize", cwd=folder)
+    assert_prints_the_specs_bytes(run("./quantize", cwd=folder), "nvfp4", 16)
+
+
 def assert_runs_the_main_job(tools, folder):
     output = run(tools / "blockquant", "report", "--demo", "--include=normal", cwd=folder)
     assert output.count("same bytes") == 3
     assert str(folder / "env") in run(tools / "python", "-m", "blockquant", "info", cwd=folder)
+    assert_links_with_its_own_flags(folder, tools / "blockquant")
     (packages,) = folder.glob("env/lib/python*/site-packages")
     for name in (
         "blockquant/py.typed",
@@ -174,6 +182,26 @@ def test_the_spec_installs_without_a_compiler(repository, tmp_path):
     assert run(tools / "python", "-c", script, cwd=tmp_path) == "[[102]]\n"
     (line,) = run(tools / "blockquant", "info", cwd=tmp_path, succeeds=False).splitlines()
     assert "C compiler" in line
+
+
+@pytest.mark.slow
+def test_the_spec_alone_needs_two_packages(repository, tmp_path):
+    tools = pip_install(tmp_path, shutil.copytree(repository / "spec", tmp_path / "spec"))
+    names = {line.partition("=")[0] for line in run(tools / "pip", "freeze", cwd=tmp_path).split()}
+    assert {"numpy", "ml_dtypes"} <= names and not names & {"cffi", "safetensors", "tqdm"}
+    script = "import numpy, blockquant_spec as spec; x = numpy.ones((1, 2), 'f4')\n"
+    script += "print(spec.matmul(x, spec.quantize(x, 'mxfp4')))"
+    assert run(tools / "python", "-c", script, cwd=tmp_path) == "[[2.]]\n"
+
+
+def test_vectors_and_explain_need_no_library(tmp_path):
+    def command(*arguments):
+        script = "import _blockquant_launcher as launcher; exit(launcher.main())"
+        variables = checkout_environment() | {"BLOCKQUANT_LIBRARY": tmp_path / "missing.so"}
+        return run(sys.executable, "-c", script, *arguments, cwd=tmp_path, **variables)
+
+    command("vectors", "v.safetensors", "--recipe", "mxfp4")
+    assert "mxfp4" in command("explain", "v.safetensors")
 
 
 @pytest.mark.parametrize("contents", [None, "not a library"])

@@ -250,7 +250,8 @@ bq_status bq_read_options(const bq_options *given, bq_cast_job *job, bq_buffers 
   if (job->grouped || bq_needs_amax(job, 0) || bq_needs_amax(job, 1)) {
     const int64_t needed = bq_workspace_bytes(job->groups.members);
     BQ_REQUIRE(options->workspace_bytes >= needed && (uintptr_t)options->workspace % 8 == 0,
-               "workspace has %" PRId64 " bytes at %p; expected %" PRId64 ", aligned to 8",
+               "options->workspace has %" PRId64 " bytes at %p; expected the %" PRId64
+               " that bq_workspace_size gives, aligned to 8",
                options->workspace_bytes, options->workspace, needed);
     bq_add_buffer(buffers, "workspace", options->workspace, needed, 8, true);
   }

@@ -23,8 +23,8 @@ def _locate() -> tuple[Path, Path]:
     library = Path(os.environ.get("BLOCKQUANT_LIBRARY", library))
     if not library.exists():
         raise ImportError(
-            f"{library} does not exist; `make` or `pip install .` builds it, given make and a "
-            "C compiler. blockquant_spec works without it."
+            f"{library} does not exist; `make` or `pip install .` builds it, given Linux, make "
+            "and a C compiler. blockquant_spec works without it."
         )
     return header, library
 

@@ -1,11 +1,12 @@
 """The `blockquant` command.
 
-A subcommand is a module in COMMANDS. Its name is the command's, its docstring is the help, and it
-has `add_arguments(parser)` and `run(args)`, which returns the exit status. For bad input it raises
-one of USER_ERRORS, whose message is printed as one line.
+A subcommand is a module that COMMANDS names. Its docstring is the help, and it has
+`add_arguments(parser)` and `run(args)`, which returns the exit status. For bad input it raises one
+of USER_ERRORS, whose message is printed as one line.
 """
 
 import argparse
+import importlib
 import os
 import signal
 import sys
@@ -14,11 +15,10 @@ from collections.abc import Sequence
 from blockquant_spec import __version__
 
 from ..errors import DeviceError, UnsupportedError
-from . import convert, evaluate, explain, info, inspect, report, selftest, vectors
 from .streams import forgiving_streams
 from .text import printable
 
-COMMANDS = (report, convert, evaluate, inspect, vectors, explain, selftest, info)
+COMMANDS = ("report", "convert", "evaluate", "inspect", "vectors", "explain", "selftest", "info")
 
 USER_ERRORS = (ValueError, OSError, MemoryError, ImportError, UnsupportedError, DeviceError)
 
@@ -26,10 +26,10 @@ USER_ERRORS = (ValueError, OSError, MemoryError, ImportError, UnsupportedError, 
 _WRITE_FILES = ("convert", "vectors")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, commands: Sequence[str] = COMMANDS) -> int:
     """Return 0 on success, 1 if a check found a fault, and 2 if the job could not be done."""
     with forgiving_streams() as stdout:
-        args = _parser().parse_args(arguments)
+        args = _parser(commands).parse_args(arguments)
         if getattr(args, "no_progress", False):
             # The hub reads this when it is imported, which is only for a download.
             os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -44,16 +44,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 2
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="blockquant", description="Block-scaled quantization, exact and at memory speed."
     )
     parser.add_argument("--version", action="version", version=f"blockquant {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for module in COMMANDS:
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{name}")
         description = module.__doc__ or ""
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2],
+            name,
             help=description.partition("\n")[0],
             description=description,
             formatter_class=argparse.RawDescriptionHelpFormatter,

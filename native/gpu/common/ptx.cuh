@@ -14,8 +14,18 @@
 #endif
 // Only the architecture-specific ("a") targets have these, and the driver runs such code only on
 // a card of exactly that capability.
-#if defined(__CUDA_ARCH_SPECIFIC__) && __CUDA_ARCH__ >= 1000
+// CUDA 12.8 has only a macro for each.
+#if (defined(__CUDA_ARCH_SPECIFIC__) && __CUDA_ARCH__ >= 1000) ||                 \
+    defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM101_ALL) || \
+    defined(__CUDA_ARCH_FEAT_SM120_ALL)
 #define BQ_HAS_MX_CONVERSION 1
+#endif
+// Where a TMA load lands. From sm_120 on, a load to a cluster's memory is a call into the driver,
+// for which it reserves gigabytes. Toolkits before 12.8 have no other form, and no such target.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+#define BQ_TMA_DESTINATION "shared::cta"
+#else
+#define BQ_TMA_DESTINATION "shared::cluster"
 #endif
 
 namespace bq::ptx {
@@ -287,11 +297,11 @@ BQ_DEVICE void mbarrier_expect_tx(uint64_t *barrier, uint32_t bytes) {
 // Loads the box at column x and row y into shared memory, and counts its bytes on the barrier.
 BQ_DEVICE void cp_async_bulk_tensor_load(uint32_t address, const void *map, int32_t x, int32_t y,
                                          uint64_t *barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(address),
-      "l"(map), "r"(x), "r"(y), "r"(cvta_to_shared(barrier))
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.2d." BQ_TMA_DESTINATION
+               ".global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3}], [%4];" ::"r"(address),
+               "l"(map), "r"(x), "r"(y), "r"(cvta_to_shared(barrier))
+               : "memory");
 }
 
 BQ_DEVICE void cp_async_bulk_tensor_store(const void *map, int32_t x, int32_t y, uint32_t address) {
@@ -304,12 +314,12 @@ BQ_DEVICE void cp_async_bulk_tensor_store(const void *map, int32_t x, int32_t y,
 // These two take a tensor map of five axes, and the three outer coordinates.
 BQ_DEVICE void cp_async_bulk_tensor_load(uint32_t address, const void *map, int32_t x, int32_t y,
                                          const int32_t *outer, uint64_t *barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(address),
-      "l"(map), "r"(x), "r"(y), "r"(outer[0]), "r"(outer[1]), "r"(outer[2]),
-      "r"(cvta_to_shared(barrier))
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.5d." BQ_TMA_DESTINATION
+               ".global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(address),
+               "l"(map), "r"(x), "r"(y), "r"(outer[0]), "r"(outer[1]), "r"(outer[2]),
+               "r"(cvta_to_shared(barrier))
+               : "memory");
 }
 
 BQ_DEVICE void cp_async_bulk_tensor_store(const void *map, int32_t x, int32_t y,

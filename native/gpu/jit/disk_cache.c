@@ -13,7 +13,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { FORMAT_VERSION = 1, MAX_ENTRY_BYTES = 1 << 26 };
+enum { FORMAT_VERSION = 1, MAX_ENTRY_BYTES = 1 << 26, LAST_MINOR = 15 };
 
 typedef struct entry_header {
   char magic[8];
@@ -40,7 +40,8 @@ static entry_header header_for(const char *source, int32_t capability) {
 }
 
 // Makes the path of an entry. Returns false if the environment asks for no cache or names no place.
-static bool locate(const entry_header *header, const char *source, char path[PATH_MAX]) {
+static bool locate(const entry_header *header, const char *source, int32_t nvrtc_version,
+                   char path[PATH_MAX]) {
   const char *root = getenv("BLOCKQUANT_CACHE"), *below = "";
   if (!root) {
     root = getenv("XDG_CACHE_HOME");
@@ -52,8 +53,8 @@ static bool locate(const entry_header *header, const char *source, char path[PAT
   }
   if (!root || !root[0]) return false;
   const uint64_t key = hashed(header->build, source, header->source_bytes);
-  return snprintf(path, PATH_MAX, "%s%s/v%d-sm%d-%016" PRIx64 ".kernel", root, below,
-                  FORMAT_VERSION, header->capability, key) < PATH_MAX;
+  return snprintf(path, PATH_MAX, "%s%s/v%d-sm%d-%016" PRIx64 "-nvrtc%d.kernel", root, below,
+                  FORMAT_VERSION, header->capability, key, nvrtc_version) < PATH_MAX;
 }
 
 // Reads a file, unless another user wrote it or could have. An entry is code that this process will
@@ -113,9 +114,15 @@ static void write_entry(char *path, entry_header header, const char *source, bq_
 bq_status bq_cached_compile(const char *source, int32_t capability, bq_bytes *code) {
   const entry_header header = header_for(source, capability);
   char path[PATH_MAX];
-  const bool is_cached = locate(&header, source, path);
-  if (is_cached && read_entry(path, header, source, code)) return BQ_OK;
-  BQ_TRY(bq_nvrtc_compile(source, capability, code));
-  if (is_cached) write_entry(path, header, source, *code);
+  // Every version's code gives the same bytes. So unless the user chose one, any that the driver
+  // loads will do, and a full cache needs no NVRTC.
+  const int32_t chosen = bq_chosen_nvrtc_version(), oldest = chosen ? chosen : 100 * BQ_OLDEST_CUDA;
+  int32_t version = chosen ? chosen : 100 * bq_newest_cuda_major() + LAST_MINOR;
+  for (; version >= oldest; version -= version % 100 ? 1 : 100 - LAST_MINOR) {
+    if (locate(&header, source, version, path) && read_entry(path, header, source, code))
+      return BQ_OK;
+  }
+  BQ_TRY(bq_nvrtc_compile(source, capability, code, &version));
+  if (locate(&header, source, version, path)) write_entry(path, header, source, *code);
   return BQ_OK;
 }

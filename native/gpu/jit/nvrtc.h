@@ -19,7 +19,18 @@ BQ_EXTERN const int bq_embedded_count;  // of files
 // The options, less the target, that every source is compiled with.
 #define BQ_NVRTC_OPTIONS                                           \
   "--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", \
-      "--device-as-default-execution-space", "--minimal", "--no-cache", "--disable-warnings"
+      "--device-as-default-execution-space", "--minimal", "--disable-warnings"
 
-// Compiles a source that may include the embedded ones into machine code for a card.
-BQ_EXTERN bq_status bq_nvrtc_compile(const char *source, int32_t capability, bq_bytes *code);
+// The major versions of CUDA whose NVRTC is looked for. A whole version is 100 * major + minor.
+enum { BQ_OLDEST_CUDA = 12, BQ_NEWEST_CUDA = 13 };
+
+// Returns the newest of those whose machine code the driver loads. With no driver, any will do.
+BQ_EXTERN int32_t bq_newest_cuda_major(void);
+
+// Returns the version of the NVRTC that BLOCKQUANT_NVRTC names, or 0 if there is none.
+BQ_EXTERN int32_t bq_chosen_nvrtc_version(void);
+
+// Compiles a source that may include the embedded ones into machine code for a card, and gives the
+// version of the NVRTC that did it.
+BQ_EXTERN bq_status bq_nvrtc_compile(const char *source, int32_t capability, bq_bytes *code,
+                                     int32_t *version);
