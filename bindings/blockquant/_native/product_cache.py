@@ -16,13 +16,14 @@ from .call import NUMPY, Call, overrides
 from .library import CData, check, lib
 
 _X_ALIGNMENT = 16  # Whether a GPU needs a workspace depends on x's address modulo this.
+_MOST_KEPT_BYTES = 1 << 13  # Beside a product with a larger workspace, allocating is cheap.
 
 
 class LastProduct:
     """A call that succeeded, and all that its structs were made from.
 
     `arrays` are x, bias and out, of which the last two may be None, and `matrices` are theirs. It
-    keeps no array and no workspace, since a captured graph would use those after they were freed.
+    keeps no array, and no workspace on a GPU, where a captured graph could outlive them.
     """
 
     def __init__(
@@ -42,6 +43,10 @@ class LastProduct:
         self.misalignment = matrices[0].data % _X_ALIGNMENT
         self.allocator = call.backend if call.backend.on_gpu else NUMPY
         self.workspace_shape = (-(-args.workspace_bytes // 8),) if args.workspace_bytes else None
+        is_kept = not call.backend.on_gpu and args.workspace_bytes <= _MOST_KEPT_BYTES
+        if self.workspace_shape and is_kept:
+            self.workspace, self.workspace_shape = NUMPY.empty(self.workspace_shape, "int64"), None
+            args.workspace = NUMPY.address(self.workspace)
 
     def repeat(self, x: Array, bias: Array, out: Array, options: tuple[object, ...]) -> Array:
         """Return the product. If the call differs, do nothing and return None."""
