@@ -61,3 +61,8 @@ def test_the_integer_recipes(name):
         integer_cases.check_rows(name, rows, threads=2)
     integer_cases.check_extreme_codes(name)
     integer_cases.check_special_values(name)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_every_scale(name):
+    integer_cases.check_every_scale(name, 2)

@@ -3,6 +3,8 @@
 import ctypes
 import dataclasses
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import blockquant_spec as spec
 from blockquant._native.call import Call
 from support import integer_cases
 from support.devices import assert_same_bits
+from support.float_modes import MODES, in_mode
 from support.integer_cases import FORMS, check_integer
 from support.paths import require_tools
 from support.product_cases import (
@@ -19,7 +22,6 @@ from support.product_cases import (
     INTEGER_RECIPES,
     activations,
     block_scaled,
-    from_lines,
     int4,
     weights,
 )
@@ -59,11 +61,32 @@ def test_every_block_length(name, block):
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
-def test_every_scale_with_whole_tiles_of_rows(name):
-    rng, block = np.random.default_rng(0), spec.recipe(name).block
-    scales = np.arange(256, dtype=np.uint8)[:, None].repeat(32 // block, 1)
-    q = from_lines(name, rng.integers(0, 16, (256, 32), np.uint8), scales)
-    check_integer(activations(rng, (16, 32), np.float32), q)
+@pytest.mark.parametrize("rows", [1, 18])
+def test_every_scale(name, rows):
+    integer_cases.check_every_scale(name, rows)
+
+
+@each_recipe
+@pytest.mark.parametrize("mode", MODES)
+def test_the_callers_float_mode_changes_nothing(recipe, mode):
+    rng = np.random.default_rng(0)
+    x = activations(rng, (17, 256), np.float32) * np.float32(2.0**-10)
+    q = spec.quantize(activations(rng, (256, 256), np.float32) * np.float32(2.0**-124), "mxfp4")
+    want = spec.matmul(x, q, recipe=recipe)
+    assert np.any((want != 0) & (abs(want) < 2.0**-126))
+    with in_mode(mode):
+        got = bq.matmul(x, q, recipe=recipe, threads=2)
+    assert_same_bits(got, want, mode)
+
+
+@each_form
+def test_a_call_fits_a_stack_of_128_kib(name):
+    usual = threading.stack_size(128 << 10)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(integer_cases.check_rows, name, 65).result()
+    finally:
+        threading.stack_size(usual)
 
 
 def test_every_float16_result_and_each_tie():

@@ -42,7 +42,23 @@ def check_extreme_codes(name):
         recipe = spec.recipe(name)
         codes = np.tile(np.arange(1 << recipe.element.bits, dtype=np.uint8)[:, None], 64)
         q = from_lines(recipe, codes, np.full((len(codes), 64 // recipe.block), 126, np.uint8))
-    check_integer(x, q)
+    for rows in (x, *x[:10]):  # A single row has a loop of its own.
+        check_integer(rows, q)
+
+
+def check_every_scale(name, rows):
+    """Each scale has a panel to itself, as one extreme scale sends its panel to a slower loop.
+
+    It stands in the last block. The first row of x gives the first weights their largest sums.
+    """
+    rng, blocks = np.random.default_rng(0), 64 // spec.recipe(name).block
+    scales = np.zeros((256 * 32, blocks), np.uint8)
+    scales[:, -1] = np.arange(256).repeat(32)
+    codes = rng.integers(0, 16, (len(scales), 64), np.uint8)
+    codes[0::32], codes[1::32] = 7, 15
+    x = activations(rng, (rows, 64), np.float32)
+    x[0] = 1
+    check_integer(x, from_lines(name, codes, scales))
 
 
 def check_special_values(name):

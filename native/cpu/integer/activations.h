@@ -10,6 +10,8 @@ enum { RUN_GROUPS = 8, RUN_COLS = RUN_GROUPS * BQ_X_GROUP, HALF_GROUP = BQ_X_GRO
 // A 16-bit code is at most 127 * 257, the largest that two signed bytes give.
 BQ_INLINE int32_t largest_code(int planes) { return planes == 1 ? 127 : 127 * 257; }
 
+BQ_INLINE int32_t high_byte(int32_t code) { return (code + 128) >> 8; }
+
 BQ_INLINE void put_evens_first(uint8_t *bytes, int count) {
   uint8_t order[VECTOR_BYTES];
   BQ_UNROLL for (int i = 0; i < VECTOR_BYTES; i++) order[i] = (i & 8) | (i & 3) << 1 | (i & 4) >> 2;
@@ -19,6 +21,7 @@ BQ_INLINE void put_evens_first(uint8_t *bytes, int count) {
 
 static void quantize_row(const bq_integer_block *b, int row) {
   const int32_t limit = largest_code(b->planes);
+  const bool has_halves = b->form == BQ_NVFP4_CODES;
   float sum = 0;
   for (int64_t first = 0; first < b->groups; first += RUN_GROUPS) {
     float values[RUN_COLS], scales[RUN_GROUPS];
@@ -34,20 +37,22 @@ static void quantize_row(const bq_integer_block *b, int row) {
     }
     for (int plane = 0; plane < b->planes; plane++) {
       for (int i = 0; i < RUN_COLS; i++)
-        lines[plane][i] = (uint8_t)((codes[i] + 128 * plane) >> 8 * plane);
+        lines[plane][i] = (uint8_t)(plane ? high_byte(codes[i]) : codes[i]);
       put_evens_first(lines[plane], RUN_COLS);
     }
     for (int g = 0; g < bq_min(RUN_GROUPS, b->groups - first); g++) {
-      int32_t low = 0, high = 0;
+      const int32_t *group = codes + g * BQ_X_GROUP;
+      int32_t whole = 0, second = 0;  // The second part is NVFP4's half, or MXFP4's plane.
       ROLLED for (int i = 0; i < HALF_GROUP; i++) {
-        low += codes[g * BQ_X_GROUP + i];
-        high += codes[g * BQ_X_GROUP + HALF_GROUP + i];
+        const int32_t early = group[i], late = group[HALF_GROUP + i];
+        whole += early + late;
+        second += has_halves ? late : high_byte(early) + high_byte(late);
       }
       if ((g * BQ_X_GROUP & ((1 << b->panels->block_shift) - 1)) == 0) sum = 0;
-      sum += (float)(low + high) * scales[g];
-      const int32_t first_sum = b->form == BQ_FP4_HALVES ? low : low + high;
+      sum += (float)whole * scales[g];
+      const int32_t rest = whole - second * (has_halves ? 1 : 256);
       b->terms[(first + g) * b->rows + row] =
-          (bq_group_terms){scales[g], sum, {-BQ_FP4_BIAS * first_sum, -BQ_FP4_BIAS * high}};
+          (bq_group_terms){scales[g], sum, {-BQ_FP4_BIAS * rest, -BQ_FP4_BIAS * second}};
       uint8_t *to = bq_group_codes(b, b->planes, first + g, row);
       for (int plane = 0; plane < b->planes; plane++)
         memcpy(to + plane * BQ_X_GROUP, lines[plane] + g * BQ_X_GROUP, BQ_X_GROUP);

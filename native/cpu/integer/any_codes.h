@@ -11,6 +11,15 @@ typedef double group_values[BQ_X_GROUP][BQ_PANEL_ROWS];
 
 enum { PANEL_DOUBLES = sizeof(double) * BQ_PANEL_ROWS / VECTOR_BYTES };
 
+// This is bq_decode without its choices, which gcc vectorizes only with AVX-512. Filling the
+// exponent of a code past the largest gives Inf if its mantissa is zero, and otherwise NaN.
+BQ_INLINE float code_value(bq_format format, uint32_t code) {
+  if (!format.has_nan) return bq_decode(format, code);
+  const uint32_t special = -(uint32_t)((code & (bq_sign_code(format) - 1)) > format.max_code);
+  format.has_nan = format.has_infinity = false;
+  return f32_from_bits(f32_bits(bq_decode(format, code)) | (special & BQ_EXPONENT_FIELD));
+}
+
 // Decodes a group of a panel, with its columns in the order of a line of x.
 BQ_INLINE void decode_as(bq_format format, const uint8_t *codes, group_values values) {
   uint32_t words[9][BQ_PANEL_ROWS];
@@ -22,7 +31,7 @@ BQ_INLINE void decode_as(bq_format format, const uint8_t *codes, group_values va
     ROLLED for (int row = 0; row < BQ_PANEL_ROWS; row++) {
       uint32_t code = words[word][row] >> shift;
       if (32 % format.bits) code |= words[word + 1][row] << 1 << (31 - shift);
-      to[row] = bq_decode(format, code & ((1u << format.bits) - 1));
+      to[row] = code_value(format, code & ((1u << format.bits) - 1));
     }
   }
 }
@@ -38,15 +47,16 @@ static void decode_group(const bq_panels *p, int64_t panel, int64_t group, group
 }
 
 static void load_scales(const bq_panels *p, int64_t panel, int64_t block, floats *scales) {
-  const uint8_t *stored = p->scales + bq_panel_block(p, panel, block);
-  if (p->scale_bytes == 1) {
-    for (int v = 0; v < PANEL_VECTORS; v++)
-      scales[v] = 2 * halved_scales(p->recipe->tensor_rule != BQ_TENSOR_NONE, stored + v * LANES);
-    return;
-  }
+  const bq_scale_format format = bq_scale_format_of(p->recipe);
+  const uint8_t *bytes = p->scales + bq_panel_block(p, panel, block);
   float values[BQ_PANEL_ROWS];
-  for (int row = 0; row < BQ_PANEL_ROWS; row++)
-    values[row] = bq_block_scale_value(BQ_SCALES_FLOAT32, bq_panel_scale(p, panel, row, block));
+  if (format == BQ_SCALES_E8M0) {
+    ROLLED for (int row = 0; row < BQ_PANEL_ROWS; row++) values[row] =
+        bq_block_scale_value(BQ_SCALES_E8M0, bytes[row]);
+  } else {
+    for (int row = 0; row < BQ_PANEL_ROWS; row++)
+      values[row] = bq_block_scale_value(format, bq_panel_scale(p, panel, row, block));
+  }
   memcpy(scales, values, sizeof values);
 }
 
@@ -63,7 +73,8 @@ BQ_INLINE void exact_dots(const double *x, const double *values, int count, floa
   memcpy(dots, rounded, sizeof rounded);
 }
 
-static void add_any_rows(const bq_integer_block *b, int64_t panel, floats *totals) {
+static void multiply_any_codes(const bq_integer_block *b, int64_t panel, floats *totals) {
+  memset(totals, 0, b->rows * PANEL_VECTORS * sizeof *totals);
   const bq_panels *p = b->panels;
   const int pieces = p->recipe->block < BQ_X_GROUP ? 2 : 1, length = BQ_X_GROUP / pieces;
   for (int64_t group = 0; group < b->groups; group++) {

@@ -4,7 +4,7 @@
 // The headers below are written in the vocabulary that it defines.
 #include "cpu/integer/activations.h"
 #include "cpu/integer/any_codes.h"
-#include "cpu/integer/nibbles.h"
+#include "cpu/integer/vectors.h"
 #ifdef TILE_ROWS
 #include "cpu/integer/tiles.h"
 #endif
@@ -17,9 +17,9 @@ BQ_INLINE void add_rows(product_form form, const bq_integer_block *b, int64_t pa
 #endif
   // Without a loop over rows, a single one keeps up with memory.
   if (b->rows == 1) {
-    add_nibble_rows(form, b, panel, 0, 1, totals);
+    add_vector_rows(form, b, panel, 0, true, totals);
   } else if (done < b->rows) {
-    add_nibble_rows(form, b, panel, done, b->rows - done, totals);
+    add_vector_rows(form, b, panel, done, false, totals);
   }
 }
 
@@ -31,13 +31,14 @@ static void multiply(const bq_integer_block *b, int64_t index) {
   floats totals[BQ_INTEGER_BLOCK_ROWS * PANEL_VECTORS];
   memset(totals, 0, b->rows * PANEL_VECTORS * sizeof *totals);
   switch (2 * b->form + b->planes) {
-    FORM_CASE(BQ_FP4_WHOLE, 1)
-    FORM_CASE(BQ_FP4_WHOLE, 2)
-    FORM_CASE(BQ_FP4_HALVES, 1)
-    FORM_CASE(BQ_FP4_HALVES, 2)
+    FORM_CASE(BQ_MXFP4_CODES, 1)
+    FORM_CASE(BQ_MXFP4_CODES, 2)
+    FORM_CASE(BQ_NVFP4_CODES, 1)
+    FORM_CASE(BQ_NVFP4_CODES, 2)
     FORM_CASE(BQ_INT4_CODES, 1)
-    default: add_any_rows(b, panel, totals);
   }
+  // The search comes second, when the scales are in the cache.
+  if (b->form == BQ_ANY_CODES || has_extreme_scale(b, panel)) multiply_any_codes(b, panel, totals);
   bq_write_panel(b->member, b->first_row, b->rows, col, (const float *)totals);
 }
 

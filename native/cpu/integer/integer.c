@@ -30,8 +30,11 @@ static bool is_matmul_int4(const bq_matmul_job *job) {
 
 static bq_weights_form form_of(const bq_panels *panels) {
   if (!panels->recipe) return BQ_INT4_CODES;
-  if (panels->recipe->element != BQ_E2M1 || panels->scale_bytes != 1) return BQ_ANY_CODES;
-  return panels->recipe->block < BQ_X_GROUP ? BQ_FP4_HALVES : BQ_FP4_WHOLE;
+  if (panels->recipe->element != BQ_E2M1) return BQ_ANY_CODES;
+  const bq_scale_format scales = bq_scale_format_of(panels->recipe);
+  if (panels->recipe->block < BQ_X_GROUP)
+    return scales == BQ_SCALES_E4M3 ? BQ_NVFP4_CODES : BQ_ANY_CODES;
+  return scales == BQ_SCALES_E8M0 ? BQ_MXFP4_CODES : BQ_ANY_CODES;
 }
 
 int64_t bq_integer_workspace_size(const bq_matmul_job *job) {

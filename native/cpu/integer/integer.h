@@ -14,8 +14,8 @@ enum {
 
 // How weights meet a group of x. The first three have bytes for the integer units.
 typedef enum bq_weights_form {
-  BQ_FP4_WHOLE,   // E2M1 codes, with one byte scale for the group
-  BQ_FP4_HALVES,  // the same, with one for each half
+  BQ_MXFP4_CODES,  // E2M1 codes, with an E8M0 scale for the group
+  BQ_NVFP4_CODES,  // E2M1 codes, with an E4M3 scale for each half
   BQ_INT4_CODES,
   BQ_ANY_CODES,
 } bq_weights_form;
@@ -24,7 +24,7 @@ typedef enum bq_weights_form {
 typedef struct bq_group_terms {
   float scale;
   float sum;              // of the dequantized values so far in a group of int4 weights
-  int32_t bias_terms[2];  // what cancels BQ_FP4_BIAS, in the whole group or in each half
+  int32_t bias_terms[2];  // what cancels BQ_FP4_BIAS, in each of NVFP4's halves or MXFP4's planes
 } bq_group_terms;
 
 // A block of rows of x, quantized. Both arrays are by group, then by row.

@@ -1,8 +1,4 @@
-// Products of 4-bit weights on the vector units. Include a vocabulary first.
-//
-// One group of weights is expanded into registers, and stays there while all of a block's rows
-// pass. So one loop serves a single row, which waits for memory, and many, which share the
-// decoding.
+// Reading 4-bit weights, and scaling their dot products. Include a vocabulary first.
 #pragma once
 
 #include "cpu/caches.h"
@@ -23,20 +19,23 @@ typedef struct product_form {
 } product_form;
 
 // A piece is the part of a group that has one scale.
-BQ_INLINE int pieces_of(product_form form) { return form.weights == BQ_FP4_HALVES ? 2 : 1; }
+BQ_INLINE int pieces_of(product_form form) { return form.weights == BQ_NVFP4_CODES ? 2 : 1; }
 
 // One panel's part of the weights. The stores of totals cannot alias a copy like this one.
 typedef struct panel_view {
   const uint8_t *codes, *scales, *zeros;
   int block_shift;
-  bool has_e4m3_scales;
 } panel_view;
 
 BQ_INLINE panel_view view_of(const bq_panels *p, int64_t panel) {
   const int64_t at = bq_panel_block(p, panel, 0);
   return (panel_view){bq_panel_words(p, panel, 0), p->scales + at,
-                      p->recipe ? NULL : p->extras + at, p->block_shift,
-                      p->recipe && p->recipe->tensor_rule != BQ_TENSOR_NONE};
+                      p->recipe ? NULL : p->extras + at, p->block_shift};
+}
+
+// The block that holds a group, where blocks are no shorter than groups.
+BQ_INLINE int64_t block_of(const panel_view *w, int64_t group) {
+  return group >> (w->block_shift - 5);
 }
 
 BQ_INLINE floats splat(float value) { return value - (floats){0}; }
@@ -45,65 +44,101 @@ BQ_INLINE floats to_floats(lanes sums) {
   return __builtin_convertvector((signed_lanes)sums, floats);
 }
 
-// Half of each byte scale, which is exact, since the codes are doubled.
-BQ_INLINE floats halved_scales(bool is_e4m3, const uint8_t *stored) {
-  const lanes bytes = load_signed_bytes(stored);
-  if (is_e4m3) {
-    const lanes nan = ((~bytes & 0x7F) - 1) & BQ_EXPONENT_FIELD;
-    return (floats)((bytes << 20 & 0x87F00000) | nan) * 0x1p119f;
+// These kernels do not look for an E4M3 scale of NaN, or an E8M0 scale above this code. Searching
+// a panel's bytes for them costs a fraction of testing each scale after it is widened.
+enum { GREATEST_E8M0 = 224 };
+
+static bool has_extreme_scale(const bq_integer_block *b, int64_t panel) {
+  if (b->form == BQ_INT4_CODES) return false;
+  const uint8_t *scales = view_of(b->panels, panel).scales;
+  const uint8_t ignored = b->form == BQ_NVFP4_CODES ? 0x80 : 0;
+  uint8_t greatest = 0;
+  for (int64_t i = 0, count = b->panels->blocks * BQ_PANEL_ROWS; i < count; i++) {
+    const uint8_t code = scales[i] | ignored;
+    greatest = code > greatest ? code : greatest;
   }
-  // Bit 22 is set for the least and the greatest code. It turns zero into 2^-127, and Inf into NaN.
-  const lanes extreme = (((bytes + 1) & 0xFE) - 1) & 0x00400000;
-  return (floats)((bytes << 23 & BQ_EXPONENT_FIELD) | extreme) * 0.5f;
+  return ignored ? greatest == 0xFF : greatest > GREATEST_E8M0;
 }
 
-// The scale of each piece of a group of FP4 weights, for a vector of columns.
+// What scales a group of FP4 weights, for a vector of columns. Each scale s is halved, since the
+// codes are doubled.
+//
+// NVFP4 has s for each half. MXFP4 has 1.5 * 2^23 * s for the first plane, and 256 times that for
+// the second. Adding a dot product p to its bits makes it greater by p * s, so no multiplier, which
+// the dot products need, is spent on s.
 BQ_INLINE void load_factors(product_form form, const panel_view *w, int64_t group, int vector,
                             floats factors[2]) {
-  const int64_t block = pieces_of(form) == 2 ? 2 * group : group >> (w->block_shift - 5);
-  BQ_UNROLL for (int piece = 0; piece < pieces_of(form); piece++) {
-    const uint8_t *stored = w->scales + (block + piece) * BQ_PANEL_ROWS + vector * LANES;
-    factors[piece] =
-        form.weights == BQ_INT4_CODES ? splat(1) : halved_scales(w->has_e4m3_scales, stored);
+  const uint8_t *scales = w->scales + vector * LANES;
+  BQ_UNROLL for (int i = 0; i < 2; i++) {
+    if (form.weights == BQ_NVFP4_CODES) {
+      const lanes codes = load_signed_bytes(scales + (2 * group + i) * BQ_PANEL_ROWS);
+      factors[i] = (floats)(codes << 20 & 0x87F00000) * 0x1p119f;
+    } else if (form.weights == BQ_MXFP4_CODES) {
+      const lanes codes = load_signed_bytes(scales + block_of(w, group) * BQ_PANEL_ROWS);
+      const float for_code_zero = i ? 0x1.8p-97f : 0x1.8p-105f;
+      factors[i] = (floats)((codes << 23 & BQ_EXPONENT_FIELD) + f32_bits(for_code_zero));
+    } else {
+      factors[i] = splat(1);
+    }
   }
 }
 
-// Expands a group's codes, for a vector of columns. An E2M1 code gives twice its value, plus
-// `bias`.
-BQ_INLINE void load_quads(product_form form, const panel_view *w, int64_t group, int vector,
-                          int bias, lanes quads[GROUP_QUADS]) {
+// Expands one quad of a group's codes, for a vector of columns. An E2M1 code gives twice its value,
+// plus `bias`.
+BQ_INLINE lanes load_quad(product_form form, const panel_view *w, int64_t group, int vector,
+                          int bias, int index) {
   static const int8_t doubled[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
   uint8_t table[VECTOR_BYTES];
   _Pragma("GCC unroll 64") for (int i = 0; i < VECTOR_BYTES; i++) table[i] = doubled[i % 16] + bias;
   const uint8_t *codes = w->codes + group * GROUP_BYTES + vector * VECTOR_BYTES;
+  const lanes quad = code_quad(load_lanes(codes + index / 2 * BQ_PANEL_WORD_BYTES), index % 2);
+  return form.weights == BQ_INT4_CODES ? quad : shuffle_bytes(load_lanes(table), quad);
+}
+
+BQ_INLINE void load_quads(product_form form, const panel_view *w, int64_t group, int vector,
+                          int bias, lanes quads[GROUP_QUADS]) {
   BQ_UNROLL for (int i = 0; i < GROUP_QUADS; i++) {
-    quads[i] = code_quad(load_lanes(codes + i / 2 * BQ_PANEL_WORD_BYTES), i % 2);
-    if (form.weights != BQ_INT4_CODES) quads[i] = shuffle_bytes(load_lanes(table), quads[i]);
+    quads[i] = load_quad(form, w, group, vector, bias, i);
   }
 }
 
-BQ_INLINE void prefetch_group(product_form form, const panel_view *w, int64_t group) {
-  BQ_UNROLL for (int line = 0; line < GROUP_BYTES; line += BQ_CACHE_LINE)
-      bq_prefetch_to_l2(w->codes, group * GROUP_BYTES + line);
-  const int64_t at = (group * BQ_X_GROUP >> w->block_shift) * BQ_PANEL_ROWS;
+// Prefetches the share of a later group that goes with some vectors of this one.
+BQ_INLINE void prefetch_codes(const panel_view *w, int64_t group, int first, int vectors) {
+  const int share = GROUP_BYTES / PANEL_VECTORS;
+  BQ_UNROLL for (int line = 0; line < vectors * share; line += BQ_CACHE_LINE)
+      bq_prefetch_to_l2(w->codes, (group + PREFETCH_GROUPS) * GROUP_BYTES + first * share + line);
+}
+
+BQ_INLINE void prefetch_scales(product_form form, const panel_view *w, int64_t group) {
+  const int64_t block = (group + PREFETCH_GROUPS) * BQ_X_GROUP >> w->block_shift;
   if (form.weights != BQ_INT4_CODES) {
-    bq_prefetch_at(w->scales, at);
+    bq_prefetch_at(w->scales, block * BQ_PANEL_ROWS);
     return;
   }
   BQ_UNROLL for (int line = 0; line < 4 * BQ_PANEL_ROWS; line += BQ_CACHE_LINE) {
-    bq_prefetch_at(w->scales, 4 * at + line);
-    bq_prefetch_at(w->zeros, 4 * at + line);
+    bq_prefetch_at(w->scales, 4 * block * BQ_PANEL_ROWS + line);
+    bq_prefetch_at(w->zeros, 4 * block * BQ_PANEL_ROWS + line);
   }
 }
 
-// Adds a group to a running sum, given the dot product of each of its pieces. For FP4 that sum is
-// the total. For int4 it lacks the weights' scale until add_int4_sums.
-BQ_INLINE floats add_group(product_form form, const lanes dots[2], const floats factors[2],
-                           const bq_group_terms *terms, floats running) {
-  floats scaled = to_floats(dots[0]);
-  if (form.weights != BQ_INT4_CODES) scaled *= factors[0];
-  if (pieces_of(form) == 2) scaled = multiply_add(to_floats(dots[1]), factors[1], scaled);
-  return multiply_add(scaled, splat(terms->scale), running);
+BQ_INLINE floats joined(product_form form, const lanes planes[2]) {
+  return to_floats(form.planes == 2 ? planes[0] + (planes[1] << 8) : planes[0]);
+}
+
+// The dot products of a group, by piece and plane, times the weights' scales. int4's are applied
+// later, by add_int4_sums. Every step for MXFP4 is exact.
+BQ_INLINE floats scaled_dots(product_form form, lanes dots[2][2], const floats factors[2]) {
+  if (form.weights == BQ_INT4_CODES) return joined(form, dots[0]);
+  if (form.weights == BQ_NVFP4_CODES)
+    return multiply_add(joined(form, dots[1]), factors[1], joined(form, dots[0]) * factors[0]);
+  const floats low = (floats)(dots[0][0] + (lanes)factors[0]);
+  if (form.planes == 1) return low - factors[0];
+  return (floats)(dots[0][1] + (lanes)factors[1]) - (factors[0] + factors[1]) + low;
+}
+
+BQ_INLINE void add_group(product_form form, lanes dots[2][2], const floats factors[2],
+                         const bq_group_terms *terms, floats *running) {
+  *running = multiply_add(scaled_dots(form, dots, factors), splat(terms->scale), *running);
 }
 
 BQ_INLINE bool ends_int4_group(product_form form, const panel_view *w, int64_t group,
@@ -116,7 +151,7 @@ BQ_INLINE bool ends_int4_group(product_form form, const panel_view *w, int64_t g
 BQ_INLINE void add_int4_sums(const panel_view *w, int64_t group, int vector, int rows,
                              const bq_group_terms *terms, floats *running, int running_pitch,
                              floats *totals) {
-  const int64_t at = 4 * ((group >> (w->block_shift - 5)) * BQ_PANEL_ROWS + vector * LANES);
+  const int64_t at = 4 * (block_of(w, group) * BQ_PANEL_ROWS + vector * LANES);
   const floats scales = load_floats(w->scales + at);
   const floats offsets = -(load_floats(w->zeros + at) * scales);
   _Pragma("GCC unroll 16") for (int row = 0; row < rows; row++) {
@@ -127,65 +162,9 @@ BQ_INLINE void add_int4_sums(const panel_view *w, int64_t group, int vector, int
   }
 }
 
-typedef struct held_group {
-  lanes quads[HELD_VECTORS][GROUP_QUADS];
-  floats factors[HELD_VECTORS][2];
-} held_group;
-
-// Takes one or two lines of x, which are either as many rows or the planes of one row.
-BQ_INLINE void add_lines(product_form form, const held_group *w, int lines, const uint8_t *codes,
-                         const bq_group_terms *terms, floats *totals) {
-  const int pieces = pieces_of(form), rows = lines / form.planes;
-  lanes dots[2][HELD_VECTORS][2];
-  BQ_UNROLL for (int piece = 0; piece < pieces; piece++) {
-    lanes sums[2][HELD_VECTORS];
-    BQ_UNROLL for (int line = 0; line < lines; line++) EACH_HELD(v) {
-      const bool is_biased = line < rows && form.weights != BQ_INT4_CODES;
-      sums[line][v] = (lanes){0} + (is_biased ? (uint32_t)terms[line].bias_terms[piece] : 0);
-    }
-    add_byte_dots(sums, w->quads, piece * GROUP_QUADS / pieces, GROUP_QUADS / pieces, codes, lines);
-    BQ_UNROLL for (int row = 0; row < rows; row++) EACH_HELD(v) {
-      dots[row][v][piece] = form.planes == 2 ? sums[0][v] + (sums[1][v] << 8) : sums[row][v];
-    }
-  }
-  BQ_UNROLL for (int row = 0; row < rows; row++) EACH_HELD(v) {
-    floats *total = totals + row * PANEL_VECTORS + v;
-    *total = add_group(form, dots[row][v], w->factors[v], terms + row, *total);
-  }
-}
-
-// Adds all of K to the totals of some of the block's rows.
-BQ_INLINE void add_nibble_rows(product_form form, const bq_integer_block *block, int64_t panel,
-                               int first_row, int rows, floats *totals) {
-  const bq_integer_block b = *block;
-  const panel_view w = view_of(b.panels, panel);
-  const int step = 2 / form.planes;
-  floats int4_sums[BQ_INTEGER_BLOCK_ROWS * PANEL_VECTORS];
-  totals += first_row * PANEL_VECTORS;
-  floats *running = form.weights == BQ_INT4_CODES ? int4_sums : totals;
-  if (form.weights == BQ_INT4_CODES) memset(running, 0, rows * PANEL_VECTORS * sizeof *running);
-  for (int64_t group = 0; group < b.groups; group++) {
-    const uint8_t *codes = bq_group_codes(&b, form.planes, group, first_row);
-    const bq_group_terms *terms = b.terms + group * b.rows + first_row;
-    prefetch_group(form, &w, group + PREFETCH_GROUPS);
-    ROLLED for (int first = 0; first < PANEL_VECTORS; first += HELD_VECTORS) {
-      held_group held;
-      EACH_HELD(v) {
-        load_quads(form, &w, group, first + v, BQ_FP4_BIAS, held.quads[v]);
-        arrange_quads(held.quads[v]);
-        load_factors(form, &w, group, first + v, held.factors[v]);
-      }
-      int64_t row = 0;
-      for (; row + step <= rows; row += step) {
-        add_lines(form, &held, 2, codes + row * form.planes * BQ_X_GROUP, terms + row,
-                  running + row * PANEL_VECTORS + first);
-      }
-      if (form.planes == 1 && row < rows)
-        add_lines(form, &held, 1, codes + row * BQ_X_GROUP, terms + row,
-                  running + row * PANEL_VECTORS + first);
-    }
-    if (!ends_int4_group(form, &w, group, b.groups)) continue;
-    ROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-        add_int4_sums(&w, group, v, rows, terms, running + v, PANEL_VECTORS, totals);
-  }
+// What a dot product starts from, to cancel BQ_FP4_BIAS.
+BQ_INLINE lanes bias_term(product_form form, const bq_group_terms *terms, int piece, int plane) {
+  if (form.weights == BQ_MXFP4_CODES) return (lanes){0} + (uint32_t)terms->bias_terms[plane];
+  const bool is_biased = form.weights == BQ_NVFP4_CODES && !plane;
+  return (lanes){0} + (is_biased ? (uint32_t)terms->bias_terms[piece] : 0);
 }

@@ -63,12 +63,14 @@ BQ_INLINE void add_chunk(product_form form, const bq_integer_block *b, const pan
         const int64_t group = c->first_group + g;
         const unsigned slot = (p.turn - LEAD) * form.planes % SUM_TILES;
         advance(form.planes, b, c, rows, &p, ring);
-        if (!row && g % PANEL_VECTORS == v) prefetch_group(form, w, group + CHUNK_GROUPS);
+        if (!row) {
+          prefetch_codes(w, group, v, 1);
+          prefetch_scales(form, w, group);
+        }
         const bq_group_terms *terms = b->terms + group * b->rows + row;
         BQ_UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-          const lanes dots[2] = {form.planes == 2 ? ring[slot][r] + (ring[slot + 1][r] << 8)
-                                                  : ring[slot][r]};
-          sums[r] = add_group(form, dots, c->factors[v][g], terms + r, sums[r]);
+          lanes dots[2][2] = {{ring[slot][r], ring[slot + form.planes - 1][r]}};
+          add_group(form, dots, c->factors[v][g], terms + r, sums + r);
         }
         if (ends_int4_group(form, w, group, b->groups))
           add_int4_sums(w, group, v, TILE_ROWS, terms, sums, 1, totals);

@@ -102,6 +102,14 @@ BQ_INLINE void bq_write_results(const bq_product_member *member, int64_t row, in
 BQ_INLINE void bq_write_panel(const bq_product_member *member, int64_t first_row, int64_t rows,
                               int64_t col, const float *totals) {
   const int count = (int)bq_min(BQ_PANEL_ROWS, member->job->out.cols - col);
-  for (int64_t row = 0; row < rows; row++)
-    bq_write_results(member, first_row + row, col, count, totals + row * BQ_PANEL_ROWS);
+  // A constant count leaves the loops no tails, and a copy of the member is not read again after
+  // each store.
+  const bq_product_member copy = *member;
+  for (int64_t row = first_row; row < first_row + rows; row++, totals += BQ_PANEL_ROWS) {
+    if (count == BQ_PANEL_ROWS) {
+      bq_write_results(&copy, row, col, BQ_PANEL_ROWS, totals);
+    } else {
+      bq_write_results(&copy, row, col, count, totals);
+    }
+  }
 }

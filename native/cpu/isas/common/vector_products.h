@@ -22,8 +22,10 @@
 //   load_signed_bytes  an int8 for each lane
 //   shuffle_bytes      bytes from the same 16 of a table, by indices below 16
 //   add_byte_dots      sums[line][v] += `count` of quads[v], from `first` on, * the same words of
-//   one
-//                      or two lines of int8. The quads' bytes are at most 24, and `count` is 4 or 8
+//                      one or two lines of int8. The quads' bytes are at most 24, and `count` is 4
+//                      or 8
+//   HAS_SHORT_SUMS     defined if add_byte_dots sums half a group in 16 bits, with
+//                      add_short_products, before it takes their short_total
 //   ARRANGES_QUADS     defined if add_byte_dots wants them as the set's arrange_quads leaves them
 //   INT4_ISA           defined as another set, if this one has no matmul_int4 of its own
 //

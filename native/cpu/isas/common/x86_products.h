@@ -52,16 +52,27 @@ BQ_INLINE sum add_octets(sum s, lanes even, lanes odd, const uint8_t *step) {
   return opaque_sum(s.low + pair_products((lanes)products, (lanes){0} + 0x00010001));
 }
 
-// Eight products are at most 24576, so four quads are summed in 16 bits.
+#define HAS_SHORT_SUMS
+
+// Eight products are at most 24576, so this many quads can be summed in 16 bits.
+enum { SHORT_QUADS = 4 };
+
+BQ_INLINE half_lanes add_short_products(half_lanes s, lanes quads, const uint8_t *line, int word) {
+  return (half_lanes)opaque_sum((lanes)(s + byte_products(quads, line, word))).low;
+}
+
+BQ_INLINE lanes short_total(half_lanes s) {
+  return pair_products((lanes)s, (lanes){0} + 0x00010001);
+}
+
 BQ_INLINE void add_byte_dots(BYTE_DOTS_PARAMETERS) {
   BQ_UNROLL for (int line = 0; line < lines; line++) {
-    BQ_UNROLL for (int start = first; start < first + count; start += 4) {
+    BQ_UNROLL for (int start = first; start < first + count; start += SHORT_QUADS) {
       half_lanes products[HELD_VECTORS] = {0};
-      BQ_UNROLL for (int i = start; i < start + 4; i++) EACH_HELD(v) {
-        products[v] += byte_products(quads[v][i], x + line * LINE_BYTES, i);
-        products[v] = (half_lanes)opaque_sum((lanes)products[v]).low;
+      BQ_UNROLL for (int i = start; i < start + SHORT_QUADS; i++) EACH_HELD(v) {
+        products[v] = add_short_products(products[v], quads[v][i], x + line * LINE_BYTES, i);
       }
-      EACH_HELD(v) sums[line][v] += pair_products((lanes)products[v], (lanes){0} + 0x00010001);
+      EACH_HELD(v) sums[line][v] += short_total(products[v]);
     }
   }
 }
