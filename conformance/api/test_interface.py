@@ -6,6 +6,7 @@ To record additions, run this file as a script. No line of interface.txt may eve
 import argparse
 import base64
 import dataclasses
+import importlib
 import inspect
 import pickle
 import re
