@@ -6,6 +6,7 @@ import json
 import shutil
 import warnings
 
+import numpy as np
 import pytest
 
 import blockquant as bq
@@ -19,6 +20,7 @@ import blockquant.torch as bt  # noqa: E402
 from blockquant.checkpoints.dialects import QuantizedLayer  # noqa: E402
 from blockquant.torch.layers.packed import PackedMatrix  # noqa: E402
 from support import architectures  # noqa: E402
+from support.dialects import gptq  # noqa: E402
 
 QUICK = ["llama", "mixtral", "gpt_oss", "t5"]
 
@@ -55,7 +57,7 @@ def logits(model):
 
 def decoded(name, folder):
     """The checkpoint's model, dense and in float32, as transformers alone loads it."""
-    convert(folder, folder.with_name("dense"), to="dense", dtype="float32")
+    convert(folder, folder.with_name("dense"), to="dense", dtype="float32", force=True)
     loader = architectures.model_class(name)
     return loader.from_pretrained(folder.with_name("dense"), dtype=torch.float32)
 
@@ -160,6 +162,27 @@ def edited(folder, change):
     save_file(tensors, folder / "edited", {"format": "pt"})
     (folder / "edited").replace(folder / "model.safetensors")
     return folder
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_gptq_with_shuffled_groups(device, saved, tmp_path, monkeypatch, name):
+    def quantize(tensors):
+        for key in [key for key in tensors if "mlp" in key and key.endswith("weight")]:
+            rows, inputs = tensors.pop(key).shape[:: -1 if name == "gpt2" else 1]
+            groups = gptq.SHUFFLE(np.arange(inputs) // 48)
+            case = gptq.case("", rows, groups, module=key.removesuffix(".weight"))
+            tensors |= {part: torch.tensor(array) for part, array in case.tensors.items()}
+
+    monkeypatch.setitem(architectures.ARCHITECTURES, "gpt2", (architectures.LM, {}))
+    folder = edited(shutil.copytree(saved(name), tmp_path / "q"), quantize)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = gptq.SECTION | {"group_size": 48, "desc_act": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_loads(name, folder, device, monkeypatch)
+    weights = decoded(name, folder).state_dict()
+    for path, layer in bt.load(folder, device.name, "float32").named_modules():
+        if isinstance(layer, bt.Linear):
+            assert torch.equal(layer.weight.cpu() + 0, weights[f"{path}.weight"])
 
 
 def test_a_quantized_embedding_is_decoded_and_named(converted):

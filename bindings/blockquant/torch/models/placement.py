@@ -73,7 +73,8 @@ def destinations(
             found = _as_it_is(own, target, converter)
         else:
             found = _converted(own, patterns, target, copy.deepcopy(converter), model)
-        fits = found and all(_fits(model, name, each) for name, each in found.items())
+        is_turned = own[0].outputs_last
+        fits = found and all(_fits(model, name, each, is_turned) for name, each in found.items())
         yield Destination(own, found if fits and not shared.intersection(found or ()) else None)
 
 
@@ -138,16 +139,19 @@ def _matrix_of(rows: NDArray[Any], layers: list[QuantizedLayer], starts: NDArray
     return Matrix(parts, None if np.array_equal(order, np.arange(taken)) else order)
 
 
-def _fits(model: nn.Module, name: str, matrices: list[Matrix]) -> bool:
-    """Tell whether a parameter has these matrices' shape, and belongs to a module that we run."""
+def _fits(model: nn.Module, name: str, matrices: list[Matrix], is_turned: bool) -> bool:
+    """Tell whether a parameter has these matrices' shape, and belongs to a module that we run.
+
+    `is_turned` says that the files took the matrices for a linear layer's of [K, N].
+    """
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
     shape = tuple(getattr(module, attribute).shape)
     if attribute in experts.stacks_of(module):
         count, *shape = shape  # type: ignore[assignment]
         shape = tuple(shape[::-1] if experts.has_outputs_last(module) else shape)
-    elif attribute == "weight" and linear.outputs_last(module) is False:
-        count = 1
+    elif attribute == "weight" and linear.outputs_last(module) == is_turned:
+        count, shape = 1, shape[::-1] if is_turned else shape
     else:
         return False
     return count == len(matrices) and all(
