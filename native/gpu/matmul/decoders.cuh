@@ -17,8 +17,8 @@
 #include <type_traits>
 
 #include "gpu/common/math.cuh"
-#include "gpu/matmul/layout.h"
 #include "gpu/matmul/ptx.cuh"
+#include "gpu/plan/matmul_layout.h"
 
 namespace bq {
 
@@ -81,8 +81,8 @@ BQ_DEVICE uint32_t e4m3_values(uint32_t word, int half) {
 // ---- The decoders ----
 
 constexpr int kBatchSteps = 4;
-using Fragment = uint32_t[4];
-using Batch = Fragment[kBatchSteps];
+using Operand = uint32_t[4];
+using Batch = Operand[kBatchSteps];
 
 // Where a lane finds its first piece of a chunk, its two rows' scales, and the table of the decoder
 // that has one.
@@ -113,7 +113,7 @@ BQ_DEVICE Value from_quad(Value value, int step) {
 
 // Multiplies each register by its row's half of `scales`.
 template <int kDtype>
-BQ_DEVICE void scale_rows(Fragment &fragment, uint32_t scales) {
+BQ_DEVICE void scale_rows(Operand &fragment, uint32_t scales) {
 #pragma unroll
   for (int i = 0; i < 4; i++)
     fragment[i] = ptx::mul_x2<kDtype>(fragment[i], ptx::mov_broadcast_half(scales, i % 2));
@@ -162,7 +162,7 @@ struct MxCodes {
   uint32_t codes[2 * kBits];
 
   template <int kDtype>
-  BQ_DEVICE void spread(int step, Fragment &fragment) const {
+  BQ_DEVICE void spread(int step, Operand &fragment) const {
     if constexpr (kBits == 4) {
       spread_e2m1<kDtype>(codes[step], fragment);
     } else {

@@ -177,15 +177,15 @@ __global__ void __launch_bounds__(kStagingWarps * 32)
 
   const auto pair = [&](uint32_t line, uint32_t k) { return stage.pair(line, k); };
   if (kBits == 4 && call.layout.decoder != BQ_DECODER_TABLE) {
-    writer.write_codes<kBits>(pair, [](const Fragment &pairs) {
-      Fragment spread;
+    writer.write_codes<kBits>(pair, [](const Operand &pairs) {
+      Operand spread;
 #pragma unroll
       for (int i = 0; i < 4; i++)
         spread[i] = nibbles_apart(pairs[i]) * (1 << 6 | 1 << 12) & kE2m1Bits;
       return interleave_e2m1(spread);
     });
   } else {
-    writer.write_codes<kBits>(pair, [](const Fragment &pairs) {
+    writer.write_codes<kBits>(pair, [](const Operand &pairs) {
       return (pairs[0] | pairs[1] << 2 * kBits) | uint64_t{pairs[2] | pairs[3] << 2 * kBits}
                                                       << 4 * kBits;
     });
@@ -218,7 +218,7 @@ __global__ void __launch_bounds__(kStagingWarps * 32)
         const int nth = pairs_read++;
         return (nth % 2 ? rows[nth / 2].y : rows[nth / 2].x) >> k % 8 * 4 & 0xFF;
       },
-      [](const Fragment &pairs) {
+      [](const Operand &pairs) {
         return nibbles_apart(pairs[0]) | nibbles_apart(pairs[1]) << 4 |
                nibbles_apart(pairs[2]) << 8 | nibbles_apart(pairs[3]) << 12;
       });

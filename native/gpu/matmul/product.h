@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "gpu/matmul/config.h"
+#include "gpu/plan/matmul_config.h"
 
 namespace bq {
 

@@ -26,7 +26,7 @@ BQ_DEVICE uint32_t code_at(const Unprepacking &call, int64_t expert, int64_t row
   };
   if (layout.decoder == BQ_DECODER_INT4) return word(step) >> (4 * pair + 16 * half) & 15;
   if (layout.decoder == BQ_DECODER_NVFP4 || layout.decoder == BQ_DECODER_MXFP4) {
-    Fragment pairs;
+    Operand pairs;
     spread_e2m1<BQ_BFLOAT16>(word(step), pairs);
     const uint32_t spread = (pair == 0   ? pairs[0]
                              : pair == 1 ? pairs[1]

@@ -257,7 +257,7 @@ class WgmmaWarp {
       for (int box = 0; box < 2; box++) {
         decoder.decode(layout, box * kBatchSteps, batches[box]);
 #pragma unroll
-        for (Fragment &fragment : batches[box]) ptx::pin(fragment);
+        for (Operand &fragment : batches[box]) ptx::pin(fragment);
         ptx::wgmma_fence();
 #pragma unroll
         for (int step = 0; step < kBatchSteps; step++) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/dispatch.h"
-#include "gpu/matmul/config.h"
+#include "gpu/plan/matmul_config.h"
 
 // The planner's result.
 typedef struct bq_matmul_launch {

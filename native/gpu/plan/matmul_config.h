@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/product_jobs.h"
-#include "gpu/matmul/layout.h"
+#include "gpu/plan/matmul_layout.h"
 
 enum { BQ_SEGMENT_CHUNKS = BQ_SEGMENT_COLS / BQ_CHUNK_COLS };
 
