@@ -1,6 +1,7 @@
 """The matrix product, on the kernels. blockquant_spec defines every result."""
 
 from functools import lru_cache
+from typing import cast, get_args
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from blockquant_spec._support import matmul_arguments as arguments
 from blockquant_spec._support.arrays import Array
 from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec._support.floats import FloatType, float_name
+from blockquant_spec.products.matmul_recipes import MatmulRecipeName
 
 from ._arrays import is_on_gpu, resolve_input
 from ._arrays.base import Stream
@@ -21,8 +23,7 @@ from .casts import quantize
 from .plans import MatmulPlan, plan_struct
 from .prepacking import PackedWeights, Unpacked, packed_by
 
-# In the order of the C enum bq_matmul_recipe.
-_RECIPES = (None, "sm90", "sm80", "i16", "i8", "sm90:fp8", "sm100:mx")
+_RECIPES = (None, *get_args(MatmulRecipeName))
 
 _new_args = Struct("bq_matmul_args")
 _checked_product = lru_cache(maxsize=1024)(arguments.product)
@@ -34,7 +35,7 @@ def matmul(
     w: PackedWeights | Unpacked,
     bias: Array | None = None,
     dtype: FloatType | None = None,
-    recipe: str | None = None,
+    recipe: MatmulRecipeName | None = None,
     group_rows: Array | None = None,
     cumulative: bool = False,
     out: Array = None,
@@ -65,6 +66,8 @@ def matmul(
     if last_calls is not None and (y := repeat(last_calls, x, bias, out, options)) is not None:
         return y
 
+    if isinstance(x, spec.Grouped):
+        raise TypeError("x is a Grouped; expected floats or one Quantized, with group_rows")
     is_quantized = isinstance(x, Quantized)
     view, backend = resolve_input(
         "x.data" if is_quantized else "x", x.data if is_quantized else x, stream
@@ -123,7 +126,7 @@ def matmul(
     return out
 
 
-def matmul_recipe(x: Array | Quantized) -> str:
+def matmul_recipe(x: Array | Quantized) -> MatmulRecipeName:
     """Name the arithmetic that `matmul` uses by default where x is.
 
     Args:
@@ -136,7 +139,7 @@ def matmul_recipe(x: Array | Quantized) -> str:
     _, backend = resolve_input("x", x.data if isinstance(x, Quantized) else x, None)
     code = lib.bq_default_matmul_recipe(Call("matmul", backend, None).context)
     check(lib.BQ_UNSUPPORTED if code < 0 else lib.BQ_OK)
-    return str(_RECIPES[code])
+    return cast(MatmulRecipeName, _RECIPES[code])
 
 
 def _set_group_rows(

@@ -96,11 +96,17 @@ def test_four_over_six_where_rounding_errors_decide(device, name, dtype):
         check_along_both_axes(device, (x * size).astype(dtype), name)
 
 
-@pytest.mark.parametrize("name", ["nvfp4:4over6", "nvfp4:4over6-mse-448", "nvfp4_2d:4over6"])
-def test_four_over_six_on_enough_blocks_for_near_ties(gpu, name):
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        *((name, 1.0) for name in ("nvfp4:4over6", "nvfp4_2d:4over6", "nvfp4_per_row:4over6")),
+        *(("nvfp4:4over6-mse-448", 2.0**exponent) for exponent in (-70, -32, 0, 47, 70)),
+    ],
+)
+def test_four_over_six_on_enough_blocks_for_near_ties(gpu, name, size):
     """A GPU decides from estimates where it can, and the CPU, which the spec checks, never does."""
     torch = gpu.torch
-    x = torch.randn(4096, 8192, generator=torch.Generator().manual_seed(0))
+    x = size * torch.randn(4096, 4096, generator=torch.Generator().manual_seed(0))
     for direction in ("row", "transpose"):
         got, want = (bq.quantize(each, name, direction=direction) for each in (x.cuda(), x))
         assert torch.equal(got.scales.cpu(), want.scales)

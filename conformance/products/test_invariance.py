@@ -46,18 +46,24 @@ def test_a_row_keeps_its_bits(gpu, name, n, k):
             )
 
 
+@pytest.mark.parametrize("kind", ["bfloat16", "float32", "misaligned", "experts"])
 @pytest.mark.parametrize("m", [1, 16, 200])
-def test_a_chain_of_overlapping_launches_reads_finished_results(gpu, m):
+def test_a_chain_of_overlapping_launches_reads_finished_results(gpu, m, kind):
     """Each product may start before the one that writes its x, or the prepacking, has ended."""
     torch = gpu.torch
     torch.manual_seed(0)
-    q = bq.quantize(torch.randn(2048, 2048, device="cuda") / 45, "mxfp4")
-    start = torch.randn(m, 2048, device="cuda", dtype=torch.bfloat16)
+    w, options = torch.randn(2, 2048, 2048, device="cuda") / 45, {}
+    q = bq.quantize(w[0], "mxfp4")
+    if kind == "experts":
+        q, options = bq.quantize_grouped(w, "mxfp4"), {"group_rows": gpu.put([m // 2, m - m // 2])}
+    dtype, first = torch.float32 if kind == "float32" else torch.bfloat16, int(kind == "misaligned")
+    start = torch.randn(m, 2048 + first, device="cuda", dtype=dtype)
 
     def chain(between):
-        x, spare, packed = start.clone(), torch.empty_like(start), bq.prepack(q)
+        x, spare = start.clone()[:, first:], torch.empty_like(start)[:, first:]
+        packed = bq.prepack(q)
         for layer in range(24):
-            x, spare = bq.matmul(x, q if layer % 5 == 4 else packed, out=spare), x
+            x, spare = bq.matmul(x, q if layer % 5 == 4 else packed, out=spare, **options), x
             between()
         return x
 

@@ -144,32 +144,13 @@ def one_code_in_each_row(codes, length):
     return matrix
 
 
-# The short MX decoders take scales up to code 128 or 134, so each limit has a case on either side.
 @pytest.mark.parametrize("x_type", HALF_TYPES, ids=str)
 @pytest.mark.parametrize(
-    ("name", "last_scale"),
-    [
-        *(
-            (name, 255)
-            for name in (
-                "nvfp4",
-                "mxfp4",
-                "mxfp8",
-                "mxfp8_e5m2",
-                "mxfp6_e2m3",
-                "mxfp6_e3m2",
-                "mxint8",
-            )
-        ),
-        ("mxfp4", 128),
-        ("mxfp4", 129),
-        ("mxfp8", 134),
-        ("mxfp8", 135),
-    ],
+    "name", ["nvfp4", "mxfp4", "mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxint8"]
 )
-def test_every_code_under_every_scale(device, name, last_scale, x_type):
+def test_every_code_under_every_scale(device, name, x_type):
     recipe = spec.recipe(name)
-    scales, codes = np.indices((last_scale + 1, 1 << recipe.element.bits), np.uint8).reshape(2, -1)
+    scales, codes = np.indices((256, 1 << recipe.element.bits), np.uint8).reshape(2, -1)
     q = from_lines(
         recipe, one_code_in_each_row(codes, 32), scales[:, None].repeat(32 // recipe.block, 1)
     )

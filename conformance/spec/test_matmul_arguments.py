@@ -85,6 +85,7 @@ def untaken(recipe, x, q):
         counts(ValueError, "the members need 5 rows; x has 4", [4, 1]),
         counts(ValueError, "the members need 1 rows; x has 0", [0, 1], x=X[:0]),
         counts(ValueError, "cumulative is 1", [1, 1], cumulative=1),
+        case(ValueError, "cumulative is True, but there is no group_rows", cumulative=True),
         case(
             ValueError,
             r"expert 0 has shape \(1, 32\) and expert 1 has \(3, 32\)",

@@ -9,6 +9,7 @@ import numpy as np
 
 import blockquant as bq
 import blockquant_spec as spec
+from blockquant.selftest import products as selftest
 from blockquant_spec._support import matmul_arguments
 from blockquant_spec.casts.bit_packing import pack_codes
 from blockquant_spec.casts.geometry import Geometry
@@ -19,9 +20,6 @@ from support.harness import each_kernel, on_device
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT_TYPES = [BFLOAT16, np.dtype(np.float16), np.dtype(np.float32)]
 
-# One format for each of the GPU's decoders, and each width of code.
-FORMATS = ["nvfp4", "mxfp4", "mxfp8", "int4", "fp8_128x128:fp32", "mxfp6_e2m3", "mxint8"]
-
 # "gaussian" is what users have. "wide" has any finite code, under scales that span more than a
 # tensor core keeps. "special" adds a few scales and codes from anywhere, NaN and Inf included.
 FLAVOURS = ["gaussian", "wide", "special"]
@@ -29,27 +27,7 @@ FLAVOURS = ["gaussian", "wide", "special"]
 INTEGER_RECIPES = ["i16", "i8"]
 MOST_EMULATED_PRODUCTS = 50_000
 
-PLANS = [
-    *(
-        bq.MatmulPlan(kernel="mma", x_rows=rows, weight_rows=weight_rows, teams=teams)
-        for rows in (8, 16, 32)
-        for weight_rows, teams in ((32, 1), (96, 1), (32, 3), (64, 2))
-    ),
-    bq.MatmulPlan(kernel="mma", x_rows=8, weight_rows=32, teams=8),
-    bq.MatmulPlan(kernel="mma", x_rows=32, weight_rows=256, teams=1),
-    *(
-        bq.MatmulPlan(kernel="wgmma", x_rows=rows, teams=teams, cluster=cluster)
-        for rows in (8, 16, 32, 64, 128, 176)
-        for teams, cluster in [
-            (1, "none"),
-            (1, "multicast"),
-            (2, "none"),
-            (1, "split_k"),
-            (2, "split_k"),
-        ]
-        if rows < 176 or (teams == 1 and cluster != "split_k")
-    ),
-]
+FORMATS, PLANS = list(selftest.FORMATS), list(selftest.MATMUL_PLANS)
 
 
 def sprinkled(rng, values, others, count=3):

@@ -227,7 +227,7 @@ static bq_status read_product(const bq_context *given_context, const bq_matmul_a
   return job->recipe ? BQ_OK : default_recipe(context, &job->recipe);
 }
 
-// It has room to align its start.
+// The size includes room to align the workspace's start.
 static int64_t workspace_size(const bq_matmul_job *job) {
   int64_t bytes = 0;
   if (job->weights.prepacked.backend != BQ_CPU) {

@@ -27,7 +27,13 @@ from .cases import (
 
 # These recipes get every direction, layout and option. The others get only the row direction.
 _MAIN_RECIPES = (*(name for name in spec.RECIPES if ":" not in name), "nvfp4:fast")
-_CHOOSING_RECIPES = ("nvfp4:4over6", "nvfp4_2d:4over6", "nvfp4:search", "mxfp4:search")
+_CHOOSING_RECIPES = (
+    "nvfp4:4over6",
+    "nvfp4:4over6-mse",
+    "nvfp4_2d:4over6",
+    "nvfp4:search",
+    "mxfp4:search",
+)
 _PAIRS = (("row", "col"), ("row", "transpose"))
 _SHAPES = ((256, 384), (131, 203))  # whole tiles, and tails with odd pitches
 _LARGE = (2048, 4096)  # enough tiles that a persistent kernel's thread blocks each take several

@@ -13,6 +13,7 @@ from blockquant_spec._support import matmul_arguments
 from blockquant_spec._support.cast_arguments import Sizes
 from blockquant_spec._support.docstrings import shares_arguments_with
 from blockquant_spec._support.floats import FloatType, float_name
+from blockquant_spec.products.matmul_recipes import MatmulRecipeName
 from blockquant_spec.records.description import Record
 
 from .._graph.arguments import FlatActivations, FlatStorage, FlatWeights, flatten_storage
@@ -29,7 +30,7 @@ def matmul(
     w: PackedWeights | Record,
     bias: Tensor | None = None,
     dtype: FloatType | None = None,
-    recipe: str | None = None,
+    recipe: MatmulRecipeName | None = None,
     group_rows: Sizes = None,
     cumulative: bool = False,
     *,
@@ -104,7 +105,7 @@ def _weights(w: FlatWeights, storage: FlatStorage) -> PackedWeights | Record:
 
 
 def _matmul(
-    x: FlatActivations, w: FlatWeights, storage: FlatStorage, arithmetic: str | None, **options: Any
+    x: FlatActivations, w: FlatWeights, storage: FlatStorage, arithmetic: Any, **options: Any
 ) -> Tensor:
     return bq.matmul(x.read(), _weights(w, storage), recipe=arithmetic, **options)
 

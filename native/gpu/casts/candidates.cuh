@@ -44,8 +44,8 @@ BQ_DEVICE float run_error(const bq_recipe &recipe, bq_scoring scoring, const Fra
   return sum;
 }
 
-// Estimates that error from the distances of the scaled elements to their codes, which must be
-// below 7. The result is in units of the tensor's decode factor, or of its square.
+// Estimates that error from the distances of the scaled elements to their codes. The scaled
+// elements must be below 7. The result is in units of the tensor's decode factor, or of its square.
 template <bool kSquared, int kDtype>
 BQ_DEVICE float estimated_error(bq_scoring scoring, const Fragment<kDtype> &run) {
   float values[BQ_RUN];

@@ -102,8 +102,8 @@ bq_status quantize_lines(const bq_context &context, const bq_cast_job &job) {
   LineArguments arguments = {row_arguments(job, kRuns), 0};
   const bq_geometry &geometry = arguments.geometry;
   arguments.padded_runs = geometry.padded_blocks * (job.recipe.block / BQ_RUN);
-  // A line gets the fewest whole warps that take it in the fewest passes. An idle warp would hold
-  // the place of one that has loads in flight.
+  // A line gets the fewest whole warps that take it in the fewest passes. Idle warps would lower
+  // the useful occupancy, and so the loads in flight.
   const int64_t warp_loads = bq_max(bq_ceil_div(arguments.padded_runs, 32 * kRuns), 1);
   const unsigned warps = bq_ceil_div(warp_loads, bq_ceil_div(warp_loads, kThreads / 32));
   const dim3 threads(32 * warps, kThreads / 32 / warps);

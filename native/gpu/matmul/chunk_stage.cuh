@@ -71,8 +71,8 @@ class ChunkStage {
       for (int i = 0; i < kLaneWords; i++) {
         const uint32_t index = 32 * i + threadIdx.x % 32, row = index / kRowWords;
         if (row < rows)
-          words[i] = __ldg(reinterpret_cast<const Word *>(source + row * g.data_pitch) +
-                           index % kRowWords);
+          words[i] = __ldca(reinterpret_cast<const Word *>(source + row * g.data_pitch) +
+                            index % kRowWords);
       }
 #pragma unroll
       for (int i = 0; i < kLaneWords; i++) {
@@ -86,7 +86,7 @@ class ChunkStage {
                       bits = codes * kBits - 8 * byte;
         bytes[start_of(row) + byte] =
             row < rows && bits > 0
-                ? __ldg(source + row * g.data_pitch + byte) & ((1 << min(bits, 8)) - 1)
+                ? __ldca(source + row * g.data_pitch + byte) & ((1 << min(bits, 8)) - 1)
                 : 0;
       }
     }
@@ -160,9 +160,9 @@ class TileScales {
       scales[i] = 0;
       if (i >= count) continue;
       if (offsets[i] < lines_left && scale_bytes == 4)
-        scales[i] = __ldg(reinterpret_cast<const uint32_t *>(scale));
+        scales[i] = __ldca(reinterpret_cast<const uint32_t *>(scale));
       if (offsets[i] < lines_left && scale_bytes == 1)
-        scales[i] = __ldg(reinterpret_cast<const uint8_t *>(scale));
+        scales[i] = __ldca(reinterpret_cast<const uint8_t *>(scale));
     }
   }
 

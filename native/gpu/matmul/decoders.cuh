@@ -277,7 +277,7 @@ BQ_DEVICE bool int4_needs_fallback(const bq_gpu_layout &layout, float scale, flo
 template <int kDtype>
 struct Int4Codes {
   static constexpr int kOperandDtype = kDtype, kBits = 4;
-  // The largest power of two leaves the least subnormal this many binades short of 1.
+  // The type's least subnormal times its largest power of two is 2^-kDeficit.
   static constexpr int kDeficit = kDtype == BQ_BFLOAT16 ? 6 : 9;
   uint32_t codes[8], scales, offsets;
 
@@ -307,7 +307,8 @@ struct Int4Codes {
 // Takes any group.
 template <int kDtype>
 struct AnyInt4Decoder : Int4Codes<kDtype> {
-  // Zero times a level that is not finite makes the scale NaN, as the spec has it.
+  // If code 0 or code 15 would decode to Inf or NaN, the scale becomes NaN, as the spec has it.
+  // Adding zero times those two values does that.
   BQ_DEVICE void load(const bq_gpu_layout &, const ChunkAddresses &at) {
     constexpr uint32_t kFifteen = in_both_halves(kDtype == BQ_BFLOAT16 ? 0x4170 : 0x4B80);
     this->load_parts(at);

@@ -1,4 +1,4 @@
-// Rearranges weights into the layout of layout.h. A warp takes one chunk of one tile.
+// Rearranges weights into the layout of matmul_layout.h. A warp takes one chunk of one tile.
 #include "gpu/matmul/chunk_stage.cuh"
 #include "gpu/matmul/launchers.h"
 #include "gpu/runtime/launch.h"

@@ -1,4 +1,7 @@
 // Writes x into the workspace as aligned 16-bit values, when it is not that already.
+//
+// The previous kernel may still be writing x when these start, so they must not read it by __ldg,
+// which the compiler may move above the wait.
 #include "gpu/matmul/chunk_stage.cuh"
 #include "gpu/matmul/launchers.h"
 #include "gpu/runtime/launch.h"
@@ -11,21 +14,34 @@ struct FloatStaging {
   StagedX staged;
 };
 
-// A thread takes two neighbours. The 16-bit types are copied as they are.
+constexpr int kFloatRows = 4;
+
+// A thread takes two neighbours in each of that many rows. The 16-bit types are copied as they are.
 __global__ void stage_floats(const __grid_constant__ FloatStaging call) {
   await_previous_launch();
   const bq_matrix &x = call.x;
   const int64_t column = 2 * (blockIdx.x * int64_t{blockDim.x} + threadIdx.x);
   if (column >= x.cols) return;
   const int64_t second = bq_min(column + 1, x.cols - 1);
-#pragma unroll 4
-  for (int64_t row = blockIdx.y; row < x.rows; row += gridDim.y) {
-    const char *source = static_cast<const char *>(x.data) + row * x.pitch;
-    const float *floats = reinterpret_cast<const float *>(source);
-    const uint16_t *halves = reinterpret_cast<const uint16_t *>(source);
-    *reinterpret_cast<uint32_t *>(call.staged.values + row * call.staged.pitch + 2 * column) =
-        x.dtype == BQ_FLOAT32 ? ptx::cvt_bf16x2(__ldg(floats + column), __ldg(floats + second))
-                              : __ldg(halves + column) | uint32_t{__ldg(halves + second)} << 16;
+  for (int64_t top = int64_t{kFloatRows} * blockIdx.y; top < x.rows;
+       top += kFloatRows * gridDim.y) {
+    uint32_t pairs[kFloatRows];
+#pragma unroll
+    for (int i = 0; i < kFloatRows; i++) {
+      const char *source =
+          static_cast<const char *>(x.data) + bq_min(top + i, x.rows - 1) * x.pitch;
+      const float *floats = reinterpret_cast<const float *>(source);
+      const uint16_t *halves = reinterpret_cast<const uint16_t *>(source);
+      pairs[i] = x.dtype == BQ_FLOAT32
+                     ? ptx::cvt_bf16x2(__ldca(floats + column), __ldca(floats + second))
+                     : __ldca(halves + column) | uint32_t{__ldca(halves + second)} << 16;
+    }
+#pragma unroll
+    for (int i = 0; i < kFloatRows; i++) {
+      if (top + i < x.rows)
+        *reinterpret_cast<uint32_t *>(call.staged.values + (top + i) * call.staged.pitch +
+                                      2 * column) = pairs[i];
+    }
   }
 }
 
@@ -84,7 +100,8 @@ __global__ void __launch_bounds__(kStagingWarps * 32)
 bq_status stage_x(const bq_context &context, const bq_matmul_job &job, const StagedX &staged) {
   const bool use_pdl = card(context.device).has_tma;
   if (!job.is_x_quantized) {
-    const dim3 grid(bq_ceil_div(job.x.cols, 512), bq_min(bq_ceil_div(job.x.rows, 4), 65535));
+    const dim3 grid(bq_ceil_div(job.x.cols, 512),
+                    bq_min(bq_ceil_div(job.x.rows, kFloatRows), 65535));
     return launch(stage_floats, context, grid, 256, FloatStaging{job.x, staged}, 0, use_pdl);
   }
   const ChunkOrder order(1, bq_ceil_div(job.x.rows, BQ_TILE_ROWS),

@@ -111,6 +111,8 @@ def describe_group_rows(group_rows: Any, cumulative: Any) -> ArrayType | None:
     if type(cumulative) is not bool:
         checks.choice("cumulative", cumulative, (False, True))
     if group_rows is None:
+        if cumulative:
+            raise ValueError("cumulative is True, but there is no group_rows for it to describe")
         return None
     if isinstance(group_rows, (list, tuple)):
         for count in group_rows:

@@ -21,7 +21,7 @@ from ..records.grouped import Grouped
 from ..records.int4_weights import Int4Weights
 from ..records.quantized import Quantized
 from .integer import integer_total
-from .matmul_recipes import Method
+from .matmul_recipes import MatmulRecipeName, Method
 from .mma import UNITS, Inputs, chains, exponents, tiles
 from .operands import E4M3_SCALE_DIVISOR, BlockLines, Operand, operand
 
@@ -35,7 +35,7 @@ def matmul(
     q: Quantized | Grouped | Int4Weights,
     bias: Array | None = None,
     dtype: FloatType | None = None,
-    recipe: str | None = None,
+    recipe: MatmulRecipeName | None = None,
     group_rows: Array | None = None,
     cumulative: bool = False,
 ) -> NDArray[Any]:

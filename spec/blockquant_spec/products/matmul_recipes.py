@@ -9,10 +9,14 @@ from typing import Literal, NamedTuple
 Method = Literal["decoded", "fp8_blocks", "block_scaled", "integer"]
 
 
+# The C enum bq_matmul_recipe numbers them in this order, from 1.
+MatmulRecipeName = Literal["sm90", "sm80", "i16", "i8", "sm90:fp8", "sm100:mx"]
+
+
 class MatmulRecipe(NamedTuple):
     """One exact way to multiply. docs/matmul-numerics.md defines each."""
 
-    name: str
+    name: MatmulRecipeName
     method: Method
     unit: str  # a key of mma.UNITS, or for the method "integer" of integer.LARGEST_CODES
     segment: int | None  # the length along K of one chain of steps, or None for all of K
