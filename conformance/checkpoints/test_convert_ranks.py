@@ -52,3 +52,18 @@ def test_a_failure_on_the_second_rank_is_reported_once_and_leaves_nothing(tmp_pa
     result = torchrun(monkeypatch, "-m", "blockquant", "convert", source, tmp_path / "out")
     assert result.returncode != 0 and result.stderr.count("b.weight holds NaN or Inf") == 1
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_every_rank_uses_the_first_ranks_calibration(tmp_path, monkeypatch):
+    language = pytest.importorskip("support.language", exc_type=ModuleNotFoundError)
+    source = language.save("llama", tmp_path / "source")
+    tensors = models.load(source)
+    (source / "model.safetensors").unlink()
+    models.save(source, tensors, shards=2)
+    text = language.write(tmp_path / "text.txt", language.tokens(300))
+    convert(source, tmp_path / "alone", recipe="nvfp4:search", calibrate=text, threads=1)
+    options = "--recipe", "nvfp4:search", "--calibrate", text, "--threads", "1"
+    arguments = "-m", "blockquant", "convert", source, tmp_path / "shared", *options
+    result = torchrun(monkeypatch, *arguments)
+    assert result.returncode == 0, result.stderr
+    assert models.files_in(tmp_path / "shared") == models.files_in(tmp_path / "alone")

@@ -178,6 +178,20 @@ def test_transformers_loads_the_result(language, llama, text, tmp_path):
     assert torch.equal(*logits)
 
 
+def test_transformers_loads_the_static_scales(language, llama, text, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    convert(llama, tmp_path / "q", recipe="nvfp4:search", calibrate=text, activations="static")
+    load = language.architectures.model_class("llama").from_pretrained
+    model, problems = load(tmp_path / "q", output_loading_info=True)
+    assert not any(problems.values()), problems
+    stored = models.load(tmp_path / "q")
+    for module in models.projections(models.load(llama)):
+        scale = model.get_submodule(module).input_global_scale
+        assert scale.tolist() == stored[f"{module}.input_global_scale"].tolist()
+    ours, dense = map(language.architectures.logits, (model, language.loaded(llama)))
+    assert (ours - dense).norm() < 0.5 * dense.norm()
+
+
 def test_the_command_shows_its_progress(llama, text, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     options = "--recipe", "mxfp4:search", "--calibrate", text, "--max-tokens", 256

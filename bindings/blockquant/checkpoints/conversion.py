@@ -154,9 +154,9 @@ def convert(
     plan.notes += [*checkpoint.notes_on_files(), *warnings]
 
     def measure() -> calibration.Calibration | None:
-        return text and calibration.run(
-            checkpoint, plan, text, device, threads, calibration_progress
-        )
+        if text is None:
+            return None
+        return calibration.run(checkpoint, plan, text, device, threads, calibration_progress)
 
     def write() -> None:
         _write_shards(staging.folder, _share(shards, ranks), metadata, worker, progress)

@@ -7,9 +7,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._io.tensor_files import FLOAT_DTYPES
+from ..checkpoints.choices import DEFAULT_TARGET
 from ..checkpoints.dialects import DENSE, DIALECTS, QuantizedLayer
 from ..checkpoints.experts import block_of
 from ..checkpoints.patterns import Patterns
+from ..checkpoints.plans import dtype_of
 from ..checkpoints.roles import fused_groups, module_of
 from ..checkpoints.sources import Checkpoint
 
@@ -63,6 +66,7 @@ class Suggestion:
 class Kind(NamedTuple):
     patterns: list[str]
     layers: list[QuantizedLayer]
+    dtype: str  # of the layers if they were dense, as a safetensors header spells it
 
     def cost(self, kl: float, kl_error: float, total: float) -> KindCost:
         layers, share = self.layers, kl / total if total else 0.0
@@ -76,12 +80,13 @@ class Kind(NamedTuple):
     def _wider(self) -> tuple[str, int]:
         """Return the next recipe, and the layers' size in it."""
         layers = self.layers
-        for layout in DIALECTS[layers[0].dialect].layouts:
+        for layout in DIALECTS[layers[0].dialect].layouts or DIALECTS[DEFAULT_TARGET].layouts:
             is_narrower = not any("fp8" in x.format or layout.refusal(x) for x in layers)
             if layout.format == _WIDER and is_narrower:
-                entries = (entry for x in layers for entry in layout.entries(x, "BF16", False))
+                entries = (entry for x in layers for entry in layout.entries(x, self.dtype, False))
                 return _WIDER, sum(entry.nbytes for entry in entries)
-        return DENSE, sum(2 * math.prod(layer.shape) for layer in layers)
+        weights = sum(math.prod(layer.shape) for layer in layers)
+        return DENSE, weights * FLOAT_DTYPES[self.dtype].itemsize
 
 
 def kinds_of(checkpoint: Checkpoint, layers: Sequence[QuantizedLayer]) -> list[Kind]:
@@ -97,13 +102,18 @@ def kinds_of(checkpoint: Checkpoint, layers: Sequence[QuantizedLayer]) -> list[K
         _NUMBER.sub("0", name) for name in [*(x.module for x in layers), *map(module_of, others)]
     }
     return [
-        Kind([_pattern(name, names) for name in group], [x for n in group for x in families[n]])
+        Kind(
+            [_pattern(family, names) for family in group],
+            [layer for family in group for layer in families[family]],
+            dtype_of(checkpoint, None),
+        )
         for group in groups
     ]
 
 
 def suggestion(costs: Sequence[KindCost]) -> Suggestion:
-    rules, share, added = {}, 0.0, 0
+    rules: dict[str, str] = {}
+    share, added = 0.0, 0
     for cost in sorted(costs, key=lambda cost: -cost.kl / max(cost.added_bytes, 1)):
         if share < _SHARE_TO_REMOVE and cost.kl:
             rules |= dict.fromkeys(cost.patterns, cost.wider)
