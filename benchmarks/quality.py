@@ -17,7 +17,6 @@ import blockquant as bq
 from blockquant.checkpoints import convert
 from blockquant.quality import evaluate
 
-CALIBRATION_TOKENS = 4096
 TOPIC_CHARACTERS = 400
 
 # Each row's options for `convert`. A true `calibrate` stands for the calibration text.
@@ -25,10 +24,14 @@ ROWS: dict[str, dict[str, Any]] = {
     "nvfp4": {"recipe": "nvfp4"},
     "nvfp4-calibrated": {"recipe": "nvfp4:search", "calibrate": True},
     "mxfp4": {"recipe": "mxfp4"},
+    "mxfp4-ocp": {"recipe": "mxfp4:ocp"},
     "mxfp4-calibrated": {"recipe": "mxfp4:search", "calibrate": True},
     "nvfp4-search": {"recipe": "nvfp4:search"},
     "mxfp4-search": {"recipe": "mxfp4:search"},
+    "nvfp4-mixed": {"recipe": "nvfp4:search", "calibrate": True, "rules": {"down_proj": "mxfp8"}},
     "nvfp4-static": {"recipe": "nvfp4:search", "calibrate": True, "activations": "static"},
+    "int4": {"recipe": "int4_g64"},
+    "int4-calibrated": {"recipe": "int4_g64:search", "calibrate": True},
     "mxfp6": {"recipe": "mxfp6_e2m3"},
     "mxfp8": {"recipe": "mxfp8"},
     "fp8": {"recipe": "fp8"},
@@ -48,6 +51,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", default="/usr/share/common-licenses/GFDL-1.3")
     parser.add_argument("--max-tokens", type=int, default=4096)
+    parser.add_argument("--calibration-tokens", type=int, default=4096)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     args = parser.parse_args()
 
@@ -63,7 +67,7 @@ def main() -> None:
         for name in args.rows:
             options = ROWS[name]
             if options.get("calibrate"):
-                options = options | {"calibrate": text, "max_tokens": CALIBRATION_TOKENS}
+                options = options | {"calibrate": text, "max_tokens": args.calibration_tokens}
             convert(args.model, converted, **options)
             result = evaluate(args.model, converted, text=args.text, max_tokens=args.max_tokens)
             shutil.rmtree(converted)
