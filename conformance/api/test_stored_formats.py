@@ -156,6 +156,8 @@ def pickled_values():
     x = np.linspace(-3, 6, 64, dtype=np.float32).reshape(2, 32)
     q = spec.quantize(x, "nvfp4", scale_layout="8x4", hadamard="row")
     wrong = spec.quantize(x, spec.recipe("mxfp4").replace(scale_rule="rfloor"))
+    report = spec.explain(x, wrong.data, wrong.scales, "mxfp4")
+    report.recipes.remove("mxfp4:search")  # It gives these bytes too, but is newer than the pickle.
     finding = checkpoints.Finding("nan_scale", "model.safetensors", "a.weight_scale", "1 is NaN")
     return {
         "Quantized": q,
@@ -165,7 +167,7 @@ def pickled_values():
         "Int4Weights": spec.quantize_int4(x, group_size=32),
         "Program": spec.trace(lambda a: spec.ops.reglu(a)),
         "ScaledProduct": spec.scaled_matmul(q, q),
-        "Report": spec.explain(x, wrong.data, wrong.scales, "mxfp4"),
+        "Report": report,
         "Card": bq.Card(90, True, 132, 232448),
         "Plan": bq.Plan(kernel="tiles", tile_rows=64),
         "Kernel": bq.Kernel("amax_portable", "amax", "cpu", True, "", ""),

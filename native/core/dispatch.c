@@ -75,6 +75,7 @@ bq_status bq_read_context(const bq_context *given, bq_context *context) {
     BQ_TRY(bq_read_struct("context", given, context, sizeof *context,
                           BQ_SIZE_THROUGH(bq_context, kernel)));
   }
+  context->size = sizeof *context;  // so that the copy can be passed on as a context
   BQ_TRY(bq_require_range("context->backend", context->backend, 0, BQ_COUNT(tables) - 1));
   BQ_TRY(bq_require_range("context->device", context->device, 0, INT32_MAX));
   BQ_TRY(bq_require_range("threads", context->threads, 0, BQ_MAX_THREADS));

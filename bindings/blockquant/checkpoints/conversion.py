@@ -63,6 +63,10 @@ class Conversion:
     written_bytes: int
     loading: Loading = field(default_factory=Loading)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # The first release's pickles have no `loading`.
+        vars(self).update({"loading": Loading()} | state)
+
 
 @in_default_float_mode
 def convert(
