@@ -16,6 +16,11 @@ static void check_group_report(const cast *call) {
   }
 }
 
+static int64_t tensor_scale_bytes(const bq_recipe *recipe, shape shape, int32_t direction) {
+  if (!recipe->per_line) return recipe->tensor_rule ? 4 : 0;
+  return 4 * (direction == BQ_ROW ? shape.rows : shape.cols);
+}
+
 // One output of one matrix, in fresh buffers.
 static bq_quantized output_like(const bq_recipe *recipe, shape shape, const bq_quantized *like,
                                 int32_t layout) {
@@ -27,7 +32,6 @@ static bq_quantized output_like(const bq_recipe *recipe, shape shape, const bq_q
   CHECK(!bq_quantized_size(recipe, shape.rows, shape.cols, &q, &q.data_bytes, &q.scales_bytes));
   q.data = filled_with(OTHER_POISON, q.data_bytes);
   q.scales = filled_with(OTHER_POISON, q.scales_bytes);
-  q.tensor_scale = filled_with(OTHER_POISON, 4);
   return q;
 }
 
@@ -68,12 +72,16 @@ static bq_quantized quantize_alone(const cast *call, const bq_matrix *x, const m
   if (options.rounding == BQ_STOCHASTIC) options.member += m->index;
   options.workspace = filled_with(POISON, options.workspace_bytes = bq_workspace_size(0));
 
+  const void *importance = output.importance ? importance_of(call, &output, m) : NULL;
   // Random bits depend on the direction, but nothing else does.
   const bool transposed = output.direction == BQ_TRANSPOSE && options.rounding == BQ_NEAREST;
   if (transposed) output.direction = BQ_ROW;
   const bq_matrix alone = gather(call, x, m, transposed);
   const shape shape = {alone.rows, alone.cols};
   bq_quantized q = output_like(&call->recipe, shape, &output, BQ_LAYOUT_LINEAR);
+  q.tensor_scale = filled_with(OTHER_POISON, tensor_scale_bytes(&call->recipe, shape, q.direction));
+  q.importance = importance;
+  q.importance_count = q.direction == BQ_ROW ? shape.cols : shape.rows;
   q.scale_source = output.scale_source;
   q.given_value = output.given_value;
   if (output.given && output.scale_source != BQ_SOURCE_MEASURE) {
@@ -104,9 +112,8 @@ void check_quantized(const cast *call, const bq_matrix *x) {
       const bq_quantized want = quantize_alone(call, x, &m, *q);
       data = check_stored(call, q->data, data, want.data, want.data_bytes);
       scales = check_stored(call, q->scales, scales, want.scales, want.scales_bytes);
-      if (call->recipe.tensor_rule) {
-        CHECK_SAME((char *)q->tensor_scale + 4 * m.index, want.tensor_scale, 4);
-      }
+      CHECK_SAME(tensor_scales_of(call, q, &m), want.tensor_scale,
+                 tensor_scale_bytes(&call->recipe, m.shape, q->direction));
       check_integer(q->data_offsets, m.index + 1, data);
       check_integer(q->scale_offsets, m.index + 1, scales / bq_scale_bytes(&call->recipe));
     }
@@ -162,8 +169,10 @@ static void check_dequantized(const cast *call) {
     bq_quantized q = output_like(&call->recipe, m.shape, whole, whole->scale_layout);
     q.data = (uint8_t *)whole->data + data;
     q.scales = (uint8_t *)whole->scales + scales;
-    if (call->recipe.tensor_rule)
-      memcpy(q.tensor_scale, (char *)whole->tensor_scale + 4 * m.index, 4);
+    if (call->recipe.tensor_rule) {
+      q.tensor_scale = copy_of(tensor_scales_of(call, whole, &m),
+                               tensor_scale_bytes(&call->recipe, m.shape, q.direction));
+    }
     data += bq_round_up(q.data_bytes, 16);
     scales += bq_round_up(q.scales_bytes, 16);
     q = in_layout(&call->recipe, m.shape, q, BQ_LAYOUT_LINEAR);

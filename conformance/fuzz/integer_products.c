@@ -205,6 +205,9 @@ typedef struct int4_call {
   const bq_int4_weights *sealed_weights;
   const bq_matrix *sealed_x;
   int32_t choice;  // `symmetric`, or the recipe
+  bool searches;
+  const float *importance;
+  int64_t importance_count;
   void *out;
   void *workspace;
   int64_t workspace_bytes;
@@ -236,6 +239,10 @@ static float weight_at(const bq_int4_weights *w, int64_t row, int64_t col) {
 
 static bq_status quantize_int4(void *operands, const bq_context *context, const bq_plan *plan) {
   const int4_call *call = operands;
+  if (call->searches) {
+    return bq_quantize_int4_search(context, call->sealed_x, call->choice, call->importance,
+                                   call->importance_count, call->sealed_weights);
+  }
   return bq_quantize_int4(context, call->sealed_x, call->choice, call->sealed_weights);
 }
 
@@ -243,6 +250,9 @@ static bq_status quantize_int4(void *operands, const bq_context *context, const 
 void fuzz_quantize_int4(void) {
   int4_call call = draw_weights(OUTPUT);
   draw_x(&call, call.weights.rows);
+  call.searches = one_in(2);
+  call.importance_count = field64(call.x.cols);
+  if (call.searches && one_in(2)) call.importance = draw_importance(call.importance_count);
   if (!run_trial((trial){"quantize_int4", quantize_int4, &call})) return;
   if (!call.x.rows || !call.x.cols) return;
   const int64_t row = (int64_t)(any_bits() % (uint64_t)call.x.rows);
@@ -252,7 +262,8 @@ void fuzz_quantize_int4(void) {
   alone.data = filled_with(OTHER_POISON, alone.data_bytes);
   alone.scales = filled_with(OTHER_POISON, alone.scales_bytes);
   alone.zeros = filled_with(OTHER_POISON, alone.scales_bytes);
-  CHECK(bq_quantize_int4(NULL, &x, call.choice, &alone) == BQ_OK);
+  call.sealed_x = &x, call.sealed_weights = &alone;
+  CHECK(quantize_int4(&call, NULL, NULL) == BQ_OK);
   for (int64_t col = 0; col < x.cols; col++) {
     CHECK(f32_bits(weight_at(&call.weights, row, col)) == f32_bits(weight_at(&alone, 0, col)));
   }

@@ -1,6 +1,7 @@
 #include "operands.h"
 
 #include "core/formats.h"
+#include "floats.h"
 
 int32_t draw_float_type(void) { return field32(ONE_OF(BQ_FLOAT32, BQ_BFLOAT16, BQ_FLOAT16)); }
 
@@ -18,6 +19,18 @@ bq_matrix draw_matrix(shape shape, role role) {
   const int64_t bytes = is_empty ? 0 : plus(times(x.rows - 1, pitch_of(&x)), row_bytes);
   x.data = role == INPUT ? place_floats(bytes, x.dtype) : place(bytes, role);
   return x;
+}
+
+// Gives a recipe with byte scales the elements and blocks that these fields need.
+static void draw_choice_of_scales(bq_recipe *recipe) {
+  const bool stores_amax = recipe->tensor_rule == BQ_TENSOR_AMAX;
+  const int32_t candidates = below(BQ_CANDIDATES_LONG_WINDOW + 1);
+  const bool is_allowed = stores_amax || candidates != BQ_CANDIDATES_FOUR_OVER_SIX;
+  recipe->element = field32(BQ_E2M1);
+  recipe->block = field32(recipe->square ? 16 : 16 << below(2));
+  recipe->candidates = field32(is_allowed ? candidates : BQ_CANDIDATES_SHORT_WINDOW);
+  recipe->norm = field32(candidates ? below(BQ_NORM_ABSOLUTE + 1) : 0);
+  recipe->per_line = field32(stores_amax && !recipe->square && one_in(2));
 }
 
 bq_recipe draw_recipe(void) {
@@ -42,6 +55,8 @@ bq_recipe draw_recipe(void) {
   recipe.zero_sign = field32(below(BQ_ZERO_SIGN_NEVER + 1));
   recipe.work_dtype = field32(below(BQ_WORK_INPUT + 1));
   recipe.non_finite = field32(below(BQ_NON_FINITE_SATURATE + 1));
+  recipe.bound = field32(two_level * below(BQ_BOUND_256 + 1));
+  if (bq_scale_bytes(&recipe) == 1 ? one_in(2) : spoils()) draw_choice_of_scales(&recipe);
   return recipe;
 }
 
@@ -66,6 +81,17 @@ bq_int4_weights draw_int4_weights(shape shape, int32_t group_size, role role) {
   w.scales = is_read ? place_floats(w.scales_bytes, BQ_FLOAT32) : place(w.scales_bytes, role);
   w.zeros = is_read ? place_floats(w.scales_bytes, BQ_FLOAT32) : place(w.scales_bytes, role);
   return w;
+}
+
+const float *draw_importance(int64_t count) {
+  uint8_t *weights = place_floats(times(count, 4), BQ_FLOAT32);
+  if (!is_real(weights) || spoils()) return (const float *)weights;
+  for (int64_t at = 0; at < count; at++) {
+    const float magnitude = fabsf(load_float(weights + 4 * at, BQ_FLOAT32));
+    const float weight = isfinite(magnitude) ? magnitude : 0;
+    memcpy(weights + 4 * at, &weight, 4);
+  }
+  return (const float *)weights;
 }
 
 // ---- Groups ----
@@ -106,6 +132,48 @@ int64_t offset_in(const cast *call, const member *m, int64_t row, int64_t col, i
                   int32_t element_bytes) {
   if (call->groups.arrangement == BQ_PACKED) pitch = m->shape.cols * element_bytes;
   return (m->start.rows + row) * pitch + (m->start.cols + col) * element_bytes;
+}
+
+static bool size_varies(const cast *call, bool of_rows) {
+  const bq_groups *g = &call->groups;
+  if (of_rows) return g->row_sizes && g->arrangement != BQ_SIDE_BY_SIDE;
+  return g->col_sizes && g->arrangement != BQ_STACKED;
+}
+
+// The rows or columns of every member, or those of x if the members' differ.
+static int64_t shared_size(const cast *call, bool of_rows) {
+  const bq_groups *g = &call->groups;
+  const bool is_of_x = !call->grouped || size_varies(call, of_rows) ||
+                       g->arrangement == (of_rows ? BQ_SIDE_BY_SIDE : BQ_STACKED);
+  if (is_of_x) return of_rows ? call->x.rows : call->x.cols;
+  return of_rows ? g->rows : g->cols;
+}
+
+// The length of an array with an entry for each row, or each column, of each member.
+static int64_t entry_count(const cast *call, bool of_rows) {
+  return times(size_varies(call, of_rows) ? 1 : member_count(call), shared_size(call, of_rows));
+}
+
+// Packed members can have such an array only if they agree in that size.
+static void note_entries(const cast *call, bool of_rows) {
+  may_be_refused |= call->groups.arrangement == BQ_PACKED && size_varies(call, of_rows);
+}
+
+static int64_t first_entry(const cast *call, const member *m, bool of_rows) {
+  if (size_varies(call, of_rows)) return of_rows ? m->start.rows : m->start.cols;
+  return m->index * shared_size(call, of_rows);
+}
+
+void *tensor_scales_of(const cast *call, const bq_quantized *q, const member *m) {
+  const bool of_rows = q->direction == BQ_ROW;
+  const int64_t first = call->recipe.per_line ? first_entry(call, m, of_rows) : m->index;
+  return (void *)((uintptr_t)q->tensor_scale + 4 * (uintptr_t)first);
+}
+
+const void *importance_of(const cast *call, const bq_quantized *q, const member *m) {
+  const bool of_rows = q->direction != BQ_ROW;
+  const bool is_shared = q->importance_count != entry_count(call, of_rows);
+  return (const char *)q->importance + 4 * (is_shared ? 0 : first_entry(call, m, of_rows));
 }
 
 // A table's sizes along one axis, as they are drawn.
@@ -207,7 +275,7 @@ static void draw_sizes(const cast *call, bq_quantized *q) {
 }
 
 static void draw_scale_source(const cast *call, bq_quantized *q) {
-  const int32_t rule = call->recipe.tensor_rule;
+  const int32_t rule = call->recipe.per_line ? BQ_TENSOR_NONE : call->recipe.tensor_rule;
   q->scale_source = field32(below(rule == BQ_TENSOR_NONE ? 1 : rule == BQ_TENSOR_AMAX ? 2 : 3));
   q->given_value = (float[]){1.0f, 2.7f, 3e-4f, 0x1p-126f, 3e38f}[below(5)];
   if (spoils()) fill_floats(&q->given_value, 4, BQ_FLOAT32);
@@ -216,11 +284,27 @@ static void draw_scale_source(const cast *call, bq_quantized *q) {
   q->given = place_floats(times(q->given_count, 4), BQ_FLOAT32);
 }
 
+static void draw_weights_of_search(const cast *call, bq_quantized *q) {
+  const bool searches = call->recipe.candidates >= BQ_CANDIDATES_SHORT_WINDOW;
+  if (searches ? one_in(3) : !spoils()) return;
+  const bool of_rows = q->direction != BQ_ROW;
+  note_entries(call, of_rows);
+  q->importance_count =
+      field64(one_in(2) ? shared_size(call, of_rows) : entry_count(call, of_rows));
+  q->importance = draw_importance(q->importance_count);
+}
+
+static int64_t tensor_scale_count(const cast *call, const bq_quantized *q) {
+  if (!call->recipe.per_line) return call->recipe.tensor_rule ? member_count(call) : 0;
+  note_entries(call, q->direction == BQ_ROW);
+  return entry_count(call, q->direction == BQ_ROW);
+}
+
 void draw_quantized(cast *call, role role) {
   const int64_t members = member_count(call);
   for (bq_quantized *q = call->quantized; q < call->quantized + call->output_count; q++) {
     draw_sizes(call, q);
-    const int64_t tensor_bytes = call->recipe.tensor_rule ? times(members, 4) : 0;
+    const int64_t tensor_bytes = times(tensor_scale_count(call, q), 4);
     if (role == INPUT) {
       q->data = place_bytes(q->data_bytes);
       q->scales = place_bytes(q->scales_bytes);
@@ -231,6 +315,7 @@ void draw_quantized(cast *call, role role) {
     q->scales = place(q->scales_bytes, OUTPUT);
     q->tensor_scale = place(tensor_bytes, OUTPUT);
     draw_scale_source(call, q);
+    draw_weights_of_search(call, q);
     if (!call->grouped) continue;
     q->data_offsets = draw_optional(times(members + 1, 8));
     q->scale_offsets = draw_optional(times(members + 1, 8));

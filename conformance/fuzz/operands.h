@@ -41,6 +41,7 @@ bq_matrix draw_matrix(shape shape, role role);
 bq_recipe draw_recipe(void);
 int32_t draw_layout(const bq_recipe *recipe);
 bq_int4_weights draw_int4_weights(shape shape, int32_t group_size, role role);
+const float *draw_importance(int64_t count);
 
 // A cast is drawn in this order. The first step returns the shape that x should have, and the
 // caller sets x before the second.
@@ -53,6 +54,10 @@ int32_t member_count(const cast *call);
 
 // For a call that was accepted: for (member m = {-1}; next_member(call, &m);)
 bool next_member(const cast *call, member *member);
+
+// Where a member's part of q's tensor scales, or of its importance, starts.
+void *tensor_scales_of(const cast *call, const bq_quantized *q, const member *member);
+const void *importance_of(const cast *call, const bq_quantized *q, const member *member);
 
 // The offset of a member's element in a matrix with x's shape and this pitch.
 int64_t offset_in(const cast *call, const member *member, int64_t row, int64_t col, int64_t pitch,

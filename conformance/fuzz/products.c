@@ -27,7 +27,8 @@ static bq_quantized draw_lines(const bq_recipe *recipe, const bq_prepacked *w, i
   (void)ACCEPTED(bq_quantized_size(recipe, whole.rows, whole.cols, &q, &data, &scales));
   q.data_bytes = size_field(times(count, bq_round_up(data, count > 1 ? 16 : 1)));
   q.scales_bytes = size_field(times(count, bq_round_up(scales, count > 1 ? 16 : 1)));
-  const int64_t tensor_bytes = recipe->tensor_rule ? times(count, 4) : 0;
+  const int64_t tensor_bytes =
+      recipe->tensor_rule ? times(times(count, recipe->per_line ? lines : 1), 4) : 0;
   const bool is_read = role == INPUT;
   q.data = is_read ? place_bytes(q.data_bytes) : place(q.data_bytes, role);
   q.scales = is_read ? place_bytes(q.scales_bytes) : place(q.scales_bytes, role);
@@ -111,7 +112,9 @@ static float *values_of(const weights *w, int32_t expert) {
   CHECK(!bq_quantized_size(&w->recipe, x.rows, x.cols, &q, &q.data_bytes, &q.scales_bytes));
   q.data = (uint8_t *)q.data + expert * bq_round_up(q.data_bytes, 16);
   q.scales = (uint8_t *)q.scales + expert * bq_round_up(q.scales_bytes, 16);
-  if (w->recipe.tensor_rule) q.tensor_scale = (float *)((uint8_t *)q.tensor_scale + 4 * expert);
+  const int64_t first_scale = expert * (w->recipe.per_line ? rows : 1);
+  if (w->recipe.tensor_rule)
+    q.tensor_scale = (float *)((uint8_t *)q.tensor_scale + 4 * first_scale);
   CHECK(!bq_dequantize(NULL, &w->recipe, &q, &x));
   if (is_row) return values;
   float *by_rows = filled_with(0, 4 * rows * cols);
