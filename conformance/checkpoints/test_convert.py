@@ -9,10 +9,12 @@ from safetensors.numpy import save_file
 
 import blockquant_spec as spec
 from blockquant._arrays.torch import TorchBackend
-from blockquant.checkpoints import conversion, convert, steps
+from blockquant.checkpoints import conversion, convert
 from support import models
 from support.models import BF16, command, config_of, described, load, refusal
 from support.paths import run_python
+
+pytestmark = pytest.mark.usefixtures("small_bands")
 
 CT = "compressed-tensors"
 OUTPUTS = [
@@ -25,12 +27,6 @@ OUTPUTS = [
     ("modelopt", "nvfp4", "nvfp4:modelopt"),
     ("modelopt", "nvfp4:torchao", "nvfp4:torchao"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def small_bands(monkeypatch):
-    """Every matrix then takes several bands, the last of them short."""
-    monkeypatch.setattr(steps, "BAND_BYTES", 3000)
 
 
 def converted(tmp_path, tensors, config=None, shards=1, **options):
@@ -96,7 +92,7 @@ def test_torch_carries_every_kind_of_array(tmp_path, monkeypatch):
     assert models.files_in(tmp_path / "torch") == models.files_in(tmp_path / "numpy")
 
 
-def test_gpt_oss_experts_decode_transposed(tmp_path, device):
+def test_a_lone_stack_is_only_decoded(tmp_path, device, without_transformers):
     x = np.random.default_rng(1).standard_normal((3, 40, 64), np.float32)
     q, name = spec.quantize(x, "mxfp4"), "model.layers.0.mlp.experts.gate_up_proj"
     stored = {f"{name}_blocks": q.data.reshape(3, 40, 2, 16), f"{name}_bias": x[:, :, 0].copy()}
@@ -207,7 +203,7 @@ def test_only_linear_weights_are_quantized(tmp_path):
 
 
 @pytest.mark.parametrize("config", [None, {"model_type": "gpt2"}])
-def test_conv1d_weights_are_left_alone(capsys, tmp_path, config):
+def test_conv1d_weights_are_left_alone(capsys, tmp_path, without_transformers, config):
     shapes = {"h.0.attn.c_proj.weight": (32, 32)}
     shapes |= {} if config else {"h.0.attn.c_attn.weight": (32, 96)}
     tensors = {name: np.ones(shape, BF16) for name, shape in shapes.items()}

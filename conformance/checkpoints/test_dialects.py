@@ -7,13 +7,16 @@ import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
-from blockquant.checkpoints import CheckpointError, convert, inspect, steps
-from blockquant.checkpoints.dialects import DIALECTS, quantized_layers
-from blockquant.checkpoints.loaders import outline
+from blockquant._arrays.numpy import NumpyBackend
+from blockquant.checkpoints import CheckpointError, convert, inspect
+from blockquant.checkpoints.dialects import DIALECTS, awq, quantized_layers
+from blockquant.checkpoints.layers import Worker
 from blockquant.checkpoints.sources import open_checkpoint
 from support import models
-from support.dialects import cases_of, turned, weights
-from support.models import config_of, described, load, refusal
+from support.dialects import case_named, cases_of, turned, weights
+from support.models import config_of, decoded, described, load, refusal
+
+pytestmark = pytest.mark.usefixtures("small_bands", "without_transformers")
 
 
 def cases(wanted):
@@ -23,18 +26,6 @@ def cases(wanted):
 
 
 readable = cases(lambda case: not case.refusal)
-
-
-@pytest.fixture(autouse=True)
-def small_bands_and_no_transformers(monkeypatch):
-    """Bands then begin in the middle of tiles and of packed words."""
-    monkeypatch.setattr(outline, "find_spec", lambda name: None)
-    monkeypatch.setattr(steps, "BAND_BYTES", 7000)
-
-
-def decoded(folder, dtype="float32"):
-    convert(folder, out := folder.with_name(f"{folder.name}-{dtype}"), to="dense", dtype=dtype)
-    return load(out)
 
 
 def assert_same_values(actual, expected):
@@ -64,6 +55,14 @@ def test_decoding_gives_its_values(tmp_path, device, dialect, case, dtype):
     assert described(load(tmp_path / "out")) == described(expected)
     kept = {key: value for key, value in case.config.items() if key != "expert_dtype"}
     assert config_of(tmp_path / "out") == kept | {"dtype": dtype}
+
+
+def test_awq_is_read_ahead_in_parts_and_nothing_stays_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(awq, "_AHEAD_BYTES", 4096)
+    case = case_named("awq", "groups of 128")
+    (layer,) = quantized_layers(open_checkpoint(case.save(tmp_path)))
+    bands = [layer.values(band, "F32", Worker(NumpyBackend(), 1)) for band in layer.bands(11)]
+    assert np.array_equal(np.concatenate(bands), case.values[layer.name]) and not layer.ahead
 
 
 @cases(lambda case: not (case.refusal or case.needs_config))
@@ -97,7 +96,8 @@ def test_another_dialect_keeps_its_values_or_says_that_it_rounds(tmp_path, diale
     try:
         result = convert(source, out, to=target)
     except CheckpointError as error:
-        causes = [f"already a {dialect}", "no linear weight to quantize", "only gpt-oss's experts"]
+        causes = [f"already a {dialect}", "blocks along the outputs", "Conv1D", "its width"]
+        causes += ["quantizes only experts", "only gpt-oss's experts"]
         assert any(cause in str(error) for cause in causes)
         return
     assert (inspect(out).dialect, inspect(out).findings) == (target, [])

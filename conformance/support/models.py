@@ -81,6 +81,14 @@ def load(path):
     return tensors
 
 
+def decoded(folder, dtype="float32"):
+    """The tensors that `--to dense` makes of a folder."""
+    from blockquant.checkpoints import convert
+
+    convert(folder, out := folder.with_name(f"{folder.name}-{dtype}"), to="dense", dtype=dtype)
+    return load(out)
+
+
 def config_of(folder, name="config.json"):
     return json.loads((folder / name).read_text())
 

@@ -108,7 +108,7 @@ def convert(
             gets the dialect's first format.
         rules: The recipe, or "dense", for the weights that match each pattern. The first wins.
         include: Patterns of the only weights to quantize: globs, or regexes after "re:".
-        exclude: Patterns of weights to leave as they are. They win over `include`.
+        exclude: Patterns of weights to write dense. They win over `include`.
         quantize_head: Whether to quantize the output head too, if it is not tied.
         activations: "dynamic" declares that loaders quantize the inputs of MX and FP8 layers too.
             "static" does so for NVFP4 layers, and stores the scales that `calibrate` finds.

@@ -111,11 +111,7 @@ def dense_form(checkpoint: Checkpoint) -> Form | None:
                 return form
     except (KeyError, ValueError, TypeError, AttributeError):
         pass  # Another program wrote the files, so the model's type has to say.
-    return form_of_model(model_type_of(checkpoint))
-
-
-def form_of_model(model_type: str) -> Form | None:
-    """Return how a type of model stacks its experts, if its dense files load in no other way."""
+    model_type = model_type_of(checkpoint)
     return next((f for name, f in _FORM_OF_MODEL.items() if model_type.startswith(name)), None)
 
 
@@ -222,6 +218,14 @@ def block_of(module: str) -> str | None:
     """Return the module that holds a routed expert, which a server runs as one, or else None."""
     match = re.match(r"((?:.*\.)?experts)\.(\d+\.|gate_up_proj$|down_proj$)", module)
     return match and match[1]
+
+
+def module_of_stack(name: str) -> str | None:
+    """Return the module in which a loader holds a stack of experts, if this names one."""
+    for suffix in (*Form()[:2], *_GRANITE[:2]):
+        if f".{name}".endswith(f".{suffix}"):
+            return name.removesuffix(suffix) + "experts"
+    return None
 
 
 def _are_a_pair(gate_up: tuple[int, ...], down: tuple[int, ...]) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from blockquant_spec._support.floats import type_name
 
 from .._io.tensor_files import FLOAT_DTYPES, StoredTensor
@@ -200,7 +202,7 @@ def _linear_modules(tensors: Iterable[tuple[str, tuple[int, ...]]]) -> Iterable[
     for name, shape in tensors:
         if len(shape) == 2 and name.endswith(".weight"):
             yield module_of(name)
-        elif len(shape) == 3 and (block := experts.block_of(name)):
+        elif len(shape) == 3 and (block := experts.module_of_stack(name)):
             yield block
 
 
@@ -239,7 +241,8 @@ def _inversion_notes(chosen: Sequence[Choice], static: frozenset[str]) -> list[s
             scales |= {scale.name: scale for scale in inverted if scale}
     values = [value for scale in scales.values() for value in scale.read().astype("f4").flat]
     # The product of two float32 numbers is exact in float64.
-    errors = [abs(float(value) * float(value.dtype.type(1) / value) - 1) for value in values]
+    with np.errstate(all="ignore"):  # A scale that has no reciprocal is refused later.
+        errors = [abs(float(value) * float(np.float32(1) / value) - 1) for value in values]
     if not any(errors):
         note = "the dialects store reciprocal tensor scales, and every one inverted exactly"
         return [note] if errors else []

@@ -59,8 +59,9 @@ class Selection:
             if layer.name not in done:
                 if len(layer.shape) == 3:
                     raise layer.origin.error(
-                        f"is a lone stack of {layer.dialect} {layer.format}, for which "
-                        f"{self._dialect.name} has no layout; decode it with --to {DENSE}"
+                        f"is a stack of {layer.dialect} {layer.format}, for which "
+                        f"{self._dialect.name} has no layout, since it is alone or has its blocks "
+                        f"along the outputs; decode it with --to {DENSE}"
                     )
                 self._add(self._choose(layer))
             done.update(part.name for part in layer.parts)
@@ -82,6 +83,11 @@ class Selection:
         source, model_type = self._source, experts.model_type_of(self._source)
         for stacks in experts.find_stacks(source, quantized):
             yield from (stacks.gate_up.name, stacks.down.name)
+            # Shapes do not show whether gate and up alternate, but transformers may know.
+            if known := self._roles.stacking(stacks.gate_up.name):
+                stacks = stacks._replace(
+                    form=stacks.form._replace(is_interleaved=known.interleaved)
+                )
             yield from self._choose_for_block(stacks, model_type)
         form = experts.dense_form(source)
         if form and self._dialect.experts_as(form, model_type) == "stacks":
@@ -158,9 +164,12 @@ class Selection:
     def _reason_to_stay_dense(self, layer: Layer, names: Sequence[str]) -> str | None:
         if not (self._dialect.has_linear_layers or len(layer.shape) == 3):
             return f"{self._dialect.name} quantizes only experts"
-        is_asked_for = self._asked.includes(names) or self._roles.is_head(layer.module)
+        asked = self._asked
+        is_asked_for = (
+            asked.rule_for(names) or asked.includes(names) or self._roles.is_head(layer.module)
+        )
         if self._is_source_quantized and layer.own_dtype and not is_asked_for:
-            return "dense in the source (see --include)"
+            return "dense in the source (see --rule)"
         return None
 
     def _join_siblings(self) -> None:

@@ -23,7 +23,8 @@ class Step(NamedTuple):
 def source_of(layer: Layer, dtype: str, row_multiple: int = 1) -> Source:
     """Prepare to read a layer in bands. `dtype` is for one that has to be decoded."""
     dtype = layer.own_dtype or dtype
-    rows = BAND_BYTES // (layer.shape[-1] * FLOAT_DTYPES[dtype].itemsize)
+    # One band is still in memory while the next is read.
+    rows = BAND_BYTES // (2 * layer.shape[-1] * FLOAT_DTYPES[dtype].itemsize)
     return Source(layer, dtype, max(rows // row_multiple, 1) * row_multiple)
 
 

@@ -41,6 +41,10 @@ def cases_of(dialect):
     return importlib.import_module(f"{__name__}.{dialect.replace('-', '_')}").CASES
 
 
+def case_named(dialect, name):
+    return next(case for case in cases_of(dialect) if case.name == name)
+
+
 def refused(name, message, tensors, section):
     return Case(name, {}, tensors, {}, section, refusal=message)
 

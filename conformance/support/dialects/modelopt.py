@@ -66,6 +66,18 @@ def stacked(name):
     return Case(f"{name} stacks", {name: 2}, tensors, values, declared, {"model_type": "llama4"})
 
 
+def mx_stacks():
+    """Their blocks run along the last axis, which here is the outputs."""
+    tensors, values = {}, {}
+    for stack, shape in (("gate_up_proj", (2, 64, 128)), ("down_proj", (2, 64, 64))):
+        q, name = spec.quantize(weights(*shape), "mxfp4:modelopt"), f"{EXPERTS}.{stack}"
+        tensors[name] = q.data.reshape(*shape[:2], -1)
+        tensors[f"{name}_weight_scale"] = q.scales.reshape(*shape[:2], -1)
+        values[name] = spec.dequantize(q)
+    config = {"model_type": "gpt_oss"}
+    return Case("mxfp4 stacks", {"mxfp4": 2}, tensors, values, section("MXFP4"), config)
+
+
 SMOOTHED = nvfp4().tensors | named(LAYER, pre_quant_scale=np.ones(128, np.float32))
 INT4 = named(LAYER, weight=np.zeros((20, 128), "u1"), weight_scale=np.ones((40, 1), "f4"))
 
@@ -79,6 +91,7 @@ CASES = [
     mixed(),
     stacked("nvfp4"),
     stacked("fp8_channel"),
+    mx_stacks(),
     refused("smoothed inputs", "pre_quant_scale", SMOOTHED, section("NVFP4_AWQ")),
     refused("int4", "not part of a complete layer", INT4, section("W4A16_AWQ")),
 ]

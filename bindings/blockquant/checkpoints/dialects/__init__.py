@@ -113,8 +113,8 @@ def quantized_layers(checkpoint: Checkpoint) -> list[QuantizedLayer]:
     layers, others = _find(checkpoint)
     for tensor in filter(_shows_quantization, others):
         raise tensor.error(
-            f"({tensor.dtype}, shape {list(tensor.shape)}) is not part of a complete layer in a "
-            f"format that is read, of {', '.join(DIALECTS)}"
+            f"({tensor.dtype}, shape {list(tensor.shape)}) is not part of a complete layer of any "
+            f"dialect that is read ({', '.join(DIALECTS)})"
         )
     for name in sorted({layer.dialect for layer in layers}):
         DIALECTS[name].check_tensors(others)

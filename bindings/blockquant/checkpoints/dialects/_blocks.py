@@ -52,9 +52,7 @@ class FloatLayer(QuantizedLayer):
         """Return a band's codes and scales."""
 
     def values(self, band: Band, dtype: str, worker: Worker) -> NDArray[Any]:
-        q = transfer(self.band(band), worker.device.upload)
-        values = casts.dequantize(q, FLOAT_DTYPES[dtype], threads=worker.threads)
-        return worker.device.download(values)
+        return decoded(self.band(band), dtype, worker)
 
     def read(self) -> Quantized | Grouped:
         return in_memory([self.band(band) for band in self.matrices()], len(self.shape) == 3)
@@ -317,6 +315,12 @@ _HALVED = _halving_table()
 def dense_name(module: str, shape: Sequence[int]) -> str:
     """Name a layer's dense tensor. A stack of experts is a parameter, and not a module."""
     return module if len(shape) == 3 and module.endswith("_proj") else f"{module}.weight"
+
+
+def decoded(q: Quantized, dtype: str, worker: Worker) -> NDArray[Any]:
+    """Decode a band on the worker's device, and return its values on the host."""
+    q = transfer(q, worker.device.upload)
+    return worker.device.download(casts.dequantize(q, FLOAT_DTYPES[dtype], threads=worker.threads))
 
 
 def rounded(

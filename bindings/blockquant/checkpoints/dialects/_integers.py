@@ -1,6 +1,6 @@
 """4-bit integer codes, with a scale and a zero point for each group of a row.
 
-Dialects differ only in how they pack these. The int4 kernels decode them, always on the CPU.
+Dialects differ only in how they pack these.
 """
 
 from abc import abstractmethod
@@ -12,23 +12,23 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from blockquant_spec import Int4Weights
+from blockquant_spec import INT8, Int4Weights, Quantized, Recipe
 from blockquant_spec._support.floats import Bytes
+from blockquant_spec.casts.recipes import CHOICES
 from blockquant_spec.records.int4_weights import GROUP_SIZES
 
-from ..._io.tensor_files import FLOAT_DTYPES, StoredTensor
-from ...fusion import transpose, transpose_fused
-from ...int4 import dequantize_int4, pack_int4
+from ..._io.tensor_files import StoredTensor
+from ...fusion import transpose
+from ...int4 import pack_int4
 from ...tiling import unpack
 from ..layers import Band, Worker, read_rows
 from ._base import INVALID_GROUP_INDEX, Faults, QuantizedLayer
+from ._blocks import decoded
 from ._groups import WHOLE, Blocks, regroup, regroup_by
 
 PER_WORD = 8  # the codes in an int32
 MIDDLE = 8  # the zero point of symmetric codes
 IN_ORDER = tuple(range(PER_WORD))
-
-_FLOAT32_BYTES = 1 << 20  # how much is decoded at once, so that it is narrowed from the cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,40 +73,46 @@ class IntegerLayer(QuantizedLayer):
         # compressed-tensors fills an index that it does not use with -1.
         return None if (index == in_order).all() or (index == -1).all() else index
 
-    def blocks(self) -> Blocks:
+    def blocks(self, sizes: Sequence[int]) -> Blocks:
         index = self.shuffled_groups()
         if index is None:
-            return regroup(self.shape[-1], self.group_size, GROUP_SIZES)
+            return regroup(self.shape[-1], self.group_size, sizes)
         for _, tensor, message in self._index_faults():
             raise tensor.error(message)
-        return regroup_by(index, GROUP_SIZES)
+        return regroup_by(index, sizes)
 
     def input_order(self) -> NDArray[np.intp] | None:
-        return self.blocks().order
+        return self.blocks(GROUP_SIZES).order
 
     def read(self) -> Int4Weights | list[Int4Weights]:
-        blocks = self.blocks()
-        matrices = [_packed(*self._arrays(band), blocks, None) for band in self.matrices()]
+        blocks, matrices = self.blocks(GROUP_SIZES), []
+        for band in self.matrices():
+            codes, scales, zeros = self._in_blocks(band, blocks)
+            nibbles = codes.view(ml_dtypes.uint4)
+            matrices.append(pack_int4(nibbles, scales, zeros, group_size=blocks.size))
         return matrices if len(self.shape) == 3 else matrices[0]
 
     def values(self, band: Band, dtype: str, worker: Worker) -> NDArray[Any]:
-        blocks, arrays, threads = self.blocks(), self._arrays(band), worker.threads
-        values = np.empty((len(band.rows), self.shape[-1]), FLOAT_DTYPES[dtype])
-        height = max(_FLOAT32_BYTES // (4 * self.shape[-1]) // 32, 1) * 32
-        for first in range(0, len(values), height):
-            rows = slice(first, first + height)
-            codes, scales, zeros = (array[rows] for array in arrays)
-            wide = dequantize_int4(_packed(codes, scales, zeros, blocks, threads), threads=threads)
-            narrow = transpose_fused(_same, [wide], (0, 1), dtype=values.dtype, threads=threads)
-            values[rows] = blocks.scattered(narrow)
-        return values
+        """Decode each code less its zero point as an INT8 element, whose unit is 1/64.
+
+        Unlike `dequantize_int4`, that cast writes any dtype and runs on a GPU too.
+        """
+        blocks = self.blocks(CHOICES["block"])
+        codes, scales, zeros = self._in_blocks(band, blocks)
+        levels = codes - zeros.repeat(blocks.size, axis=1)[:, : codes.shape[1]]
+        recipe = Recipe("int8", INT8, blocks.size, "free")
+        q = Quantized(recipe, levels.shape, levels, scales.astype(np.float32) * np.float32(64))
+        return blocks.scattered(decoded(q, dtype, worker))
 
     def faults(self) -> Faults:
         yield from super().faults()
         yield from self._index_faults()
 
-    def _arrays(self, band: Band) -> tuple[Bytes, NDArray[Any], Bytes]:
-        return self.codes(band), self.group_scales(band), self.zero_points(band)
+    def _in_blocks(self, band: Band, blocks: Blocks) -> tuple[Bytes, NDArray[Any], Bytes]:
+        """Return a band's codes in their places, and each block's scale and zero point."""
+        zeros = self.zero_points(band).take(blocks.groups, axis=1)
+        scales = self.group_scales(band).take(blocks.groups, axis=1)
+        return blocks.gathered(self.codes(band), zeros), scales, zeros
 
     def _index_faults(self) -> Faults:
         index = self.shuffled_groups()
@@ -126,15 +132,19 @@ class IntegerLayer(QuantizedLayer):
     ) -> Bytes:
         """Read a band of a tensor whose words each hold eight outputs, in `order` from bit 0."""
         first, last = band.rows[0] // PER_WORD, band.rows[-1] // PER_WORD
-        wanted, height = Band(band.expert, range(first, last + 1)), word_count(self.whole_shape[-2])
-        words = read_rows(tensor, self.experts, height, wanted, self.is_transposed)
-        planes = transpose(words.view(np.uint8).reshape(*words.shape, 4), (2, 0, 1), threads=1)
+        words = self.words_of(tensor, Band(band.expert, range(first, last + 1)))
+        planes = transpose(words[..., None].view(np.uint8), (2, 0, 1), threads=1)
         codes = np.empty((len(words), PER_WORD, words.shape[1]), np.uint8)
         for plane, low, high in zip(planes, order[0::2], order[1::2], strict=True):
             np.bitwise_and(plane, 15, out=codes[:, low])
             np.right_shift(plane, 4, out=codes[:, high])
         rows = codes.reshape(-1, words.shape[1])[band.rows[0] - first * PER_WORD :: band.rows.step]
         return rows[: len(band.rows)]
+
+    def words_of(self, tensor: StoredTensor, band: Band) -> NDArray[np.int32]:
+        """Read rows of a tensor that has a row for every eight outputs."""
+        height = word_count(self.whole_shape[-2])
+        return read_rows(tensor, self.experts, height, band, self.is_transposed)
 
 
 def word_count(codes: int) -> int:
@@ -162,16 +172,3 @@ def group_size_of(width: int, groups: int, declared: Iterable[Any], scales: Stor
 def has_layout(tensor: StoredTensor | None, *shape: int) -> bool:
     """Tell whether a tensor is there, and has words of this shape."""
     return tensor is not None and (tensor.dtype, tensor.shape) == ("I32", shape)
-
-
-def _packed(
-    codes: Bytes, scales: NDArray[Any], zeros: Bytes, blocks: Blocks, threads: int | None
-) -> Int4Weights:
-    zeros = zeros[:, blocks.groups]
-    codes = blocks.gathered(codes, zeros).view(ml_dtypes.uint4)
-    scales = scales[:, blocks.groups]
-    return pack_int4(codes, scales, zeros, group_size=blocks.size, threads=threads)
-
-
-def _same(x: Any) -> Any:
-    return x

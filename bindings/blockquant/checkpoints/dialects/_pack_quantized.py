@@ -38,7 +38,6 @@ _SHAPE, _ZEROS, _INDEX = ".weight_shape", ".weight_zero_point", ".weight_g_idx"
 
 _ROUNDER = 1.5 * 2**23  # Adding it to a small float32 leaves no bits for a fraction.
 _LEAST_FLOAT16 = 2.0**-24
-_ROUNDED_AT_ONCE = 1 << 19  # weights, whose temporaries then stay in the cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +60,7 @@ class PackedLayer(IntegerLayer):
         if self.zeros.dtype == "I32":
             return self.along_outputs(self.zeros, band)
         # Older releases left them signed and unpacked.
-        return (self._per_group(self.zeros, band).view(np.uint8) + MIDDLE) & 15
+        return (self._per_group(self.zeros, band).view(np.uint8) + np.uint8(MIDDLE)) & np.uint8(15)
 
     def _per_group(self, tensor: StoredTensor, band: Band) -> NDArray[Any]:
         if math.prod(tensor.shape) == 1:
@@ -148,12 +147,10 @@ class PackedLayout(Layout):
 
     def quantized(self, source: Source, fused: Sequence[Source], worker: Worker) -> Pieces:
         layer = source.layer
-        height = -(-_ROUNDED_AT_ONCE // (32 * layer.shape[-1])) * 32
         for values in source.values(worker):
-            for first in range(0, len(values), height):
-                codes, scales = self._rounded(values[first : first + height], layer, worker)
-                yield layer.module + _CODES, codes
-                yield layer.module + _SCALES, scales
+            codes, scales = self._rounded(values, layer, worker)
+            yield layer.module + _CODES, codes
+            yield layer.module + _SCALES, scales
         yield layer.module + _SHAPE, np.array(layer.shape, np.int64)
 
     def _rounded(
@@ -177,12 +174,13 @@ class PackedLayout(Layout):
         if not is_finite(scales):
             raise layer.origin.error(NOT_FINITE)
         scales = scales.astype(values.dtype)
-        scales[scales == 0] = ml_dtypes.finfo(values.dtype).eps
+        scales[scales == 0] = ml_dtypes.finfo(values.dtype).eps  # type: ignore[no-untyped-call]
         inputs = values.reshape(-1, size), scales.reshape(-1, 1)
         encode = _encoder(values.dtype.name)
         codes = transpose_fused(encode, inputs, (0, 1), dtype="float16", threads=threads)
         pairs = codes.view(np.uint32)
-        return (pairs | pairs >> 12).astype(np.uint8), scales
+        pairs |= pairs >> 12
+        return pairs.astype(np.uint8), scales
 
     def can_keep(self, layer: QuantizedLayer) -> bool:
         return (

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from blockquant_spec import RECIPES
 
 from ..._io.tensor_files import StoredTensor
-from ..experts import Form, form_of_model
+from ..experts import Form, block_of
 from ..sources import Checkpoint
 from ._base import Dialect, Layout, QuantizedLayer, Scheme, as_regex
 from ._blocks import BlockLayout
@@ -59,9 +59,8 @@ class Fp8(Dialect):
         layout = replace(_FP8, tile=layer.tile, recipe=None)
         return layout if layout.can_keep(layer) else None
 
-    def experts_as(self, form: Form, model_type: str) -> Literal["stacks", "matrices"]:
-        # Loaders take these tensors under the dense model's names, so some models need stacks.
-        return "stacks" if form_of_model(model_type) else "matrices"
+    def experts_as(self, form: Form, model_type: str) -> Literal["stacks"]:
+        return "stacks"  # Codes have the dense tensors' names and shapes, so loaders find them.
 
     def config_files(self, scheme: Scheme) -> tuple[dict[str, Any], None]:
         layouts = {m: each for m, each in scheme.layouts.items() if isinstance(each, TileLayout)}
@@ -72,12 +71,15 @@ class Fp8(Dialect):
                 f"{first} is {layouts[first].format} and {second} is {layouts[second].format}, "
                 f"but {self.name} has one tile for all; choose it with --recipe fp8_128x128"
             )
+        # transformers asks about a whole block of experts, and servers about each one.
+        blocks = set(map(block_of, scheme.ignore)) - set(map(block_of, layouts))
+        ignore = sorted({*scheme.ignore, *filter(None, blocks)})
         section = {
             "quant_method": self.name,
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": list(next(iter(by_tile))),
-            "modules_to_not_convert": [as_regex(name) for name in scheme.ignore],
+            "modules_to_not_convert": [as_regex(name) for name in ignore],
         }
         if all(layout.has_powers_of_two for layout in layouts.values()):
             section["scale_fmt"] = "ue8m0"

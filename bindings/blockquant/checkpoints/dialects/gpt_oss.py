@@ -7,7 +7,7 @@ from blockquant_spec import RECIPES
 
 from ..._io.tensor_files import StoredTensor
 from ...errors import CheckpointError
-from ..experts import GPT_OSS_FORM, Form
+from ..experts import GPT_OSS_FORM, Form, block_of
 from ..sources import Checkpoint
 from ._base import Dialect, QuantizedLayer, Scheme, as_regex
 from ._blocks import BlockLayout
@@ -40,6 +40,8 @@ class GptOss(Dialect):
     def config_files(self, scheme: Scheme) -> tuple[dict[str, Any], None]:
         if scheme.dynamic_inputs:
             raise ValueError(f"{self.name} has no way to declare quantized activations")
+        for block in sorted(set(scheme.ignore).intersection(map(block_of, scheme.layouts))):
+            raise ValueError(f"{self.name} cannot say that only one stack of {block} is quantized")
         # These patterns are the published models', which servers look for.
         dense = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens"]
         experts = [as_regex(name) for name in scheme.ignore if name.endswith(".experts")]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from blockquant_spec._support.floats import Bytes
 
 from ..._io.tensor_files import FLOAT_DTYPES, StoredTensor
@@ -25,7 +27,7 @@ class _Layer(IntegerLayer):
         return self.along_inputs(self.origin, band)
 
     def zero_points(self, band: Band) -> Bytes:
-        return (self.along_outputs(self.zeros, band) + self.zero_offset) & 15
+        return (self.along_outputs(self.zeros, band) + np.uint8(self.zero_offset)) & np.uint8(15)
 
     def faults(self) -> Faults:
         yield from super().faults()

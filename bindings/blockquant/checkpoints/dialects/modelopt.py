@@ -53,7 +53,9 @@ class ModelOpt(Dialect):
         for layout in _READ_STACKS if is_stack else _READ:
             for is_transposed in (False, True) if is_stack else (False,):
                 if layer := layout.layer_at(self.name, scales, checkpoint, is_transposed):
-                    return layer
+                    # A stack always lies as the dense one does. ModelOpt runs MX blocks along its
+                    # last axis even if that is the outputs, and then only decoding makes sense.
+                    return replace(layer, outputs_last=is_transposed)
         input_scale = tensors.get(f"{prefix}input_scale")
         side = section.get("group_size")
         tiles = [(side, side)] if section.get("quant_algo") == "FP8_PB_WO" else []
