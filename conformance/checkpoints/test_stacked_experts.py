@@ -72,9 +72,17 @@ def test_a_stack_gives_what_its_matrices_give(tmp_path, model_type, sizes, diale
     assert described(decoded(tmp_path / "stacked")) == described(values)
 
 
-@pytest.mark.parametrize("model_type", FORMS)
+def test_fp8_blocks_split_the_stacks_of_a_model_that_can_join_them(tmp_path):
+    """transformers decodes FP8 matrices on a CPU, but not FP8 stacks."""
+    apart = matrices(128, 128)
+    source = saved(tmp_path / "source", "qwen3_5_moe", stacked("qwen3_5_moe", apart))
+    convert(source, tmp_path / "out", to="fp8")
+    assert load(tmp_path / "out").keys() == {*apart, *(f"{name}_scale_inv" for name in apart)}
+
+
+@pytest.mark.parametrize("model_type", list(FORMS)[1:])
 @pytest.mark.parametrize("sizes", [*SIZES, (200, 72)], ids=str)
-def test_fp8_blocks_keep_the_stacks_as_they_are(tmp_path, model_type, sizes):
+def test_fp8_blocks_keep_the_other_stacks_as_they_are(tmp_path, model_type, sizes):
     tensors = stacked(model_type, matrices(*sizes))
     convert(saved(tmp_path / "source", model_type, tensors), tmp_path / "out", to="fp8")
     expected, values = {}, {}

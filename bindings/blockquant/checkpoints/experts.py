@@ -111,7 +111,11 @@ def dense_form(checkpoint: Checkpoint) -> Form | None:
                 return form
     except (KeyError, ValueError, TypeError, AttributeError):
         pass  # Another program wrote the files, so the model's type has to say.
-    model_type = model_type_of(checkpoint)
+    return form_of_model(model_type_of(checkpoint))
+
+
+def form_of_model(model_type: str) -> Form | None:
+    """Return how a type of model stacks its experts, if its dense files load in no other way."""
     return next((f for name, f in _FORM_OF_MODEL.items() if model_type.startswith(name)), None)
 
 

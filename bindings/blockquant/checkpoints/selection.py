@@ -83,11 +83,6 @@ class Selection:
         source, model_type = self._source, experts.model_type_of(self._source)
         for stacks in experts.find_stacks(source, quantized):
             yield from (stacks.gate_up.name, stacks.down.name)
-            # Shapes do not show whether gate and up alternate, but transformers may know.
-            if known := self._roles.stacking(stacks.gate_up.name):
-                stacks = stacks._replace(
-                    form=stacks.form._replace(is_interleaved=known.interleaved)
-                )
             yield from self._choose_for_block(stacks, model_type)
         form = experts.dense_form(source)
         if form and self._dialect.experts_as(form, model_type) == "stacks":

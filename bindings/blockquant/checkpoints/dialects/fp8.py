@@ -6,7 +6,7 @@ from typing import Any, Literal
 from blockquant_spec import RECIPES
 
 from ..._io.tensor_files import StoredTensor
-from ..experts import Form, block_of
+from ..experts import Form, block_of, form_of_model
 from ..sources import Checkpoint
 from ._base import Dialect, Layout, QuantizedLayer, Scheme, as_regex
 from ._blocks import BlockLayout
@@ -59,8 +59,9 @@ class Fp8(Dialect):
         layout = replace(_FP8, tile=layer.tile, recipe=None)
         return layout if layout.can_keep(layer) else None
 
-    def experts_as(self, form: Form, model_type: str) -> Literal["stacks"]:
-        return "stacks"  # Codes have the dense tensors' names and shapes, so loaders find them.
+    def experts_as(self, form: Form, model_type: str) -> Literal["stacks", "matrices"]:
+        # Loaders take these tensors under the dense model's names, so some models need stacks.
+        return "stacks" if form_of_model(model_type) else "matrices"
 
     def config_files(self, scheme: Scheme) -> tuple[dict[str, Any], None]:
         layouts = {m: each for m, each in scheme.layouts.items() if isinstance(each, TileLayout)}
