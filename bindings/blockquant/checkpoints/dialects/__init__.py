@@ -1,8 +1,8 @@
 """The ways in which libraries store quantized layers.
 
 Each module here whose name has no leading underscore is one dialect, and is found by being here.
-It defines `DIALECT`, which detects, reads, writes and configures. The others hold what dialects
-share: the base classes, and the three kinds of layer.
+It defines `DIALECT`, which detects, reads, writes and configures. The others hold the base classes,
+and the kinds of layer and layout from which dialects are made.
 """
 
 import importlib

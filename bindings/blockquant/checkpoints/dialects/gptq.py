@@ -66,6 +66,7 @@ class Gptq(Dialect):
         is_shuffled = section.get("desc_act") and not section.get("static_groups") and groups > 1
         if is_shuffled and index is None:
             raise codes.error("has no g_idx, without which desc_act's groups are unknown")
+        formats = [str(section.get(key)).lower() for key in _FORMAT_KEYS]
         return _Layer(
             name=f"{module}.weight",
             whole_shape=(rows, width),
@@ -77,7 +78,7 @@ class Gptq(Dialect):
             zeros=zeros,
             group_index=index,
             group_size=group_size_of(width, groups, _group_sizes(section), scales),
-            zero_offset=0 if "gptq_v2" in map(section.get, _FORMAT_KEYS) else 1,
+            zero_offset=0 if "gptq_v2" in formats else 1,
             is_declared_symmetric=bool(section.get("sym", True)),
         )
 
