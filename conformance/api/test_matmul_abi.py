@@ -128,7 +128,6 @@ def test_a_product_stays_inside_the_sizes_that_it_asked_for(offset, recipe):
         buffer.read()
 
 
-@pytest.mark.xfail(strict=True, reason="bq_read_context leaves the size of its result at 0")
 def test_a_null_context_means_the_cpu():
     operands = Operands()
     operands.context = ffi.NULL
