@@ -116,6 +116,15 @@ def _departures(evidence: Sequence[Evidence], account: Hypothesis) -> Iterator[D
             f"{field} is {getattr(recipe, field)!r}, not {getattr(base, field)!r}"
             + _meaning(field, recipe, base, _line_noun(evidence[0])),
         )
+    if account.signed_amax:
+        yield Departure("amax", "a block's amax is its largest value, not its largest magnitude")
+    if account.unrounded:
+        detail = "the elements were scaled before their block's scale was rounded to E4M3"
+        yield Departure("scale_rounding", detail)
+    if account.truncates:
+        yield Departure(
+            "rounding", "the elements are truncated toward zero, not rounded to nearest"
+        )
     if not account.weighted:
         yield Departure("scale_choice", "the search ignores the importance")
     if detail := _tensor_scale_departure(evidence, account):

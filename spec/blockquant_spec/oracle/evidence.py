@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from .._support import cast_arguments, importance
 from .._support.arrays import Array, bands, to_numpy
 from .._support.cast_arguments import GivenScale
-from .._support.floats import ONE, Bytes, Floats, float_type
-from ..casts import candidates, scales
+from .._support.floats import LARGEST, LEAST_SUBNORMAL, ONE, Bytes, Floats, float_type
+from ..casts import candidates, rules, scales
 from ..casts import quantize as casts
+from ..casts.formats import E4M3
 from ..casts.geometry import Geometry
 from ..casts.recipes import Recipe
 from ..casts.scales import BlockScales, TensorScale
@@ -247,9 +248,13 @@ class Sample:
         """The bits of each stored scale, and the factor that its elements get."""
         recipe = hypothesis.recipe
         amax, marked = self.statistics(recipe)
+        if hypothesis.signed_amax:
+            amax = np.abs(np.fmax.reduce(self.x, axis=1, initial=0))
         if recipe.candidates == "one":
             tensor = self.tensor(recipe, hypothesis.tensor_source)
             stored, factor = scales.block_scales(recipe, amax, tensor, self.evidence.dtype)
+            if hypothesis.unrounded and tensor:
+                factor = _unrounded_factor(recipe, amax, tensor, self.evidence.dtype)
         else:
             stored, factor = self._chosen_scales(hypothesis)
         if hypothesis.inverted:
@@ -262,16 +267,19 @@ class Sample:
         bits[marked] = scale_bits(scales.nan_scale(recipe))
         return bits, factor
 
-    def expected_codes(self, recipe: Recipe, factor: Floats) -> Bytes:
-        dtype = self.evidence.dtype
-        codes = casts.element_codes(recipe, self.x, factor[:, np.newaxis], None, dtype)
+    def expected_codes(self, recipe: Recipe, factor: Floats, truncates: bool = False) -> Bytes:
+        x, factor, dtype = self.x, factor[:, np.newaxis], self.evidence.dtype
+        if truncates:
+            x = _truncated(recipe, scales.apply_factor(recipe, x, factor, dtype))
+            factor = np.ones_like(factor)
+        codes = casts.element_codes(recipe, x, factor, None, dtype)
         codes[self.statistics(recipe)[1]] = 0
         return codes if self.exists is None else codes * self.exists
 
     def compare(self, hypothesis: Hypothesis) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Which scales, and which codes, are not as the hypothesis has them."""
         bits, factor = self.expected_scales(hypothesis)
-        codes = self.expected_codes(hypothesis.recipe, factor)
+        codes = self.expected_codes(hypothesis.recipe, factor, hypothesis.truncates)
         wrong_scales = bits != self.observed_scales(hypothesis.layout)
         return wrong_scales, codes != self.observed_codes(hypothesis.order)
 
@@ -291,6 +299,25 @@ class Sample:
         flat = None if weights is None else weights.ravel()
         chosen = candidates.least_error(recipe, x, amax, tensor, flat, evidence.dtype)
         return BlockScales(chosen.stored[0, own], chosen.factor[0, own])
+
+
+def _unrounded_factor(
+    recipe: Recipe, amax: Floats, tensor: TensorScale, dtype: np.dtype[Any]
+) -> Floats:
+    in_dtype = recipe.work_dtype == "input"
+    terms = rules.Terms(recipe.element, recipe.full_range, dtype, in_dtype, *tensor[1:])
+    wanted = rules.SCALE[recipe.scale_rule].formula(amax, terms)
+    factor = rules.APPLY[recipe.apply].formula(np.fmin(wanted, E4M3.max_value), terms)
+    return np.clip(factor, LEAST_SUBNORMAL, LARGEST)
+
+
+def _truncated(recipe: Recipe, scaled: Floats) -> Floats:
+    """Round toward zero. What becomes zero stays just beside it, so that it keeps its sign."""
+    values = recipe.element.values
+    grid = np.unique(np.abs(values[np.isfinite(values)]))
+    below = grid[np.searchsorted(grid, np.abs(scaled), side="right") - 1]
+    below = np.where(below == 0, np.fmin(np.abs(scaled), grid[1] / 4), below)
+    return np.where(np.isnan(scaled), scaled, np.copysign(below, scaled)).astype(np.float32)
 
 
 def scale_bits(stored: NDArray[Any]) -> NDArray[Any]:

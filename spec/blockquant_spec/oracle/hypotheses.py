@@ -36,6 +36,9 @@ class Hypothesis(NamedTuple):
     rescaled: bool = False  # the codes follow the scale with its offset
     zero_block: int | None = None  # the bits stored for an all-zero block
     order: str = "low_first"
+    signed_amax: bool = False  # a block's amax is its largest value, with no magnitude taken
+    unrounded: bool = False  # the codes follow an E4M3 scale as it was before it was rounded
+    truncates: bool = False  # elements are rounded toward zero
 
     def changed_fields(self) -> list[str]:
         recipe, base = self.recipe, self.base

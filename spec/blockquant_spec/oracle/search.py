@@ -190,6 +190,8 @@ class _BranchAndBound:
         else:
             choices["inverted"] = [True]
         choices["work_dtype"] = CHOICES["work_dtype"]
+        if is_asked and base.candidates == "one" and not base.square:
+            choices["signed_amax"] = [True]
         if base.candidates != "one":
             # The formula that is applied decides the errors, and through them the scales.
             choices |= {field: CHOICES[field] for field in ("candidates", "norm")}
@@ -238,8 +240,11 @@ class _BranchAndBound:
     def _completions(self, partial: _Candidate, count: int) -> Iterator[_Candidate]:
         base = partial.hypothesis.base
         choices = {field: CHOICES[field] for field in ("ties", "zero_sign")}
+        choices["truncates"] = (True,)
         if base.candidates == "one":
             choices["apply"] = _apply_rules(base)
+            if base.scale_format == "e4m3":
+                choices["unrounded"] = (True,)
         may_rescale = partial.hypothesis.offset != 0 and base.scale_format != "e4m3"
         for changes in _combinations(_without_current(choices, base), count):
             for rescaled in (False, True) if may_rescale else (False,):
@@ -252,16 +257,21 @@ class _BranchAndBound:
         """For each nibble order, the blocks whose codes differ."""
         recipe = hypothesis.recipe
         shift = hypothesis.rescaled * hypothesis.offset
-        factor_key = (_scaling(hypothesis), recipe.apply, self._tensors(hypothesis), shift)
+        applied = recipe.apply, hypothesis.unrounded
+        factor_key = (_scaling(hypothesis), applied, self._tensors(hypothesis), shift)
         if factor_key not in self._factors:
             factors = [sample.expected_scales(hypothesis)[1] for sample in self._samples]
             self._factors[factor_key] = factors
         factors = self._factors[factor_key]
-        key = (*(factor.tobytes() for factor in factors), *rounding_fields(recipe))
+        key = (
+            *(factor.tobytes() for factor in factors),
+            *rounding_fields(recipe),
+            hypothesis.truncates,
+        )
         if key not in self._codes:
             wrong = dict.fromkeys(self._order_cost, 0)
             for sample, factor in zip(self._samples, factors, strict=True):
-                codes = sample.expected_codes(recipe, factor)
+                codes = sample.expected_codes(recipe, factor, hypothesis.truncates)
                 for order in wrong:
                     wrong[order] += int((codes != sample.observed_codes(order)).any(axis=1).sum())
             self._codes[key] = list(wrong.items())
@@ -285,7 +295,7 @@ def _scaling(hypothesis: Hypothesis) -> tuple[Any, ...]:
     recipe = hypothesis.recipe
     rule = recipe.scale_rule, recipe.square, recipe.min_scale, recipe.zero_scale, recipe.work_dtype
     if recipe.candidates == "one":
-        return rule
+        return *rule, hypothesis.signed_amax
     choice = recipe.candidates, recipe.norm, recipe.apply, hypothesis.weighted
     return *rule, *choice, recipe.tensor_rule, hypothesis.tensor_source
 
