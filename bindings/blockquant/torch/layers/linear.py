@@ -78,7 +78,14 @@ class Linear(nn.Linear):  # type: ignore[misc]
         return make_packed(layer, PackedProduct([matrix], inputs), dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Return x @ weight.T + bias, in x's dtype or autocast's."""
+        """Apply the layer.
+
+        Args:
+            x: [..., K] floats.
+
+        Returns:
+            x @ weight.T + bias, in x's dtype or autocast's.
+        """
         weight = self.weight.T if self.outputs_last else self.weight
         return self.products(autocast_input(x), weight, self.bias)
 
