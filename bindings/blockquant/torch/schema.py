@@ -21,8 +21,9 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
     parameters = []
     for kind, parameter in map(str.split, listing.split(", ")):
         record, start = getattr(arguments, kind) if kind.startswith("Flat") else None, len(declared)
+        defaults = record._field_defaults if record else {}
         for field, hint in record.__annotations__.items() if record else ():
-            default = f"={record._field_defaults[field]}" if field in record._field_defaults else ""
+            default = f"={defaults[field]}" if field in defaults else ""
             declared.append(f"{getattr(hint, '__metadata__', [hint.__name__])[0]} {field}{default}")
         declared += [] if record else [f"{kind} {parameter}"]
         parameters.append((parameter, record, slice(start, len(declared)) if record else start))
