@@ -101,7 +101,7 @@ def _weights(w: FlatWeights, storage: FlatStorage) -> PackedWeights | Record:
         weights = already_packed(weights_from(storage), packed)
         weights._data = None  # A cache must not keep a model's memory alive.
         slot.append(weights)
-    return slot[0]  # type: ignore[no-any-return]
+    return slot[0]
 
 
 def _matmul(

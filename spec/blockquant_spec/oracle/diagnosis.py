@@ -119,8 +119,9 @@ def _departures(evidence: Sequence[Evidence], account: Hypothesis) -> Iterator[D
     if account.signed_amax:
         yield Departure("amax", "a block's amax is its largest value, not its largest magnitude")
     if account.unrounded:
-        detail = "the elements were scaled before their block's scale was rounded to E4M3"
-        yield Departure("scale_rounding", detail)
+        yield Departure(
+            "scale_rounding", "the codes follow each block's scale before it was rounded"
+        )
     if account.truncates:
         yield Departure(
             "rounding", "the elements are truncated toward zero, not rounded to nearest"

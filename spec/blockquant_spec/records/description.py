@@ -48,7 +48,8 @@ class Description(NamedTuple):
             fields = json.loads(text)
             if (version := fields.pop("version")) != VERSION:
                 raise ValueError(f"its version is {version!r}; this release reads {VERSION}")
-            return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+            fields |= {name: tuple(own) for name, own in fields.items() if isinstance(own, list)}
+            return cls(**fields)
         except (KeyError, AttributeError, TypeError, RecursionError, json.JSONDecodeError):
             raise ValueError(f"its description, {text[:200]!r}, is not one of ours") from None
 

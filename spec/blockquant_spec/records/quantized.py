@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import Any, ClassVar, Literal, TypeVar, cast, get_args
 
 import numpy as np
 
@@ -60,7 +60,7 @@ class HasGeometry:
 class HasBytes(HasGeometry, HasArrays):
     """A record of block-scaled codes and their scales."""
 
-    _ARRAYS = ("data", "scales", "tensor_scale", "unquantized", "dbias")
+    _ARRAYS: ClassVar[tuple[str, ...]] = ("data", "scales", "tensor_scale", "unquantized", "dbias")
 
     def to(self: _Record, device: Any) -> _Record:
         """Move every array to a device. One that is already there is shared, not copied.

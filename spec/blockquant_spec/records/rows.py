@@ -31,7 +31,10 @@ def concatenate(records: Iterable[_Record]) -> _Record:
     Returns:
         A record of the same class, which shares no memory with them.
     """
-    parts = _alike(records, (Quantized, Grouped, Int4Weights))
+    return cast(_Record, _concatenated(_alike(records, (Quantized, Grouped, Int4Weights))))
+
+
+def _concatenated(parts: Sequence[Any]) -> object:
     first = parts[0]
     if isinstance(first, Grouped):
         return _group_like(first, [member for group in parts for member in group])
@@ -176,7 +179,7 @@ def _group_like(group: Grouped, members: list[Quantized]) -> Grouped:
         if size is not None:
             _check_same(f"a member's number of {name}", [size, *(q.shape[axis] for q in members)])
     rows, cols = (sum(q.shape[axis] for q in members) for axis in (0, 1))
-    shape: tuple[Any, ...]
+    shape: Any
     if old.arrangement == "stacked":
         capacity = rows
         shape = (rows, old.cols) if old.rows is None else (count, old.rows, old.cols)
@@ -230,7 +233,7 @@ def _alike(records: Iterable[Any], kinds: tuple[type, ...]) -> list[Any]:
     for name in names:
         _check_same(name, [getattr(part, name) for part in parts])
     if isinstance(parts[0], Grouped):
-        _check_same("the arrangement", [cast(Grouped, g).partition.arrangement for g in parts])
+        _check_same("the arrangement", [g.partition.arrangement for g in parts])
     return parts
 
 

@@ -98,7 +98,7 @@ class PackedLinear(Linear):
 
     @property
     def weight(self) -> Tensor:
-        """The weights as a read-only tensor, which is decoded each time that its values are used."""
+        """The weights as a read-only tensor, which is decoded for each use of its values."""
         return self.decoded() if torch.compiler.is_compiling() else _LazyWeight(self)
 
     def decoded(self) -> Tensor:
@@ -191,4 +191,4 @@ def make_packed(module: nn.Module, packed: PackedProduct, dtype: torch.dtype) ->
     module.packed = packed
     like_weight = packed[0].packed.new_empty(0, dtype=dtype)
     module.register_buffer("like_weight", like_weight, persistent=False)
-    return module  # type: ignore[no-any-return]
+    return module

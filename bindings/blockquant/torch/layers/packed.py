@@ -129,7 +129,7 @@ class PackedMatrix(nn.Module):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the unpacked weights, since the packed layout may change."""
         state = super().__getstate__() | {"_weights": self.weights().unpack()}
-        return state | {"_buffers": {"input_order": self.input_order}, "storage": None}  # type: ignore[no-any-return]
+        return state | {"_buffers": {"input_order": self.input_order}, "storage": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

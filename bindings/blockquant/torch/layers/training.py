@@ -59,7 +59,7 @@ def _quantized(
     options["hadamard"] = recipe.columns if recipe.is_four_bit else None
     if not needs_rows:
         return None, quantize(x, recipe.activations, direction=recipe.columns, **options)
-    return quantize(x, recipe.activations, direction=("row", recipe.columns), **options)  # type: ignore[no-any-return]
+    return quantize(x, recipe.activations, direction=("row", recipe.columns), **options)
 
 
 class _Step(torch.autograd.Function):  # type: ignore[misc]
@@ -95,7 +95,7 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
         if state is not None:
             seed, offset = state.clone()
             rounding = {"rounding": "stochastic", "seed": seed, "offset": offset}
-            # Only backward passes count, so that checkpointing's second forward pass changes nothing.
+            # Only backward passes count, since checkpointing repeats the forward pass.
             state[1:].add_(1)
         rows, columns = _quantized(dy, recipe, needs_dx, needs_dweight, **rounding)
         dx = dweight = None

@@ -93,16 +93,15 @@ def _is_of_transformers(model: nn.Module) -> bool:
 
 
 def _weights(model: nn.Module) -> Iterator[_Weight]:
-    experts = None
-    if "transformers.integrations.moe" in sys.modules:
-        from ..layers import experts
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
         if (outputs_last := linear.outputs_last(module)) is not None:
             yield _Weight(f"{prefix}weight", module, "weight", outputs_last)
-        for stack in experts.dense_stacks_of(module) if experts else ():
-            assert experts is not None
-            yield _Weight(prefix + stack, module, stack, experts.has_outputs_last(module))
+        if "transformers.integrations.moe" in sys.modules:
+            from ..layers import experts
+
+            for stack in experts.dense_stacks_of(module):
+                yield _Weight(prefix + stack, module, stack, experts.has_outputs_last(module))
 
 
 def _chosen(
