@@ -157,6 +157,8 @@ def test_every_operator_passes_opcheck(recipe, options, device):
             out = bt.quantize_fused(*gated, recipe, **fused)
             bt.quantize_fused(*gated, recipe, out=out, **fused)
         bt.transpose_fused(*gated), bt.transpose(x.clone().requires_grad_())
+        experts = bt.quantize_grouped(x.view(2, 24, 80), recipe)
+        bt.matmul(x.clone().requires_grad_(), experts, group_rows=sizes).sum().backward()
     names = torch._C._dispatch_get_all_op_names()
     assert {operator.name() for operator, _ in recorder.calls} == {
         name for name in names if name.startswith("blockquant::")
