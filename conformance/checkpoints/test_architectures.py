@@ -15,7 +15,10 @@ pytest.importorskip("compressed_tensors")
 
 from support import architectures, loading  # noqa: E402
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:You passed `quantization_config`"),
+]
 
 TOWERS = {
     "llava": "vision_tower",
@@ -131,3 +134,54 @@ def test_what_is_known_without_asking_is_what_transformers_says(tmp_path, monkey
     # A tied head is not in the file, so nobody asks where it goes.
     assert vars(known) == vars(asked) | {"parameters": known.parameters}
     assert asked.parameters.items() <= known.parameters.items()
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "granitemoe", "qwen3_vl_moe", "nomic_bert"])
+def test_our_own_loader_takes_what_it_is_proposed_for(saved, tmp_path, name):
+    import blockquant.torch as bt
+
+    remarks = convert(saved(name), tmp_path / "q").loading.remarks
+    assert "blockquant.torch.load" in remarks[-1]
+    ours = architectures.logits(bt.load(tmp_path / "q", dtype="float32"))
+    wanted = architectures.logits(loading.decoded(name, tmp_path / "q", "float32"))
+    # The product rounds its activations to 16 bits, where a misread weight is off by its own size.
+    assert (ours - wanted).norm() < 0.01 * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    "options", [{"recipe": "mxfp4"}, {"recipe": "fp8"}, {"to": "fp8"}], ids=str
+)
+@pytest.mark.parametrize(("name", "part"), [("qwen3_moe", "experts.1"), ("hrm_text", "mlp")])
+def test_an_excluded_part_of_what_transformers_rearranges(check, name, part, options):
+    assert check(name, exclude=[part], **options).loading.call is None
+
+
+def test_ragged_tiles_are_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setitem(
+        architectures.ARCHITECTURES, "llama", ("CausalLM", {"intermediate_size": 192})
+    )
+    source = architectures.save("llama", tmp_path / "source")
+    result = loading.assert_advice_is_exact("llama", source, tmp_path / "q", to="fp8")
+    assert "ragged tiles" in result.notes[0]
+
+
+@pytest.mark.parametrize("name", ["llava", "mixtral", "hy_v4", "granitemoe", "qwen3_vl_moe"])
+def test_a_gpu_would_expect_fp8_in_just_the_quantized_layers(saved, tmp_path, name):
+    """On a CPU transformers decodes FP8 without a look at the list of what is dense."""
+    from transformers.quantizers import AutoHfQuantizer
+
+    convert(saved(name), tmp_path / "q", to="fp8", exclude=[architectures.SECOND_LAYER])
+    section = models.config_of(tmp_path / "q")["quantization_config"]
+    with torch.device("meta"):
+        model = architectures.model_class(name).from_config(architectures.config(name))
+        AutoHfQuantizer.from_config(section, pre_quantized=True).preprocess_model(model)
+    scales = [key for key in model.state_dict() if key.endswith("scale_inv")]
+    assert scales and all(".layers.0." in key and "vis" not in key for key in scales), scales
+    assert any("experts" in key for key in scales) == (name != "llava")
+
+
+def test_transformers_says_how_experts_are_stacked(saved, tmp_path, monkeypatch):
+    convert(saved("gpt_oss"), tmp_path / "listed")
+    monkeypatch.setattr("blockquant.checkpoints.experts._FORM_OF_MODEL", {})
+    convert(saved("gpt_oss"), tmp_path / "asked")
+    assert models.files_in(tmp_path / "asked") == models.files_in(tmp_path / "listed")

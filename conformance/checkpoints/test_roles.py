@@ -119,6 +119,7 @@ def test_the_command_ends_with_a_call_that_loads_the_result(capsys, tmp_path):
         ({"recipe": "mxfp8"}, ["TensorRT-LLM", "SGLang"]),
         ({"recipe": "mxfp6_e2m3"}, ["TensorRT-LLM", "SGLang"]),
         ({"recipe": "mxfp8", "activations": "dynamic"}, []),
+        ({"recipe": "mxfp6_e2m3", "activations": "dynamic"}, ["SGLang", "vLLM"]),
         ({"to": "modelopt"}, ["transformers"]),
     ],
 )

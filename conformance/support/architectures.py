@@ -46,6 +46,7 @@ FAMILIES = {
         "opt": (LM, {}),
         "falcon": (LM, {}),
         "gpt_bigcode": (LM, {}),
+        "hrm_text": (LM, {}),
         "bert": (MASKED, {}),
         "modernbert": (MASKED, {}),
         "nomic_bert": (MASKED, {}),
@@ -57,6 +58,7 @@ FAMILIES = {
         "granitemoe": (LM, {}),
         "gpt_oss": (LM, {}),
         "llama4_text": (LM, {}),
+        "hy_v4": (LM, {"mlp_layer_types": ["sparse", "sparse"]}),
     },
     "vision": {
         "llava": (VISION, {}),
@@ -67,6 +69,7 @@ FAMILIES = {
         ),
         "qwen3_vl_moe": (VISION, {}),
         "mistral3": (VISION, {}),
+        "llama4": (VISION, {}),
         "vit": ("ImageClassification", {}),
     },
     "hybrid": {
@@ -75,6 +78,7 @@ FAMILIES = {
         "bamba": (LM, _MAMBA | {"attn_layer_indices": [1]}),
         "qwen3_5_text": (LM, _HYBRID),
         "qwen3_next": (LM, _HYBRID),
+        "olmo_hybrid": (LM, {}),
         "lfm2": (LM, {"layer_types": ["conv", "full_attention"]}),
     },
     "encoder-decoder": {

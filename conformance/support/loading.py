@@ -1,7 +1,6 @@
 """Holds what `convert` says of loading its result to what transformers then does."""
 
 import re
-import shlex
 import warnings
 
 import torch
@@ -50,10 +49,14 @@ def advised(result):
     return getattr(transformers, match[1]), *eval(f"call{match[2]}", scope)
 
 
-def remedy_of(result):
-    """The options that the first warning proposes instead, as keywords of `convert`."""
-    match = re.search(r"convert with `--([^`]+)`", warnings_of(result)[0])
-    return dict([shlex.split(match[1])]) if match else None
+def remedied(result, options):
+    """The options of `convert` once the user has done as the warning says, or None."""
+    if not (match := re.search(r"convert with `([^`]+)`", warnings_of(result)[0])):
+        return None
+    remedy = dict(re.findall(r"--(\w+) (\S+)", match[1]))
+    if "exclude" in remedy:
+        return options | {"exclude": [*options.get("exclude", ()), remedy["exclude"]]}
+    return {key: options[key] for key in ("include", "exclude") if key in options} | remedy
 
 
 def assert_advice_is_exact(name, source, folder, **options):
@@ -66,8 +69,8 @@ def assert_advice_is_exact(name, source, folder, **options):
         _, path, arguments = advised(result)
         assert path == str(folder)
         assert (fault(name, folder, **arguments) if arguments else plain) is None
-    elif remedy := remedy_of(result):
-        choice = {key: options[key] for key in ("include", "exclude") if key in options}
-        again = assert_advice_is_exact(name, source, folder.with_name("again"), **remedy, **choice)
+    elif remedy := remedied(result, options):
+        again = convert(source, folder.with_name("again"), force=True, **remedy)
         assert again.loading.call, again.notes
+        assert fault(name, folder.with_name("again"), **advised(again)[2]) is None
     return result

@@ -6,7 +6,6 @@ rest, and for what only a server minds.
 
 import re
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
 
 from .._io.tensor_files import FLOAT_DTYPES, StoredTensor
 from .loaders.outline import outline_of
@@ -58,13 +57,6 @@ _USUAL_MOVES = (
     (r"^(?!model\.|language_model\.|lm_head)", "model."),
     (r"^(model\.)?vision_tower\.vision_model\.", "model.vision_tower."),
 )
-
-
-class Stacking(NamedTuple):
-    """How a file holds a stack of experts."""
-
-    outputs_last: bool
-    interleaved: bool  # whether the outputs of gate and up alternate
 
 
 def module_of(weight: str) -> str:
@@ -160,20 +152,6 @@ class Roles:
             return "servers keep it dense (see --include)"
         return None
 
-    def stacking(self, name: str) -> Stacking | None:
-        """Say how transformers reads a stack of experts, if it is known."""
-        stack = self.outline.stacks.get(next(iter(self.outline.parameters.get(name, ())), ""))
-        operations = self.outline.operations.get(name, [])
-        if stack is None or stack["outputs_last"] is None:
-            return None
-        if operations == ["TransposeToFit"] and name in self._tensors:
-            is_turned = list(self._tensors[name].shape) != stack["shape"]
-        elif operations in ([], ["Transpose"]):
-            is_turned = bool(operations)
-        else:
-            return None
-        return Stacking(stack["outputs_last"] != is_turned, stack["interleaved"])
-
     def names_of(self, module: str) -> list[str]:
         """List the names under which loaders know a module of the file, its own first."""
         if self.outline.failure is None:
@@ -187,7 +165,12 @@ class Roles:
     def ignored(self, kept: Iterable[str], quantized: Collection[str]) -> list[str]:
         """List every name that a loader could take for a quantized layer's, but must not."""
         taken = {name for module in quantized for name in self.names_of(module)}
+        kept = list(kept)
         names = {self.head, *(name for module in kept for name in self.names_of(module))}
+        # A block of experts is one module in transformers.
+        stacks = self.outline.stacks_of
+        taken.update(name for module in quantized for name in stacks(module))
+        names.update(name for module in kept for name in stacks(module))
         # The file lacks some linear layers, such as tied ones.
         linear = [name for name, kind in self.outline.classes.items() if kind == "Linear"]
         return sorted(names.union(linear) - taken)

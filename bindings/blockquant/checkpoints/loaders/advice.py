@@ -57,12 +57,15 @@ def advise(
         return Loading(None, [*remarks, remark]), notes
 
     shapes = {entry.name: entry.shape for entry in entries}
-    result = faults.Result(scheme, shapes, outline, model_type_of(source))
-    if found := list(faults.faults(result)):
-        for cause, remedy in found:
-            other = f"convert with `{remedy}` instead, or " if remedy else ""
-            notes.append(f"transformers 5.27 fails on this result: it {cause}; {other}{_DECODE}")
-        return Loading(None, [*remarks, "Do not load it in transformers; see the note"]), notes
+    source_shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
+    result = faults.Result(scheme, shapes, source_shapes, outline, model_type_of(source))
+    if fault := faults.first_fault(result):
+        other = f"convert with `{fault.remedy}`, or " if fault.remedy else ""
+        notes.append(f"transformers 5.27 fails on this result: it {fault.cause}; {other}{_DECODE}")
+        remarks.append(
+            f"Load it with blockquant.torch.load({str(destination)!r}), not transformers"
+        )
+        return Loading(None, remarks), notes
 
     arguments = [repr(str(destination)), *([f"variant={variant!r}"] if variant else [])]
     if scheme.dialect.name == "compressed-tensors":

@@ -67,7 +67,7 @@ def _description(config: dict[str, Any], names: list[str]) -> dict[str, Any]:
             if getattr(getattr(module, "weight", None), "ndim", 0) == 2
         },
         "stacks": {
-            name: _stacking(weight, modules[name.rpartition(".")[0]])
+            name: _is_interleaved(modules[name.rpartition(".")[0]])
             for name, weight in model.named_parameters()
             if weight.ndim == 3 and hasattr(modules[name.rpartition(".")[0]], "num_experts")
         },
@@ -133,12 +133,8 @@ def _destinations(model: Any, names: list[str]) -> dict[str, Any]:
 
 
 def _operation_name(operation: Any) -> str:
-    """Name an operation, and its axis unless that is the first.
-
-    One that transposes only what does not fit as it is ends in "ToFit".
-    """
-    variant = "ToFit" if getattr(operation, "check_dims", False) else getattr(operation, "dim", 0)
-    return f"{type(operation).__name__}{variant or ''}"
+    """Name an operation, and its axis unless that is the first."""
+    return f"{type(operation).__name__}{getattr(operation, 'dim', 0) or ''}"
 
 
 def _class_name(module: Any) -> str:
@@ -150,12 +146,8 @@ def _class_name(module: Any) -> str:
     return type(module).__name__
 
 
-def _stacking(weight: Any, experts: Any) -> dict[str, Any]:
-    return {
-        "shape": list(weight.shape),
-        "outputs_last": getattr(experts, "is_transposed", None),
-        "interleaved": not getattr(experts, "is_concatenated", True),
-    }
+def _is_interleaved(experts: Any) -> bool | None:
+    return not experts.is_concatenated if hasattr(experts, "is_concatenated") else None
 
 
 def towers_of(model: Any) -> list[str]:

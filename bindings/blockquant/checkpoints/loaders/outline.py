@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..sources import Checkpoint
 from . import meta_model
 
 _TIMEOUT_SECONDS = 300
+_EXPERT = re.compile(r"experts\.\d+\.")
 _STACK = re.compile(r"(.*\.)(experts\.down_proj|output_linear)")
 
 # transformers loads these models' tensors as they are named, so asking it would only cost time.
@@ -43,8 +44,8 @@ class Outline:
         operations: For a name in the file, how loading rearranges the tensor, if it does.
         decoded_first: The rearranged names that a quantizer's decoder is given beforehand.
         classes: For each module with a matrix, "Linear", "Embedding" or its own class.
-        stacks: For each parameter that stacks experts, its shape and, where the model says so,
-            whether its outputs are last and whether gate and up are interleaved.
+        stacks: For each parameter that stacks experts, whether gate and up are interleaved, or
+            None if the model does not say.
         tied: The parameters that are one tensor with another.
         heads: The output heads.
         towers: The linear layers outside the language model of a model that has other parts.
@@ -59,7 +60,7 @@ class Outline:
     operations: dict[str, list[str]] = field(default_factory=dict)
     decoded_first: Collection[str] = frozenset()
     classes: dict[str, str] = field(default_factory=dict)
-    stacks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    stacks: dict[str, bool | None] = field(default_factory=dict)
     tied: list[str] = field(default_factory=list)
     heads: list[str] = field(default_factory=list)
     towers: list[str] = field(default_factory=list)
@@ -70,6 +71,22 @@ class Outline:
         """Return the modules that hold the weight of a module of the file."""
         parameters = self.parameters.get(f"{module}.weight", ())
         return [name.removesuffix(".weight") for name in parameters if name.endswith(".weight")]
+
+    def stacks_of(self, module: str) -> list[str]:
+        """Return the modules in whose stacks the weight of a module of the file ends up."""
+        parameters = self.parameters.get(f"{module}.weight") or self.parameters.get(module) or []
+        return [name.rpartition(".")[0] for name in parameters if name in self.stacks]
+
+    def is_interleaved(self, stack: str) -> bool | None:
+        """Tell whether gate and up alternate in a stack of the file, if that is known."""
+        if not all(name.startswith("Transpose") for name in self.operations.get(stack, ())):
+            return None
+        return self.stacks.get(next(iter(self.parameters.get(stack, ())), ""))
+
+    @cached_property
+    def needs_stacks(self) -> bool:
+        """Whether the model has stacks of experts, which it cannot fill from single matrices."""
+        return bool(self.stacks) and not any(map(_EXPERT.search, self.parameters))
 
     def is_linear(self, module: str) -> bool:
         return {self.classes.get(name) for name in self.modules_of(module)} == {"Linear"}
@@ -154,4 +171,5 @@ def _asked(request: str) -> Outline:
 
 
 def _outline(answer: dict[str, Any]) -> Outline:
-    return Outline(**answer | {"decoded_first": frozenset(answer.get("decoded_first", ()))})
+    answer["decoded_first"] = frozenset(answer.get("decoded_first", ()))
+    return Outline(**answer)

@@ -36,24 +36,23 @@ NEVER_QUANTIZED = ("merging_layer", "eh_proj", "weights_proj", "indexer.wk")
 
 
 def refusals(scheme: Scheme) -> Iterator[str]:
-    """Say which servers refuse a scheme. They want activations to be quantized with the weights."""
+    """Say which servers refuse a scheme, as vLLM 0.35, SGLang 1.0.1 and TensorRT-LLM do."""
     if scheme.dialect.name != "compressed-tensors":
         return
-    weights_only = {
-        layout.format
-        for module, layout in scheme.layouts.items()
-        if module not in scheme.static_inputs
-        and not (scheme.dynamic_inputs and layout.format.startswith(("mx", "fp8")))
-    }
-    refused = {
-        "TensorRT-LLM": weights_only - {"mxfp4"},
-        "SGLang": weights_only & {"mxfp8", "mxfp6_e2m3"},
-    }
-    for server, formats in refused.items():
-        if formats:
-            can_be_dynamic = all(name.startswith(("mx", "fp8")) for name in formats)
-            lack = "`--activations dynamic`" if can_be_dynamic else "quantized activations"
-            yield f"{server} refuses {' and '.join(sorted(formats))} without {lack}"
+    kinds = {(each.format, name in scheme.static_inputs) for name, each in scheme.layouts.items()}
+    for name, is_static in sorted(kinds):
+        can_be_dynamic = name.startswith(("mx", "fp8"))
+        has_inputs = is_static or (can_be_dynamic and scheme.dynamic_inputs)
+        if not has_inputs and name != "mxfp4":
+            option = "dynamic" if can_be_dynamic else "static" if name == "nvfp4" else None
+            unless = f" without `--activations {option}`" if option else ""
+            yield f"TensorRT-LLM refuses {name}{unless}"
+        if name == "mxfp8" and not has_inputs:
+            yield f"SGLang refuses {name} without `--activations dynamic`"
+        if name.startswith("mxfp6"):
+            yield f"SGLang refuses {name}"
+            if has_inputs:
+                yield f"vLLM refuses {name} with activations of that format"
 
 
 def fused_groups(modules: Iterable[str]) -> list[list[str]]:
