@@ -81,19 +81,28 @@ class Selection:
     def _choose_for_experts(self, quantized: dict[str, Layer]) -> Iterator[str]:
         """Choose for the stacks, and yield the names of the layers that this has dealt with."""
         source, model_type = self._source, experts.model_type_of(self._source)
+        outline = self._roles.outline
         for stacks in experts.find_stacks(source, quantized):
             yield from (stacks.gate_up.name, stacks.down.name)
+            # Shapes do not show whether gate and up alternate, but transformers may know.
+            if (is_interleaved := outline.is_interleaved(stacks.gate_up.name)) is not None:
+                stacks = stacks._replace(form=stacks.form._replace(is_interleaved=is_interleaved))
             yield from self._choose_for_block(stacks, model_type)
         form = experts.dense_form(source)
-        if form and self._dialect.experts_as(form, model_type) == "stacks":
+        if form and self._held_as(form, model_type) == "stacks":
             for stack in experts.restacked(source, quantized, form):
                 self.is_restacked = True
                 is_bias = stack.name.endswith("bias")
                 self._add(_bias(stack) if is_bias else self._choose(stack, is_expert=True))
                 yield from (member.name for members in stack.members for member in members)
 
+    def _held_as(self, form: Form, model_type: str) -> str:
+        if self._dialect.can_stack and self._roles.outline.needs_stacks:
+            return "stacks"
+        return self._dialect.experts_as(form, model_type)
+
     def _choose_for_block(self, stacks: Stacks, model_type: str) -> Iterator[str]:
-        pair, held_as = stacks[2:], self._dialect.experts_as(stacks.form, model_type)
+        pair, held_as = stacks[2:], self._held_as(stacks.form, model_type)
         if held_as == "stacks":
             self._add(*(self._choose(stack, is_expert=True) for stack in pair))
             return

@@ -273,6 +273,7 @@ class Dialect(ABC):
     # The first is the default.
     layouts: ClassVar[Sequence[Layout]] = ()
     has_linear_layers: ClassVar[bool] = True  # False if it quantizes only experts
+    can_stack: ClassVar[bool] = False  # whether any model's experts may stay stacked, if need be
 
     def layout_keeping(self, layer: QuantizedLayer) -> Layout | None:
         """Return a layout of the layer's own format that stores its codes as they are."""

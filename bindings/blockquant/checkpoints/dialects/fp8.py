@@ -31,6 +31,7 @@ class Fp8(Dialect):
     methods = ("fp8", "mxfp8")
     marks = ("weight_scale_inv", "proj_scale_inv", "qscale_weight")
     layouts = (_FP8,)
+    can_stack = True
 
     def layer_at(
         self, scales: StoredTensor, checkpoint: Checkpoint, section: dict[str, Any]
