@@ -135,8 +135,13 @@ def _of_dense_parts(result: Result) -> Fault | None:
 
 def _dense_part(result: Result) -> str | None:
     outline = result.outline
+    # Once any layer of a kind is quantized, that kind is rearranged without the decoder.
+    rearranged = (m for m in result.layers if f"{m}.weight" in outline.decoded_first)
+    exempt = {module.rpartition(".")[2] for module in rearranged}
     for name in result.shapes:
         module = name.removesuffix(".weight")
+        if module.rpartition(".")[2] in exempt:
+            continue
         is_expert = outline.failure and module != name and block_of(module)
         if (is_expert or name in outline.decoded_first) and module not in result.scheme.layouts:
             return module
