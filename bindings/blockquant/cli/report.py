@@ -186,7 +186,10 @@ def _layer_table(layers: list[Layer], in_full: bool) -> str:
             snr_db = layer.by_recipe[recipes[0]].snr_db
             return not differs(layer), -math.inf if math.isnan(snr_db) else snr_db
 
-        layers, heading = sorted(layers, key=rank), f"Every matrix, the worst in {recipes[0]} first:"
+        layers, heading = (
+            sorted(layers, key=rank),
+            f"Every matrix, the worst in {recipes[0]} first:",
+        )
         if len(layers) > _LISTED_WHOLE:
             layers = layers[: max(_WORST, sum(map(differs, layers)))]
             heading = f"The {len(layers)} worst in {recipes[0]} (--all-layers lists every matrix):"

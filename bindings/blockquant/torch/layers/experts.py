@@ -82,7 +82,9 @@ def _routed(
     ends = torch.searchsorted(experts, numbers, right=True)
     first, second = stacks_of(module)
     y = _project(module, first, hidden_states[order // choices], ends)
-    y = _project(module, second, module._apply_gate(y) if module.has_gate else module.act_fn(y), ends)
+    y = _project(
+        module, second, module._apply_gate(y) if module.has_gate else module.act_fn(y), ends
+    )
     if getattr(module, "has_post_expert_norm", False):
         y = module._apply_post_expert_norm(y, experts.clamp(max=module.num_experts - 1))
     y = y[order.argsort()].view(tokens, choices, y.shape[-1])

@@ -68,7 +68,9 @@ class Assembly:
             except CheckpointError:
                 raise
             except Exception as error:  # A model's constructor or converters may raise anything.
-                raise self._error(f"could not be loaded by transformers: {_cause(error)}") from error
+                raise self._error(
+                    f"could not be loaded by transformers: {_cause(error)}"
+                ) from error
         self._state.clear()
         self._check(report)
         for name, matrices in self._placed.items():
@@ -152,7 +154,9 @@ class Assembly:
             return
         # T5 and its kin cast a layer's input to its weight's type, where float16 would overflow.
         kept = model._get_dtype_plan(self._dtype).items()
-        dtypes: Iterable[Any] = (own for key, own in kept if re.search(key.replace("*", ".*"), name))
+        dtypes: Iterable[Any] = (
+            own for key, own in kept if re.search(key.replace("*", ".*"), name)
+        )
         dtype = next(iter(dtypes), self._dtype)
         linear.make_packed(module, packed_matrix(rows[0], inputs, device), dtype)
 

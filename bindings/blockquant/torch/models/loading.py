@@ -54,5 +54,7 @@ def _checked_device(device: Any) -> torch.device:
         raise ValueError(f"device is {device!r}; expected 'cpu', 'cuda' or one such as 'cuda:0'")
     target = torch.device(device)
     if target.type == "cuda" and (target.index or 0) >= (count := torch.cuda.device_count()):
-        raise RuntimeError(f"device is {device!r}, but torch {torch.__version__} finds {count} GPUs")
+        raise RuntimeError(
+            f"device is {device!r}, but torch {torch.__version__} finds {count} GPUs"
+        )
     return target
