@@ -144,6 +144,29 @@ def test_static_scales_span_each_layers_inputs(language, llama, text, tmp_path, 
     assert inspect(tmp_path / "q").findings == []
 
 
+def test_beside_static_layers_the_others_are_dynamic(llama, text, tmp_path):
+    rules = {"down_proj": "mxfp8"}
+    convert(llama, tmp_path / "q", rules=rules, activations="static", calibrate=text)
+    groups = models.config_of(tmp_path / "q")["quantization_config"]["config_groups"].values()
+    assert {group["format"]: group["input_activations"]["dynamic"] for group in groups} == {
+        "nvfp4-pack-quantized": "local",
+        "mxfp8-quantized": True,
+    }
+    assert inspect(tmp_path / "q").findings == []
+
+
+def test_calibrated_int4_has_less_error_in_its_outputs(language, llama, text, tmp_path):
+    weights, errors = models.load(llama), []
+    inputs = linear_inputs(language, llama)
+    for options in ({}, {"calibrate": text, "context": CONTEXT}):
+        convert(llama, tmp_path / "q", recipe="int4:search", force=True, **options)
+        convert(tmp_path / "q", tmp_path / "dense", to="dense", dtype="float32", force=True)
+        decoded = models.load(tmp_path / "dense")
+        differences = {m: decoded[f"{m}.weight"] - weights[f"{m}.weight"] for m in inputs}
+        errors.append(sum(np.square(inputs[m] @ d.T).sum() for m, d in differences.items()))
+    assert errors[1] < errors[0]
+
+
 def test_a_quantized_model_gains_static_scales_and_keeps_its_codes(llama, text, tmp_path):
     convert(llama, tmp_path / "q")
     convert(tmp_path / "q", tmp_path / "static", activations="static", calibrate=text)

@@ -111,7 +111,7 @@ def convert(
         exclude: Patterns of weights to write dense. They win over `include`.
         quantize_head: Whether to quantize the output head too, if it is not tied.
         activations: "dynamic" declares that loaders quantize the inputs of MX and FP8 layers too.
-            "static" does so for NVFP4 layers, and stores the scales that `calibrate` finds.
+            "static" adds NVFP4 layers, with the input scales that `calibrate` finds.
         calibrate: A UTF-8 text over which the model is run, so that a recipe that searches, such
             as "nvfp4:search", can weigh each input channel. It needs torch and transformers.
         context: The tokens in a window of that text. The default is 512.

@@ -116,7 +116,8 @@ def _converting(source: Checkpoint, layers: list[QuantizedLayer], asked: Choices
         roles.names_of,
         sorted(filter(roles.is_head, layouts)),
         frozenset(static),
-        asked.dynamic_inputs,
+        # Only NVFP4 takes a static scale, and servers want the others' inputs quantized too.
+        asked.dynamic_inputs or (asked.static_inputs and len(static) < len(layouts)),
         cache.is_fp8,
     )
     asked.dialect.config_files(scheme)  # It refuses a scheme that it cannot describe.

@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--activations",
         choices=ACTIVATIONS,
         help="declare that loaders quantize inputs too: dynamic for MX and FP8 layers, or static "
-        "for NVFP4 layers, with the scales that --calibrate finds",
+        "for NVFP4 layers as well, with the scales that --calibrate finds",
     )
     parser.add_argument(
         "--calibrate",

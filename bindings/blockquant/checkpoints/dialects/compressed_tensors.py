@@ -132,7 +132,7 @@ class CompressedTensors(Dialect):
         if scheme.dynamic_inputs and not any(g["input_activations"] for g in groups.values()):
             raise ValueError(
                 "only MX and FP8 layers can have dynamic activations, and none is chosen; nvfp4 "
-                "activations need a calibrated scale"
+                "activations need --activations static and --calibrate"
             )
         section = {
             "quant_method": self.name,
