@@ -1,6 +1,7 @@
 """Keeps quantized tensors in a safetensors file, each with the recipe that decodes it."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -64,9 +65,13 @@ def save_file(
         for e in entries
     )
     target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{path} exists and is not a regular file")
     partial = target.with_name(f".{os.urandom(8).hex()}.partial")
     try:
         write_tensors(partial, entries, pieces, header)
+        if target.exists():
+            shutil.copymode(target, partial)
         partial.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None

@@ -52,11 +52,21 @@ def test_a_packed_layer_gives_the_specs_bytes(device, recipe, dtype):
 
 def test_a_packed_weight_is_read_only_and_costs_nothing_to_look_at(monkeypatch):
     layer = bt.quantize_model(network())[0].half()
-    monkeypatch.setattr(type(layer), "decoded", None)
-    assert (layer.weight.shape, layer.weight.dtype) == ((80, 96), torch.float16)
-    for write in (lambda w: w.zero_(), lambda w: w.data.add_(1), lambda w: torch.neg(w, out=w)):
+    for write in (
+        lambda w: w.zero_(),
+        lambda w: w.data.add_(1),
+        lambda w: torch.neg(w, out=w),
+        lambda w: setattr(w, "data", w + 1),
+        lambda w: w.__setitem__(0, 0),
+        lambda w: w.T[:10].zero_(),
+        lambda w: w.chunk(2)[1].zero_(),
+    ):
         with pytest.raises(RuntimeError, match="quantized weights, which are frozen"):
             write(layer.weight)
+    assert layer.weight.T[3:].tolist() == layer.decoded().T[3:].tolist()
+    assert_equal(copy.deepcopy(layer.weight), reloaded(layer.weight))
+    monkeypatch.setattr(type(layer), "decoded", None)
+    assert (layer.weight.data.shape, layer.weight.dtype) == ((80, 96), torch.float16)
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "int4"])
@@ -70,8 +80,12 @@ def test_state_dicts_copies_and_pickles(device, recipe):
         assert_equal(clone(x), want)
         assert_equal(clone.state_dict(), model.state_dict())
 
+    with pytest.raises(RuntimeError, match=r"0\.weight is dense, but the layer holds only packed"):
+        model.load_state_dict(network().state_dict(), strict=False)
+    with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
+        network().load_state_dict(state, strict=False)
     with pytest.raises(RuntimeError, match=r"Missing key.*0\.packed\.0\.description"):
-        model.load_state_dict(network().state_dict())
+        model.load_state_dict({})
     with pytest.raises(RuntimeError, match=r"0\.packed\.0 cannot be loaded: .*'scales' is missing"):
         model.load_state_dict({k: v for k, v in state.items() if k != "0.packed.0.scales"})
     with pytest.raises(RuntimeError, match=r"it has shape \(96, 80\); expected \(80, 96\)"):
@@ -102,12 +116,13 @@ def test_a_packed_model_compiles_and_passes_gradients(device):
 
 
 def test_patterns_and_rules_choose_the_layers():
-    names = ["q", "k", "v", "up", "down", "tied"]
+    names = ["q", "k", "v", "up", "down", "tied", "lora_A"]
     model = nn.ModuleDict({name: nn.Linear(32, 32) for name in names})
     model["embedding"], model["attention"] = nn.Embedding(32, 32), nn.MultiheadAttention(32, 2)
     model["embedding"].weight = model["tied"].weight
     rules = {"re:^[qk]$": "mxfp8", "k": "mxfp4", "v": "dense"}
-    bt.quantize_model(model, "nvfp4", exclude=["up"], rules=rules)
+    with pytest.warns(UserWarning, match="the rule 'k' took none of the layers"):
+        bt.quantize_model(model, "nvfp4", exclude=["up"], rules=rules)
     recipes = {
         name: layer.packed[0].weights().recipe.name
         for name, layer in model.named_modules()
@@ -128,8 +143,71 @@ def test_a_subclass_is_quantized_only_if_it_is_a_linear_map():
         def forward(self, x):
             return 2 * super().forward(x)
 
-    model = bt.quantize_model(nn.Sequential(Spelled(32, 32), Scaled(32, 32)))
-    assert [isinstance(layer, bt.Linear) for layer in model] == [True, False]
+    class Then(nn.Linear):
+        def forward(self, x):
+            return self.then(self, super().forward(x))
+
+    others = [Scaled(32, 32), Then(32, 32), Then(32, 32), Then(32, 32), nn.Linear(32, 32)]
+    others[1].then = lambda layer, y: nn.functional.dropout(y, 0.01, layer.training)
+    others[2].then = lambda _, y: y.clamp(-60000, 60000)
+    others[3].then = lambda _, y: y.float()
+    others[4].forward = torch.relu
+    model = bt.quantize_model(nn.Sequential(Spelled(32, 32), *others).eval())
+    assert [isinstance(layer, bt.Linear) for layer in model] == [True] + [False] * 5
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_accelerates_hooks_call_the_quantized_layer(training):
+    hooks, model = pytest.importorskip("accelerate.hooks"), network()
+    hooks.add_hook_to_module(model[0], hooks.ModelHook())
+    got, want = (bt.quantize_model(each, training=training) for each in (model, network()))
+    assert_equal(got(batch(0)), want(batch(0)))
+
+
+def test_a_trained_model_can_be_packed():
+    model = bt.quantize_model(bt.quantize_model(network(), training=True))
+    assert_equal(model.state_dict(), bt.quantize_model(network()).state_dict())
+
+
+@torch.no_grad()
+def test_bytes_that_move_are_followed():
+    model, x = bt.quantize_model(network()), batch(0)
+    want, packed = model(x), model[0].packed[0].packed
+    old, packed.data = packed.data, packed.data.clone()
+    old.zero_()
+    assert_equal(model(x), want)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@torch.no_grad()
+def test_tracing_and_vmap_see_the_product():
+    model = bt.quantize_model(network())
+    assert_equal(torch.jit.trace(model, batch(0), check_trace=False)(batch(1)), model(batch(1)))
+    assert_equal(torch.vmap(model)(batch(0)), model(batch(0)))
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+@pytest.mark.parametrize("recipe", ["nvfp4", "mxfp8", "fp8_128x128"])
+def test_training_does_not_hide_nan_or_inf(device, recipe, value):
+    layer = bt.Linear(96, 96, recipe=recipe, device=device.name)
+    x, spoiled = batch(0).to(device.name).requires_grad_(), batch(1).to(device.name)
+    spoiled[1, 2, 3] = value
+    assert layer(spoiled).isnan().all()
+    assert all(g.isnan().all() for g in torch.autograd.grad(layer(x), (x, layer.weight), spoiled))
+    layer.weight.data[4, 5] = value
+    assert layer(x).isnan().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("training", [False, True])
+def test_inductor_gives_the_same_bits(training):
+    results = []
+    for wrap in (lambda model: model, torch.compile):
+        torch.compiler.reset()
+        x = batch(0).requires_grad_()
+        y = wrap(bt.quantize_model(network()[2], training=training))(x[..., :80])
+        results.append((y, *torch.autograd.grad(y, x, batch(1))))
+    assert_equal(*results)
 
 
 @pytest.mark.parametrize(

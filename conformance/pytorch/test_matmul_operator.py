@@ -137,6 +137,13 @@ def test_freed_weights_are_not_mistaken_for_new_ones_at_their_address():
         assert torch.equal(bt.matmul(x, bq.prepack(q)), bq.matmul(x, q))
 
 
+def test_int4_weights_whose_leaves_became_tensors():
+    x, weights = torch.ones(2, 96), RECORDS["int4"]
+    assert torch.equal(
+        bq.matmul(x, pytree.tree_map(torch.as_tensor, weights)), bq.matmul(x, weights)
+    )
+
+
 def test_errors():
     q = bq.quantize(torch.ones(8, 64), "nvfp4")
     with pytest.raises(ValueError, match="expected the same K"):

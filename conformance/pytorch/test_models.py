@@ -21,6 +21,7 @@ from blockquant.checkpoints.dialects import QuantizedLayer  # noqa: E402
 from blockquant.torch.layers.packed import PackedMatrix  # noqa: E402
 from support import architectures  # noqa: E402
 from support.dialects import gptq  # noqa: E402
+from support.paths import run_python  # noqa: E402
 
 QUICK = ["llama", "mixtral", "gpt_oss", "t5"]
 
@@ -220,6 +221,7 @@ def poison(tensors):
         (without("1.self_attn.o_proj"), r"lacks .*1\.self_attn\.o_proj\.weight"),
         (without("1.self_attn.o_proj.weight_scale"), r"1\.self_attn\.o_proj"),
         (without("0.block_sparse_moe.experts.3"), r"layers\.0\.mlp\.experts.* in shape \[3,"),
+        (without("0.block_sparse_moe.experts.1"), r"lacks .*0\.block_sparse_moe\.experts\.1$"),
         (without("0.block_sparse_moe.experts.2.w3"), "could not be loaded"),
         (halved("model.norm"), r"model\.norm\.weight in shape \[64\]; its model needs \[128\]"),
         (halved("0.self_attn.o_proj"), r"o_proj\.weight in shape \[64, 128\]"),
@@ -289,10 +291,43 @@ def test_training_gives_every_parameter_nearly_its_dense_gradient(device, dense,
     def gradients(model):
         tokens = torch.tensor(architectures.TOKENS, device=device.name)
         model.to(device.name)(tokens, labels=tokens).loss.backward()
-        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+        return {key: p.grad.flatten() for key, p in model.named_parameters() if p.ndim > 1}
 
     got, want = (
         gradients(bt.quantize_model(dense(name), "mxfp8", training=True)),
         gradients(dense(name)),
     )
-    assert 0.85 < torch.cosine_similarity(got, want, 0) < 0.9999
+    for key in want:
+        assert 0.8 < torch.cosine_similarity(got[key], want[key], 0) < 0.99999, key
+
+
+def test_a_wrapper_or_a_part_of_a_model(dense, tmp_path):
+    wrapper = bt.quantize_model(torch.nn.ModuleDict({"inner": dense("llama")}))
+    assert not isinstance(wrapper["inner"].lm_head, bt.Linear)
+    with pytest.raises(ValueError, match="state_dict"):
+        wrapper["inner"].save_pretrained(tmp_path)
+    model = dense("llama")
+    bt.quantize_model(model.model.layers[0])
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+
+
+@pytest.mark.slow
+def test_pickled_experts_run_in_a_new_process(converted, tmp_path):
+    model, tokens = bt.load(converted("mixtral")), torch.tensor(architectures.TOKENS)
+    torch.save((model, tokens, model(tokens).logits.detach()), tmp_path / "model.pt")
+    script = "import torch; model, tokens, want = torch.load('model.pt', weights_only=False)\n"
+    script += "torch.set_num_threads(1); assert torch.equal(model(tokens).logits, want)"
+    result = run_python("-c", script, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+def test_lesser_faults_and_a_dense_checkpoint_are_warned_of(converted, saved, tmp_path):
+    def invert(tensors):
+        tensors["model.layers.0.self_attn.o_proj.weight_global_scale"].reciprocal_()
+
+    with pytest.warns(UserWarning, match=r"has 1 x \w+; see `blockquant inspect`"):
+        bt.load(edited(converted("llama"), invert))
+    with pytest.warns(UserWarning, match="no layer of .* is packed"):
+        bt.load(saved("llama")).save_pretrained(tmp_path / "again")

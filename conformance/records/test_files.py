@@ -122,6 +122,25 @@ def test_a_refused_save_leaves_the_old_file(path, tensors, message):
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
 
 
+def test_a_files_mode_is_kept_and_only_a_file_is_replaced(path):
+    path.touch(0o600)
+    bq.save_file(RECORDS, path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    with pytest.raises(ValueError, match="is not a regular file"):
+        bq.save_file(RECORDS, path.parent)
+
+
+class Labelled(bq.Quantized):
+    pass
+
+
+def test_a_programs_own_subclass_or_attribute_is_pickled():
+    q = bq.quantize(X, "mxfp4")
+    own, q.label = Labelled("mxfp4", q.shape, q.data, q.scales), "w"
+    assert type(pickle.loads(pickle.dumps(own, 2))) is Labelled
+    assert pickle.loads(pickle.dumps(q, 2)).label == "w"
+
+
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
 def test_pickles(protocol):
     for record in RECORDS.values():

@@ -104,7 +104,7 @@ def int4_struct(call: Call, weights: Int4Weights) -> CData:
     if weights.device != call.backend.name:
         raise ValueError(f"the weights are on {weights.device}; expected {call.backend.name}")
     backend = backend_of(weights.data)
-    address = backend.address if backend and call.backend.on_gpu else NumpyBackend.buffer_address
+    address = NumpyBackend.buffer_address if backend in (None, NumpyBackend) else backend.address
     return _new_int4_weights(
         version=lib.BQ_INT4_LAYOUT_VERSION,
         rows=weights.shape[0],

@@ -52,9 +52,13 @@ def plan(source: Checkpoint, asked: Choices) -> ConversionPlan:
         result = _converting(source, layers, asked)
         if result.scheme and result.scheme.static_inputs:
             _refuse_fatal(faults, layers, keeps_input_scales=True)
-    for kind, count in Counter(fault.kind for fault in faults).items():
-        result.notes.append(f"the source has {count} x {kind}; see `blockquant inspect`")
+    result.notes += _fault_notes("the source", faults)
     return result
+
+
+def _fault_notes(owner: object, faults: Sequence[Finding]) -> list[str]:
+    counts = Counter(fault.kind for fault in faults)
+    return [f"{owner} has {n} x {kind}; see `blockquant inspect`" for kind, n in counts.items()]
 
 
 def _refuse_fatal(
@@ -150,9 +154,14 @@ def _converting(source: Checkpoint, layers: list[QuantizedLayer], asked: Choices
 
 
 def sound_layers(source: Checkpoint) -> list[QuantizedLayer]:
-    """Return the quantized layers, or refuse them if they cannot all be decoded."""
+    """Return the quantized layers, or refuse them if they cannot all be decoded.
+
+    Lesser faults are added to the checkpoint's notes.
+    """
     layers = quantized_layers(source)
-    _refuse_fatal(findings(source, layers) if layers else [], layers, keeps_input_scales=False)
+    faults = findings(source, layers) if layers else []
+    _refuse_fatal(faults, layers, keeps_input_scales=False)
+    source.notes += [note for note in _fault_notes(source.path, faults) if note not in source.notes]
     return layers
 
 

@@ -63,6 +63,10 @@ def module_of(weight: str) -> str:
     return weight.removesuffix(".weight")
 
 
+def is_adapter(weight: str) -> bool:
+    return _ADAPTER.fullmatch(module_of(weight)) is not None
+
+
 def is_router(weight: str) -> bool:
     return _ROUTER.fullmatch(module_of(weight)) is not None
 
@@ -117,7 +121,7 @@ class Roles:
             return "not named *.weight, so not a linear layer's"
         if tensor.dtype not in FLOAT_DTYPES:
             return f"dtype {tensor.dtype}"
-        if _ADAPTER.fullmatch(module):
+        if is_adapter(tensor.name):
             return "adapter"
         if is_router(tensor.name):
             return "router"

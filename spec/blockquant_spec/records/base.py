@@ -6,6 +6,7 @@ from .._support.arrays import Array
 from .devices import device_of
 
 _TORCH_PROTOCOL = 2
+_OTHER_FIELDS = ("geometry", "shape", "partition", "group_size")
 
 
 class HasArrays:
@@ -20,7 +21,10 @@ class HasArrays:
         return device_of(self.data)
 
     def __reduce_ex__(self: Any, protocol: SupportsIndex) -> Any:
-        if int(protocol) > _TORCH_PROTOCOL:
+        # A plain pickle would lose a program's own subclass or attributes.
+        is_ours = type(self).__module__.startswith(f"{__package__}.")
+        is_plain = is_ours and vars(self).keys() <= {*self._ARRAYS, *_OTHER_FIELDS}
+        if int(protocol) > _TORCH_PROTOCOL or not is_plain:
             return object.__reduce_ex__(self, protocol)
         from .plain_pickles import reduced
 

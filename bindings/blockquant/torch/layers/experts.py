@@ -10,7 +10,7 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
 from blockquant_spec import Recipe
 
-from .linear import autocast_input
+from .linear import autocast_input, change_class
 from .packed import expert_by_expert
 from .training import TrainedProduct
 
@@ -26,12 +26,6 @@ def stacks_of(module: nn.Module) -> tuple[str, ...]:
     return ()
 
 
-def dense_stacks_of(module: nn.Module) -> list[str]:
-    """Name those of them that are neither packed nor quantized for training yet."""
-    dense = [stack for stack in stacks_of(module) if stack in module._parameters]
-    return [stack for stack in dense if not hasattr(module, f"{stack}_products")]
-
-
 def has_outputs_last(module: nn.Module) -> bool:
     """Tell whether a module's stacks are [experts, K, N]."""
     return isinstance(module, Llama4TextExperts) or bool(module.is_transposed)
@@ -40,6 +34,7 @@ def has_outputs_last(module: nn.Module) -> bool:
 def make_packed(module: nn.Module, stack: str, packed: nn.Module) -> None:
     """Put packed weights in the place of one of a module's stacks."""
     delattr(module, stack)
+    module._modules.pop(f"{stack}_products", None)
     setattr(module, stack, packed)
     _redirect(module)
 
@@ -53,11 +48,12 @@ def make_trained(module: nn.Module, stack: str, recipe: str | Recipe, seed: int)
 
 def _redirect(module: nn.Module) -> None:
     if isinstance(module, Llama4TextExperts):
-        module.__class__ = EvenlySplitExperts
+        change_class(module, EvenlySplitExperts)
     else:
         # The config is the whole model's, whose other experts may have stayed dense.
         module.config = copy.copy(module.config)
         module.config._experts_implementation = _IMPLEMENTATION
+        module.implementation = _routed  # Unpickling then imports this file, which registers it.
 
 
 def _project(module: nn.Module, stack: str, x: Tensor, ends: Tensor) -> Tensor:

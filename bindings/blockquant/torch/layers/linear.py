@@ -1,14 +1,15 @@
 """Linear layers: one that trains master weights, and one that holds only quantized weights."""
 
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from blockquant_spec import Grouped, Recipe
 from blockquant_spec.records.description import Record
 
+from .lazy_weight import LazyWeight
 from .packed import PackedMatrix, PackedProduct
 from .training import TrainedProduct
 
@@ -77,17 +78,17 @@ class Linear(nn.Linear):  # type: ignore[misc]
         dtype = dtype or (torch.get_default_dtype() if bias is None else bias.dtype)
         return make_packed(layer, PackedProduct([matrix], inputs), dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         """Apply the layer.
 
         Args:
-            x: [..., K] floats.
+            input: [..., K] floats.
 
         Returns:
-            x @ weight.T + bias, in x's dtype or autocast's.
+            input @ weight.T + bias, in the input's dtype or autocast's.
         """
         weight = self.weight.T if self.outputs_last else self.weight
-        return self.products(autocast_input(x), weight, self.bias)
+        return self.products(autocast_input(input), weight, self.bias)
 
 
 class PackedLinear(Linear):
@@ -99,81 +100,84 @@ class PackedLinear(Linear):
     @property
     def weight(self) -> Tensor:
         """The weights as a read-only tensor, which is decoded for each use of its values."""
-        return self.decoded() if torch.compiler.is_compiling() else _LazyWeight(self)
+        if torch.compiler.is_compiling():
+            return self.decoded()
+        shape = self.packed.shape[::-1] if self.outputs_last else self.packed.shape
+        return LazyWeight(self.decoded, shape, self.like_weight)
 
     def decoded(self) -> Tensor:
         """Return a dense copy of the weights."""
         values = self.packed.decoded(self.like_weight.dtype)
         return values.T.contiguous() if self.outputs_last else values
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Return x @ weight.T + bias, in x's dtype or autocast's."""
-        return self._modules["packed"].forward(autocast_input(x), self._parameters["bias"])
+    def forward(self, input: Tensor) -> Tensor:
+        """Return input @ weight.T + bias, in the input's dtype or autocast's."""
+        return self._modules["packed"].forward(autocast_input(input), self._parameters["bias"])
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Add an empty `weight`, which a dense model refuses. It would make up a missing one."""
+        destination[f"{prefix}weight"] = self.like_weight.clone()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
-class _LazyWeight(Tensor):  # type: ignore[misc]
-    """Models and adapters read a weight's dtype or shape on every call, which must cost nothing."""
-
-    _is_hf_initialized = True  # transformers then does not try to fill it
-    layer: PackedLinear
-
-    def __new__(cls, layer: PackedLinear) -> Any:
-        like, shape = layer.like_weight, layer.packed.shape
-        shape = shape[::-1] if layer.outputs_last else shape
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
-        weight.layer = layer
-        return weight
-
-    def __repr__(self) -> str:
-        return repr(self.layer.decoded())
-
-    @classmethod
-    def __torch_dispatch__(cls, operator: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if operator in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return cls(args[0].layer)
-        parameters = operator._schema.arguments
-        given = dict(zip([parameter.name for parameter in parameters], args, strict=False)) | kwargs
-        for parameter in parameters:
-            is_written = parameter.alias_info is not None and parameter.alias_info.is_write
-            if is_written and isinstance(given.get(parameter.name), cls):
-                raise RuntimeError(f"{operator} would write to quantized weights, which are frozen")
-        args, kwargs = tree_map_only(cls, lambda weight: weight.layer.decoded(), (args, kwargs))
-        return operator(*args, **kwargs)
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        others = dict(state)
+        if others.pop(f"{prefix}weight", self.like_weight).numel():
+            rest[-1].append(f"{prefix}weight is dense, but the layer holds only packed weights")
+        super()._load_from_state_dict(others, prefix, *rest)
 
 
 def outputs_last(module: nn.Module) -> bool | None:
     """Tell whether a module that is only a linear map has its weight as [K, N], or else None."""
+    weight = module._parameters.get("weight")
+    if weight is None or isinstance(weight, nn.UninitializedParameter):
+        return None
+    if "forward" in vars(module) and "_old_forward" not in vars(module):
+        return None  # Its forward was replaced, and not by one of accelerate's hooks.
     if type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers."):
         return True
-    if not isinstance(module, nn.Linear) or isinstance(module, Linear):
+    if type(module) is Linear:
+        return module.outputs_last
+    if not isinstance(module, nn.Linear):
         return None
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return None  # MultiheadAttention uses its weight without calling it.
-    if "weight" not in module._parameters or isinstance(module.weight, nn.UninitializedParameter):
-        return None
     return False if type(module).forward is nn.Linear.forward or _acts_as_linear(module) else None
 
 
 def _acts_as_linear(module: nn.Linear) -> bool:
-    """Try a subclass's own `forward` on small integers, in place of its parameters."""
-    weight, x, bias = torch.arange(-9.0, 12.0, device="cpu").split([12, 6, 3])
+    """Try a subclass's own `forward` in training mode, in place of its parameters.
+
+    The numbers are large, so that a clamp shows, and their sums are exact in bfloat16.
+    """
+    generator, options = torch.Generator(), {"dtype": torch.bfloat16, "device": "cpu"}
+    x, weight, bias = (
+        torch.randint(-3, 4, shape, generator=generator, **options) * 2.0**exponent
+        for shape, exponent in (((256, 8), 20), ((24, 8), 20), ((24,), 40))
+    )
+    bias = None if module.bias is None else bias
     stand_in = object.__new__(type(module))
-    vars(stand_in).update(vars(module))
-    bias = None if module.bias is None else torch.cat([bias, bias[:1]])
-    stand_in._parameters = {"weight": weight.view(4, 3), "bias": bias}
+    vars(stand_in).update(vars(module), training=True)
+    stand_in._parameters = {"weight": weight, "bias": bias}
     try:
-        y = stand_in.forward(x.view(2, 3))
+        with torch.random.fork_rng([]):
+            y = type(module).forward(stand_in, x)
     except Exception:  # It may need other arguments, or sizes of its own.
         return False
-    want = nn.functional.linear(x.view(2, 3), stand_in.weight, bias)
-    return isinstance(y, Tensor) and torch.equal(y, want) and not module._modules
+    if module._modules or not isinstance(y, Tensor) or y.dtype != x.dtype:
+        return False
+    return bool(torch.equal(y, nn.functional.linear(x, weight, bias)))
+
+
+def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    """Change a module's class, so that its parents, hooks and parameters all stay as they are."""
+    module.__class__ = kind
+    if "_old_forward" in vars(module):  # accelerate's hooks call this.
+        module._old_forward = MethodType(kind.forward, module)
 
 
 def _become(module: nn.Module, kind: type[Linear], shape: tuple[int, ...]) -> None:
-    """Change a module's class, so that its parents, hooks and parameters all stay as they are."""
-    is_transposed = not isinstance(module, nn.Linear)
-    module.__class__, module.outputs_last = kind, is_transposed
+    module.outputs_last = getattr(module, "outputs_last", not isinstance(module, nn.Linear))
+    change_class(module, kind)
     module.out_features, module.in_features = shape
 
 
@@ -187,6 +191,7 @@ def make_trained(module: nn.Module, recipe: str | Recipe, seed: int) -> None:
 def make_packed(module: nn.Module, packed: PackedProduct, dtype: torch.dtype) -> PackedLinear:
     """Turn a linear module into a `PackedLinear`, and drop its own weight."""
     del module.weight
+    module._modules.pop("products", None)
     _become(module, PackedLinear, packed.shape)
     module.packed = packed
     like_weight = packed[0].packed.new_empty(0, dtype=dtype)

@@ -56,8 +56,13 @@ class PackedMatrix(nn.Module):  # type: ignore[misc]
 
     def weights(self) -> PackedWeights:
         """Return the weights, as `blockquant.matmul` takes them."""
-        weights = self._weights
-        if weights is None or weights._data is not self._buffers["packed"]:
+        weights, packed = self._weights, self._buffers["packed"]
+        # Even the same tensor gets a new address from share_memory_, or from setting its data.
+        if (
+            weights is None
+            or weights._data is not packed
+            or weights._struct.data != packed.data_ptr()
+        ):
             weights = already_packed(weights_from(self.storage), self._checked_bytes())
             self._weights = weights
         return weights
@@ -67,8 +72,7 @@ class PackedMatrix(nn.Module):  # type: ignore[misc]
         if (order := self._buffers["input_order"]) is not None:
             x = x.index_select(-1, order)
         needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
-        is_traced = torch.compiler.is_compiling() or type(x) is not Tensor
-        if is_traced or (needs_gradient and torch.is_grad_enabled()):
+        if _is_traced(x) or (needs_gradient and torch.is_grad_enabled()):
             weights = packed_operand(self._checked_bytes(), self.storage)
             return product(x, weights, bias, None, None, ends, ends is not None, None)
         # The operator would cost more host time than a small product takes.
@@ -189,6 +193,16 @@ def expert_by_expert(x: Tensor, ends: Tensor, multiply: Callable[[int, Tensor], 
     *members, spare = x.split([bottom - top for top, bottom in itertools.pairwise(edges)])
     results = [multiply(expert, rows) for expert, rows in enumerate(members)]
     return torch.cat([*results, results[0].new_zeros(len(spare), results[0].shape[1])])
+
+
+def _is_traced(x: Tensor) -> bool:
+    """Tell whether something needs to see the product as an operator."""
+    return bool(
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def _row(bias: Tensor | None, expert: int) -> Tensor | None:

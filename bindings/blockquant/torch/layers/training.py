@@ -62,6 +62,16 @@ def _quantized(
     return quantize(x, recipe.activations, direction=("row", recipe.columns), **options)
 
 
+def _nan_unless_finite(x: Tensor) -> Tensor:
+    """Return NaN if x holds NaN or Inf, and otherwise -0, whose addition changes nothing.
+
+    These recipes saturate, so without this a diverged run or an overflow would pass for numbers.
+    """
+    if not x.numel():
+        return x.new_full((), -0.0, dtype=torch.float32)
+    return torch.stack(torch.aminmax(x)).abs().amax().float() * -0.0
+
+
 class _Step(torch.autograd.Function):  # type: ignore[misc]
     """Saves the input's quantized columns and the master weights, which are quantized again."""
 
@@ -83,6 +93,8 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
             ctx.signs = columns.hadamard_signs
         ctx.save_for_backward(weight, *saved)
         ctx.name, ctx.random_state = name, random_state
+        flag = _nan_unless_finite(x) + _nan_unless_finite(weight)
+        bias = flag.repeat(weight.shape[0]) if bias is None else flag + bias.float()
         return kernels.matmul(rows, kernels.quantize(weight, recipe.weights), bias, x.dtype)
 
     @staticmethod
@@ -99,15 +111,16 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
             state[1:].add_(1)
         rows, columns = _quantized(dy, recipe, needs_dx, needs_dweight, **rounding)
         dx = dweight = None
+        flags = _nan_unless_finite(dy).repeat(weight.shape[1])
         if needs_dx:
             transposed = kernels.quantize(weight, recipe.weights, direction=recipe.columns)
-            dx = kernels.matmul(rows, transposed, None, dy.dtype)
+            dx = kernels.matmul(rows, transposed, flags, dy.dtype)
         if needs_dweight:
             geometry = Geometry(
                 columns.recipe, dy.shape[0], weight.shape[1], recipe.columns, "linear", ctx.signs
             )
             x = Quantized.of(geometry, (dy.shape[0], weight.shape[1]), *saved)
-            dweight = kernels.matmul(columns, x, None, weight.dtype)
+            dweight = kernels.matmul(columns, x, flags, weight.dtype)
         dbias = dy.sum(0, dtype=torch.float32) if needs_dbias else None
         return dx, dweight, dbias, None, None, None
 

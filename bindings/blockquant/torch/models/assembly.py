@@ -25,6 +25,8 @@ from .packing import Part, Rows, packed_experts, packed_matrix
 from .placement import Matrix, destinations
 
 _GENERATION_FILE = "generation_config.json"
+_TRAINING_STATE = "products.random_state"
+_EXPERT = re.compile(r"(.*\bexperts)\.(\d{1,9})\.")
 _NAMED = 4  # how many tensors a message names
 
 
@@ -40,12 +42,18 @@ class Assembly:
     """
 
     def __init__(self, source: Checkpoint, dtype: str | None) -> None:
-        self.source, self.notes = source, list(source.notes)
+        self.source = source
         self._settings, self._model_class = self._architecture()
         self._layers, dense = plans.dense_view(source, plans.sound_layers(source))
+        self.notes = list(source.notes)
+        self._check_numbering([*self._layers, *(tensor.name for tensor in dense)])
         self._spelling = plans.dtype_of(source, dtype)
         self._dtype = getattr(torch, FLOAT_DTYPES[self._spelling].name)
-        self._state = {tensor.name: tensor_of(tensor.read()) for tensor in dense}
+        self._state = {
+            tensor.name: tensor_of(tensor.read())
+            for tensor in dense
+            if not tensor.name.endswith(_TRAINING_STATE)
+        }
         self._placed: dict[str, list[Matrix]] = {}
         self._unused: list[str] = []
 
@@ -75,12 +83,24 @@ class Assembly:
         self._check(report)
         for name, matrices in self._placed.items():
             self._pack(model, name, matrices, device)
+        if not self._placed:
+            model.hf_quantizer.remove_quantization_config(model)
+            self.notes.append(f"no layer of {self.source.path} is packed; see quantize_model")
         self.source.check_is_unchanged()
         model.name_or_path = model.config.name_or_path = str(self.source.folder)
         return model.to(device).eval()
 
     def _error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.source.path} {cause}")
+
+    def _check_numbering(self, names: Iterable[str]) -> None:
+        """Refuse a gap among a block's experts, which transformers would close up."""
+        blocks: dict[str, set[int]] = {}
+        for match in filter(None, map(_EXPERT.match, names)):
+            blocks.setdefault(match[1], set()).add(int(match[2]))
+        for block, numbers in blocks.items():
+            if absent := set(range(len(numbers))) - numbers:
+                raise self._error(f"lacks weights that its model needs: {block}.{min(absent)}")
 
     def _architecture(self) -> tuple[Any, Any]:
         model_type = self.source.config.get("model_type")
