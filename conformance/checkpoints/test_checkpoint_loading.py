@@ -98,7 +98,7 @@ def test_transformers_loads_other_families(tmp_path, model_type, task):
 def test_experts_load_in_the_format_that_the_note_advises(tmp_path):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     source = tiny_model(tmp_path / "s", "qwen3_moe", transformers.AutoModelForCausalLM, **sizes)
-    assert "it does read mxfp4" in convert(source, tmp_path / "noted").notes[0]
+    assert "convert with `--recipe mxfp4`" in convert(source, tmp_path / "noted").notes[0]
     assert convert(source, tmp_path / "q", recipe="mxfp4").notes == []
     assert_loads_like_its_decoding(tmp_path / "q")
 

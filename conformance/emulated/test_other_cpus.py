@@ -150,6 +150,7 @@ def test_neon_matrix_products(arm):
 def test_a_core_without_i8mm_takes_the_dot_product(arm_command):
     with emulated(["neoverse-n1" if word == "max,sve=off" else word for word in arm_command]):
         integer_cases.check_rows("nvfp4", 1)
+        bq.matmul(X, spec.quantize(X, "nvfp4"))
         assert bq.last_kernel() == "matmul_integer_dotprod"
 
 

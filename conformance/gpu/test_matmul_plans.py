@@ -15,6 +15,7 @@ from blockquant_spec.casts.geometry import Geometry
 from support import cases, strategies
 
 ADA = Card(89, False, 128, 99 << 10)
+NO_KERNEL = "no kernel for this card has the plan's x_rows, weight_rows, teams and cluster"
 CARDS = {"H100": Card.H100, "A100": Card.A100, "B200": Card.B200, "sm_89": ADA}
 each_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 
@@ -29,7 +30,9 @@ def unread_weights(name, outputs, inputs):
     geometry = Geometry(spec.recipe(name), outputs, inputs, "row")
     data = np.empty(geometry.data_shape, np.uint8)
     scales = np.empty(geometry.scales_shape, geometry.scales_dtype)
-    tensor_scale = np.ones((), np.float32) if geometry.recipe.tensor_rule else None
+    tensor_scale = (
+        np.ones(geometry.tensor_scale_shape, "f4") if geometry.recipe.tensor_rule else None
+    )
     return spec.Quantized.of(geometry, (outputs, inputs), data, scales, tensor_scale)
 
 
@@ -103,14 +106,14 @@ def test_only_hopper_gets_wgmma():
     [
         (Card.A100, {"kernel": "wgmma"}, "needs a card and a build for sm_90"),
         (Card.B200, {"kernel": "wgmma"}, "needs a card and a build for sm_90"),
-        (Card.A100, {"cluster": "multicast"}, "no kernel has this plan"),
-        (Card.H100, {"kernel": "mma", "cluster": "split_k"}, "no kernel has this plan"),
-        (Card.H100, {"kernel": "mma", "x_rows": 64}, "no kernel has this plan"),
-        (Card.H100, {"kernel": "mma", "weight_rows": 48}, "no kernel has this plan"),
-        (Card.H100, {"weight_rows": 256, "teams": 2}, "no kernel has this plan"),
-        (Card.H100, {"x_rows": 24}, r"no kernel has this plan \(x_rows 24"),
-        (Card.H100, {"x_rows": 176, "cluster": "split_k"}, "no kernel has this plan"),
-        (Card.H100, {"teams": 2, "cluster": "multicast"}, "no kernel has this plan"),
+        (Card.A100, {"cluster": "multicast"}, NO_KERNEL),
+        (Card.H100, {"kernel": "mma", "cluster": "split_k"}, NO_KERNEL),
+        (Card.H100, {"kernel": "mma", "x_rows": 64}, NO_KERNEL),
+        (Card.H100, {"kernel": "mma", "weight_rows": 48}, NO_KERNEL),
+        (Card.H100, {"weight_rows": 256, "teams": 2}, NO_KERNEL),
+        (Card.H100, {"x_rows": 24}, NO_KERNEL),
+        (Card.H100, {"x_rows": 176, "cluster": "split_k"}, NO_KERNEL),
+        (Card.H100, {"teams": 2, "cluster": "multicast"}, NO_KERNEL),
         (ADA, {"x_rows": 32, "weight_rows": 32, "teams": 8}, "101376 bytes of shared memory"),
         (Card.H100, {"x_rows": 257}, "plan.x_rows is 257"),
         (Card.H100, {"weight_rows": 288}, "plan.weight_rows is 288"),

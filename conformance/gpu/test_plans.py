@@ -192,7 +192,7 @@ def test_plans_of_fused_quantization():
     assert plan_of_fused().kernel == "rows"
     assert plan_of_fused(dbias=True) == plan_of_fused(plan=Plan(tma_load=True))
     assert plan_of_fused(8, FLOAT32).chunks_per_thread < plan_of_fused().chunks_per_thread
-    with pytest.raises(ValueError, match="without dbias"):
+    with pytest.raises(ValueError, match="with no dbias"):
         plan_of_fused(dbias=True, plan=Plan(kernel="rows"))
     for switch in (True, False):
         plan = plan_of_fused(3, dbias=True, plan=Plan(tma_load=switch))
