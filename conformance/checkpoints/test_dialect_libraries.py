@@ -1,7 +1,7 @@
 """Each dialect beside its own library's writer or reader, on a CPU.
 
 AutoAWQ, AutoGPTQ and ModelOpt pin versions of torch or transformers, so they are in no extra.
-Their tests run after `pip install --no-deps autoawq auto-gptq` and `pip install nvidia-modelopt`.
+Their tests run after `pip install --no-deps --requirement .ci/bare-peers.txt`, as in CI.
 """
 
 import copy
