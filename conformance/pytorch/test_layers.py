@@ -10,6 +10,7 @@ import blockquant_spec as spec
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import blockquant.torch as bt  # noqa: E402
@@ -164,6 +165,17 @@ def test_accelerates_hooks_call_the_quantized_layer(training):
     assert_equal(got(batch(0)), want(batch(0)))
 
 
+def test_a_repeated_call_sees_what_has_changed(device):
+    layer, x = bt.quantize_model(network().to(device.name))[0], batch(0).to(device.name)
+    with torch.no_grad():
+        want = layer(x)
+        assert_equal(layer(-x), bq.matmul(-x, layer.packed[0].weights().unpack(), layer.bias))
+        with torch.autocast(device.name, torch.bfloat16):
+            assert layer(x).dtype == torch.bfloat16
+        assert_equal(layer(x), want)
+    assert layer(x).requires_grad
+
+
 def test_a_trained_model_can_be_packed():
     model = bt.quantize_model(bt.quantize_model(network(), training=True))
     assert_equal(model.state_dict(), bt.quantize_model(network()).state_dict())
@@ -182,6 +194,8 @@ def test_bytes_that_move_are_followed():
 @torch.no_grad()
 def test_tracing_and_vmap_see_the_product():
     model = bt.quantize_model(network())
+    model(batch(0))
+    assert_equal(make_fx(model)(batch(0))(batch(1)), model(batch(1)))
     assert_equal(torch.jit.trace(model, batch(0), check_trace=False)(batch(1)), model(batch(1)))
     assert_equal(torch.vmap(model)(batch(0)), model(batch(0)))
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar, TypeAlias
 
 from numpy.typing import NDArray
@@ -96,6 +96,10 @@ class ArrayBackend(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the work that the device has been given."""
+
+    def allocator(self, shape: Sequence[int], dtype: str) -> Callable[[], Array]:
+        """Return the quickest way to do `empty` again and again."""
+        return partial(self.empty, shape, dtype)
 
     def is_capturing(self) -> bool:
         """Tell whether the call's stream is being captured into a graph."""

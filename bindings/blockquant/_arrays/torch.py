@@ -1,8 +1,9 @@
 """torch tensors. torch is taken from sys.modules, so that importing this file costs nothing."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from operator import methodcaller
 from typing import Any
 
@@ -50,6 +51,12 @@ class TorchBackend(ArrayBackend):
             return make(shape, dtype=getattr(torch, dtype), device=device)
         with self.on_stream():
             return make(shape, dtype=getattr(torch, dtype), device=device)
+
+    def allocator(self, shape: Sequence[int], dtype: str) -> Callable[[], Array]:
+        if self.given_stream is not None:
+            return super().allocator(shape, dtype)
+        # A tensor with no elements stands for the dtype and the device, which are slow to parse.
+        return partial(self.empty((0,), dtype).new_empty, shape)
 
     def contiguous(self, array: Array) -> Array:
         with self.on_stream():

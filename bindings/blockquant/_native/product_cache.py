@@ -15,6 +15,7 @@ from .._arrays import backend_of
 from .call import NUMPY, Call, overrides
 from .library import CData, check, lib
 
+DEFAULT_OPTIONS = (None, None, False, None)  # of dtype, recipe, cumulative and threads
 _X_ALIGNMENT = 16  # Whether a GPU needs a workspace depends on x's address modulo this.
 _MOST_KEPT_BYTES = 1 << 13  # Beside a product with a larger workspace, allocating is cheap.
 
@@ -36,8 +37,9 @@ class LastProduct:
         options: tuple[object, ...],
     ) -> None:
         self.backend, self.overrides, self.context = call.backend, call.overrides, call.context
-        self.args, self.matrices, self.options = args, matrices, options
-        self.result = product.shape, product.dtype
+        self.args, self.matrices = args, matrices
+        self.options = DEFAULT_OPTIONS if all(map(is_, options, DEFAULT_OPTIONS)) else options
+        self.new_result = call.backend.allocator(product.shape, product.dtype)
         self.types = tuple(map(type, arrays))
         self.layouts = [None if a is None else call.backend.layout(a) for a in arrays]
         self.misalignment = matrices[0].data % _X_ALIGNMENT
@@ -54,7 +56,7 @@ class LastProduct:
         layout, address, layouts = backend.layout, backend.address, self.layouts
         if not (
             (type(x), type(bias), type(out)) == self.types
-            and all(map(is_, options, self.options))
+            and (options is self.options or all(map(is_, options, self.options)))
             and overrides.get() is self.overrides
             and layout(x) == layouts[0]
             and (bias is None or layout(bias) == layouts[1])
@@ -62,7 +64,7 @@ class LastProduct:
             and (x_address := address(x)) % _X_ALIGNMENT == self.misalignment
         ):
             return None
-        result = backend.empty(*self.result) if out is None else out
+        result = self.new_result() if out is None else out
         x_matrix.data, out_matrix.data = x_address, address(result)
         if bias is not None:
             bias_matrix.data = address(bias)
@@ -71,7 +73,8 @@ class LastProduct:
         if self.workspace_shape:
             workspace = self.allocator.empty(self.workspace_shape, "int64")
             self.args.workspace = self.allocator.address(workspace)
-        check(lib.bq_matmul(self.context, self.args))
+        if status := lib.bq_matmul(self.context, self.args):
+            check(status)
         if out is not None:
             backend.mark_written([out])
         return result

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from blockquant_spec import Grouped, Recipe
 from blockquant_spec.records.description import Record
@@ -112,7 +113,10 @@ class PackedLinear(Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """Return input @ weight.T + bias, in the input's dtype or autocast's."""
-        return self._modules["packed"].forward(autocast_input(input), self._parameters["bias"])
+        packed, bias = self._modules["packed"], self._parameters["bias"]
+        if not is_dynamo_compiling() and (y := packed.repeated(input, bias)) is not None:
+            return y
+        return packed.forward(autocast_input(input), bias)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Add an empty `weight`, which a dense model refuses. It would make up a missing one."""

@@ -11,6 +11,7 @@ import blockquant as bq
 from blockquant_spec.records.description import Description, Record, restored, taken_apart
 
 from ..._graph.weights import product_shape, weights_from, weights_storage
+from ..._native.product_cache import DEFAULT_OPTIONS, repeat
 from ...prepacking import PackedWeights, already_packed
 from ..operators import ops
 from ..products import packed_operand, product
@@ -161,6 +162,20 @@ class PackedProduct(nn.ModuleList):  # type: ignore[misc]
         outputs = sum(self.widths) if output_order is None else len(output_order)
         self.shape = (*parts[0].shape[:-2], outputs, inputs)
         self.register_buffer("output_order", output_order)
+        self._is_plain = len(parts) == 1 and output_order is None and parts[0].input_order is None
+
+    def repeated(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        """Return the product if it is like the last one and torch need not see it, or else None.
+
+        A small model makes hundreds of products for each token, so every step of Python counts.
+        """
+        matrix = self._modules["0"]
+        weights, packed = matrix._weights, matrix._buffers["packed"]
+        if weights is None or not self._is_plain or _is_watched():
+            return None
+        if weights._data is not packed or weights._struct.data != packed.data_ptr():
+            return None
+        return repeat(weights._last_calls, x, bias, None, DEFAULT_OPTIONS)
 
     def forward(self, x: Tensor, bias: Tensor | None = None, ends: Tensor | None = None) -> Tensor:
         """Return x @ weights.T + bias. `ends` has the end of each expert's rows of x."""
@@ -195,13 +210,23 @@ def expert_by_expert(x: Tensor, ends: Tensor, multiply: Callable[[int, Tensor], 
     return torch.cat([*results, results[0].new_zeros(len(spare), results[0].shape[1])])
 
 
+def _is_watched() -> bool:
+    """Tell whether autograd, autocast or a tracer other than Dynamo is at work."""
+    state = torch._C
+    return bool(state.is_grad_enabled() or state._is_any_autocast_enabled() or _has_tracer())
+
+
 def _is_traced(x: Tensor) -> bool:
     """Tell whether something needs to see the product as an operator."""
+    return bool(torch.compiler.is_compiling() or type(x) is not Tensor or _has_tracer())
+
+
+def _has_tracer() -> bool:
+    state = torch._C
     return bool(
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        state._is_tracing()
+        or state._len_torch_dispatch_stack()
+        or state._are_functorch_transforms_active()
     )
 
 
