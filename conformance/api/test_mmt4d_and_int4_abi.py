@@ -7,7 +7,7 @@ import blockquant_spec as spec
 from blockquant._native.library import Struct, check, ffi, lib
 from support.c_structs import struct
 from support.devices import Guarded, assert_same_bits
-from support.matmul_cases import HOST
+from support.products.matmul_cases import HOST
 
 X = np.random.default_rng(0).normal(size=(37, 290)).astype(np.float32)
 MEMORY = np.zeros((6, 1 << 16), np.uint8)

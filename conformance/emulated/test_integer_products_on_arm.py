@@ -7,9 +7,9 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant_spec.products.int4 import INT4_RECIPES
 from blockquant_spec.products.mmt4d import MMT4D_TYPES
-from support import integer_cases, matmul_cases
 from support.devices import assert_same_bits
-from support.matmul_cases import HOST, random_weights
+from support.products import integer_cases, matmul_cases
+from support.products.matmul_cases import HOST, random_weights
 
 pytestmark = pytest.mark.usefixtures("arm")
 

@@ -13,7 +13,7 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant import dispatch
 from blockquant._native.library import LIBRARY_PATH
-from support import cases, fusion_cases, integer_cases, matmul_cases, strategies
+from support import cases, fusion_cases, strategies
 from support.calls import CALLS, X
 from support.devices import Host
 from support.emulation import build_replay, emulated
@@ -27,6 +27,7 @@ from support.harness import (
     check_quantize_grouped,
 )
 from support.paths import require_tools
+from support.products import integer_cases, matmul_cases
 
 HOST = Host()
 

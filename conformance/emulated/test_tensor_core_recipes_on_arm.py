@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blockquant as bq
-from support import tensor_core_cases
-from support.product_cases import FLOAT_TYPES
+from support.products import tensor_core_cases
+from support.products.product_cases import FLOAT_TYPES
 
 pytestmark = pytest.mark.usefixtures("arm")
 

@@ -14,7 +14,7 @@ from blockquant_spec.products.int4 import INT4_RECIPES, quantize_activations
 from blockquant_spec.records.int4_weights import GROUP_SIZES
 from support import cases, strategies
 from support.devices import assert_same_bits
-from support.matmul_cases import (
+from support.products.matmul_cases import (
     check_a_count_of_rows,
     check_edge_rows,
     check_matmul_int4,

@@ -9,7 +9,7 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant_spec.records.int4_weights import GROUP_SIZES
 from support import cases, strategies
-from support.matmul_cases import assert_same_weights, check_edge_groups, check_int4_weights
+from support.products.matmul_cases import assert_same_weights, check_edge_groups, check_int4_weights
 
 both = pytest.mark.parametrize("lib", [spec, bq], ids=["spec", "kernels"])
 either_kind = pytest.mark.parametrize("symmetric", [False, True])

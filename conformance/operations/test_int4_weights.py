@@ -13,7 +13,7 @@ import blockquant_spec as spec
 from blockquant_spec.records.int4_weights import GROUP_SIZES
 from support import cases, strategies
 from support.devices import assert_same_bits
-from support.matmul_cases import (
+from support.products.matmul_cases import (
     assert_same_weights,
     check_edge_groups,
     check_int4_weights,

@@ -10,7 +10,7 @@ import blockquant_spec as spec
 from blockquant_spec.products.mmt4d import MMT4D_TYPES
 from support import strategies
 from support.devices import assert_same_bits
-from support.matmul_cases import (
+from support.products.matmul_cases import (
     check_mmt4d,
     check_mmt4d_around_its_tile,
     check_mmt4d_at_the_extremes,

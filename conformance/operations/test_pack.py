@@ -11,7 +11,7 @@ import blockquant_spec as spec
 from blockquant_spec.products.tiling import ELEMENT_TYPES, NIBBLE_TYPES
 from support import strategies
 from support.devices import Guarded, assert_same_bits
-from support.matmul_cases import HOST, check_on_each_kernel
+from support.products.matmul_cases import HOST, check_on_each_kernel
 
 both = pytest.mark.parametrize("lib", [spec, bq], ids=["spec", "kernels"])
 

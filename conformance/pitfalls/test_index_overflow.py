@@ -9,7 +9,7 @@ import blockquant as bq
 import blockquant_spec as spec
 from support.calls import HOST
 from support.devices import assert_same_bits
-from support.matmul_cases import random_weights
+from support.products.matmul_cases import random_weights
 
 from . import sparse
 from .sparse_products import check_product

@@ -7,7 +7,7 @@ import blockquant as bq
 import blockquant_spec as spec
 from blockquant_spec.products.mmt4d import MMT4D_TYPES
 from support.calls import HOST, Call, results_everywhere
-from support.matmul_cases import tuned_tile
+from support.products.matmul_cases import tuned_tile
 
 # The types, every element of lhs, every byte or element of rhs, K, the accumulator, and the sum.
 KNOWN_SUMS = [

@@ -9,7 +9,7 @@ import blockquant as bq
 import blockquant_spec as spec
 from support import strategies
 from support.devices import Guarded, assert_same_bits
-from support.product_cases import (
+from support.products.product_cases import (
     BFLOAT16,
     FLOAT_TYPES,
     PLANS,

@@ -12,12 +12,12 @@ import pytest
 import blockquant as bq
 import blockquant_spec as spec
 from blockquant._native.call import Call
-from support import integer_cases
 from support.devices import assert_same_bits
 from support.float_modes import MODES, in_mode
-from support.integer_cases import FORMS, check_integer
 from support.paths import require_tools
-from support.product_cases import (
+from support.products import integer_cases
+from support.products.integer_cases import FORMS, check_integer
+from support.products.product_cases import (
     BFLOAT16,
     INTEGER_RECIPES,
     activations,

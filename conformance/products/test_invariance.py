@@ -6,7 +6,7 @@ import pytest
 import blockquant as bq
 import blockquant_spec as spec
 from support.devices import assert_same_bits
-from support.product_cases import PLANS, runs_here
+from support.products.product_cases import PLANS, runs_here
 
 BATCHES = [1, 2, 8, 9, 16, 17, 32, 33, 64, 65, 128, 177, 256, 1000, 4096]
 

@@ -9,7 +9,7 @@ import blockquant as bq
 import blockquant_spec as spec
 from support import cases, strategies
 from support.devices import assert_same_bits
-from support.product_cases import (
+from support.products.product_cases import (
     BFLOAT16,
     FLAVOURS,
     FLOAT_TYPES,

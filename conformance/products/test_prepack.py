@@ -13,7 +13,7 @@ import blockquant_spec as spec
 from support import strategies
 from support.devices import assert_same_bits
 from support.harness import GROUP_FIELDS, PAYLOAD, SHARED_FIELDS
-from support.product_cases import FLAVOURS, FORMATS, block_scaled, int4, placed, weights
+from support.products.product_cases import FLAVOURS, FORMATS, block_scaled, int4, placed, weights
 
 directions = st.sampled_from(["row", "col", "transpose"])
 

@@ -10,7 +10,7 @@ import pytest
 import blockquant as bq
 import blockquant_spec as spec
 from support.devices import Guarded, assert_same_bits
-from support.product_cases import BFLOAT16, activations, placed, weights
+from support.products.product_cases import BFLOAT16, activations, placed, weights
 
 N, K = 40, 64
 

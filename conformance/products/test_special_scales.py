@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blockquant_spec as spec
-from support.product_cases import FLOAT_TYPES, check_matmul, from_lines
+from support.products.product_cases import FLOAT_TYPES, check_matmul, from_lines
 
 ONE = 0x38  # in E4M3
 

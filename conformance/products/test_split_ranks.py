@@ -6,7 +6,7 @@ import pytest
 import blockquant as bq
 import blockquant_spec as spec
 from support.devices import assert_same_bits
-from support.product_cases import BFLOAT16, FORMATS, PLANS, activations, runs_here, weights
+from support.products.product_cases import BFLOAT16, FORMATS, PLANS, activations, runs_here, weights
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -15,8 +15,8 @@ from blockquant_spec._support import matmul_arguments
 from support import strategies
 from support.devices import POISON, assert_same_bits
 from support.float_modes import MODES, in_mode
-from support.product_cases import BFLOAT16, FLOAT_TYPES, activations, from_lines, weights
-from support.tensor_core_cases import (
+from support.products.product_cases import BFLOAT16, FLOAT_TYPES, activations, from_lines, weights
+from support.products.tensor_core_cases import (
     RECIPES,
     SHORT_MXFP4,
     check_a_random_product,

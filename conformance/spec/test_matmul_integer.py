@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import blockquant_spec as spec
-from support.product_cases import FORMATS, activations, from_lines, weights
+from support.products.product_cases import FORMATS, activations, from_lines, weights
 
 LARGEST = {"i8": 127, "i16": 32639}
 each_recipe = pytest.mark.parametrize("recipe", LARGEST)

@@ -4,8 +4,8 @@ import numpy as np
 
 import blockquant_spec as spec
 from support.devices import Host
-from support.matmul_cases import edge_rows
-from support.product_cases import (
+from support.products.matmul_cases import edge_rows
+from support.products.product_cases import (
     BFLOAT16,
     INTEGER_RECIPES,
     activations,

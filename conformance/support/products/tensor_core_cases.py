@@ -9,7 +9,7 @@ import blockquant_spec as spec
 from support import strategies
 from support.devices import Guarded, Host, assert_same_bits
 from support.harness import each_kernel
-from support.product_cases import (
+from support.products.product_cases import (
     FLAVOURS,
     FLOAT_TYPES,
     activations,
