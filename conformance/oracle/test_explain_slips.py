@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import blockquant_spec as spec
+from blockquant_spec.casts.recipes import CHOICES
+from blockquant_spec.oracle.glosses import GLOSSES
 
 X = np.random.default_rng(0).standard_normal((64, 256), np.float32)
 GRID = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -41,3 +43,17 @@ def test_the_slip_alone_is_named(name, slip):
     report = spec.explain(X, *kernel(name, slip), recipe=name)
     assert [departure.name for departure in report.departures] == [slip] * bool(slip)
     assert report.matches == (slip is None)
+
+
+def test_a_rule_is_named_in_words():
+    q = spec.quantize(X, "mxfp4:torchao-ceil")
+    (departure,) = spec.explain(X, q.data, q.scales, "mxfp4").departures
+    assert departure.detail == (
+        "scale_rule is 'ceil', not 'floor': it should round the amax down to a power of two, but "
+        "seems to round the amax up to a power of two"
+    )
+
+
+@pytest.mark.parametrize("field", GLOSSES)
+def test_every_value_of_a_rule_has_words(field):
+    assert GLOSSES[field].keys() == set(CHOICES[field]) - {None}

@@ -11,6 +11,7 @@ from ..casts import rules, scales
 from ..casts.recipes import Recipe
 from . import clusters, matching, search
 from .evidence import Evidence, Mismatches, Sample
+from .glosses import GLOSSES
 from .hypotheses import Hypothesis, departure_of, family
 from .report import AGREES, Departure, MismatchMap, Report
 from .reproducer import number, reproducer
@@ -156,7 +157,10 @@ def _line_noun(evidence: Evidence) -> str:
 
 
 def _meaning(field: str, recipe: Recipe, base: Recipe, line: str) -> str:
-    """Say what a change of this field does, where its name and values do not."""
+    """Say what a change of this field does."""
+    if field in GLOSSES:
+        found, wanted = (GLOSSES[field][getattr(each, field)] for each in (recipe, base))
+        return f": it should {wanted}, but seems to {found}"
     if field == "candidates":
         return f": each block takes {_choice(recipe)}, and should take {_choice(base)}"
     if field == "norm":
