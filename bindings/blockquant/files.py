@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from blockquant_spec._support import checks
@@ -19,18 +18,6 @@ from .errors import CheckpointError
 
 # The metadata holds each record's description under this and the record's name.
 _PREFIX = "blockquant.record."
-
-# The dtypes of arrays, by their names in a safetensors header.
-_DTYPES: Mapping[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(bool),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
-    **{f"{k}{8 * size}": np.dtype(f"{k.lower()}{size}") for k in "IU" for size in (1, 2, 4, 8)},
-}
-_SPELLINGS = {dtype.name: spelling for spelling, dtype in _DTYPES.items()}
 
 
 def save_file(
@@ -46,7 +33,8 @@ def save_file(
         path: The file. An existing one is replaced only by a complete one.
         metadata: Text to keep in the file's header too.
     """
-    from ._io.tensor_files import Entry, write_tensors  # It imports safetensors, which takes time.
+    # It imports safetensors, which takes time.
+    from ._io.tensor_files import ARRAY_DTYPES, Entry, write_tensors
 
     arrays, header = _flattened(tensors)
     for key, text in (metadata or {}).items():
@@ -56,12 +44,12 @@ def save_file(
                 f"{_PREFIX!r}"
             )
         header[key] = text
-    entries = []
+    entries, spellings = [], {dtype.name: spelling for spelling, dtype in ARRAY_DTYPES.items()}
     for name, array in arrays.items():
-        spelling = checks.lookup(f"the dtype of {name!r}", type_name(array.dtype), _SPELLINGS)
+        spelling = checks.lookup(f"the dtype of {name!r}", type_name(array.dtype), spellings)
         entries.append(Entry(name, spelling, tuple(array.shape), array.nbytes))
     pieces = (
-        (e.name, np.ascontiguousarray(host_array(e.name, arrays[e.name]), _DTYPES[e.dtype]))
+        (e.name, np.ascontiguousarray(host_array(e.name, arrays[e.name]), ARRAY_DTYPES[e.dtype]))
         for e in entries
     )
     target = Path(os.path.realpath(path))
@@ -89,15 +77,17 @@ def load_file(path: str | os.PathLike[str], device: Any = "cpu") -> dict[str, Re
     Returns:
         The records and the plain arrays, by name.
     """
-    from ._io.tensor_files import read_header
+    from ._io.tensor_files import ARRAY_DTYPES, read_header
 
     stored, metadata = read_header(Path(path))
 
     def read(name: str) -> Array:
         tensor = stored.pop(name)
-        if tensor.dtype not in _DTYPES:
-            raise tensor.error(f"is {tensor.dtype}; expected one of {', '.join(_DTYPES)}")
-        return tensor.runs(0, tensor.nbytes)[0].view(_DTYPES[tensor.dtype]).reshape(tensor.shape)
+        if tensor.dtype not in ARRAY_DTYPES:
+            raise tensor.error(f"is {tensor.dtype}; expected one of {', '.join(ARRAY_DTYPES)}")
+        return (
+            tensor.runs(0, tensor.nbytes)[0].view(ARRAY_DTYPES[tensor.dtype]).reshape(tensor.shape)
+        )
 
     loaded: dict[str, Record | Array] = {}
     for key, text in metadata.items():

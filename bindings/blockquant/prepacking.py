@@ -9,7 +9,7 @@ from blockquant_spec import Grouped, Int4Weights, Quantized, Recipe
 from blockquant_spec._support import matmul_arguments
 from blockquant_spec._support.arrays import Array
 from blockquant_spec._support.docstrings import shares_arguments_with
-from blockquant_spec.casts.partition import MEMBER_ALIGNMENT
+from blockquant_spec.casts.partition import member_offsets
 from blockquant_spec.records.int4_weights import array_layouts
 
 from ._arrays import resolve_input
@@ -120,14 +120,12 @@ class PackedWeights:
         if outputs.geometries[0].direction != "row":
             rows, cols = cols, rows
         member = outputs.geometries[0].resized(rows, cols)
-
-        def offsets(shape: tuple[int, ...], itemsize: int) -> Array:
-            unit = MEMBER_ALIGNMENT // itemsize
-            return np.arange(experts + 1, dtype=np.int64) * (-(-math.prod(shape) // unit) * unit)
-
+        scale_bytes = np.dtype(member.scales_dtype).itemsize
         return {
-            "data_offsets": offsets(member.data_shape, 1),
-            "scale_offsets": offsets(member.scales_shape, np.dtype(member.scales_dtype).itemsize),
+            "data_offsets": member_offsets([math.prod(member.data_shape)] * experts, 1),
+            "scale_offsets": member_offsets(
+                [math.prod(member.scales_shape)] * experts, scale_bytes
+            ),
             "member_rows": np.full(experts, rows, np.int64),
             "member_cols": np.full(experts, cols, np.int64),
         }

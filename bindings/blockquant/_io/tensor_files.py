@@ -17,20 +17,24 @@ from safetensors import SafetensorError, safe_open
 from ..errors import CheckpointError
 from .versions import Version, reading
 
-FLOAT_DTYPES: Mapping[str, np.dtype[Any]] = {
-    "F32": np.dtype(np.float32),
+# The dtypes of arrays, by their names in a safetensors header.
+ARRAY_DTYPES: Mapping[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(bool),
     "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype(np.float16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
+    **{f"{k}{8 * size}": np.dtype(f"{k.lower()}{size}") for k in "IU" for size in (1, 2, 4, 8)},
 }
+FLOAT_DTYPES = {name: ARRAY_DTYPES[name] for name in ("F32", "BF16", "F16")}
 PICKLE_REFUSAL = "is a pickle, which can run code when it is loaded; save it as safetensors first"
 BAND_BYTES = 8 << 20  # how much of a tensor is in memory at once
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 LFS_POINTER = b"version https://git-lfs"
 
 _LENGTH_BYTES = 8
-_NUMPY_DTYPES: Mapping[str, np.dtype[Any]] = {"F64": np.dtype("f8"), "BOOL": np.dtype(bool)} | {
-    f"{kind}{8 * size}": np.dtype(f"{kind.lower()}{size}") for kind in "IU" for size in (1, 2, 4, 8)
-}
+_NUMPY_DTYPES = {name: dtype for name, dtype in ARRAY_DTYPES.items() if not name.startswith("F8")}
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from blockquant_spec import E2M1, E4M3, RECIPES, Grouped, Quantized, Recipe
+from blockquant_spec import E2M1, E4M3, RECIPES, Grouped, Quantized, Recipe, stack
 from blockquant_spec._support.floats import LARGEST, LEAST_NORMAL, Bytes
-from blockquant_spec.casts.partition import MEMBER_ALIGNMENT, Partition
 from blockquant_spec.casts.scales import E4M3_NAN
 
 from ... import casts
@@ -345,33 +344,7 @@ def rounded(
 
 def in_memory(members: Sequence[Quantized], is_stack: bool) -> Quantized | Grouped:
     """Copy one matrix, or a stack's matrices into the shared buffers of a Grouped."""
-    if not is_stack:
-        return transfer(members[0], np.array)
-    count, geometry, (rows, columns) = len(members), members[0].geometry, members[0].shape
-
-    def joined(arrays: list[NDArray[Any]]) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        size, unit = arrays[0].size, MEMBER_ALIGNMENT // arrays[0].itemsize
-        buffer = np.zeros((count, -(-size // unit) * unit), arrays[0].dtype)
-        for line, array in zip(buffer, arrays, strict=True):
-            line[:size] = array.reshape(-1)
-        return buffer.reshape(-1), np.arange(count + 1, dtype=np.int64) * buffer.shape[1]
-
-    data, data_offsets = joined([q.data for q in members])
-    scales, scale_offsets = joined([q.scales for q in members])
-    factors = [q.tensor_scale for q in members if q.tensor_scale is not None]
-    return Grouped(
-        geometry=geometry.resized(0, 0),
-        shape=(count * rows, columns),
-        partition=Partition("stacked", count, rows, columns, count * rows),
-        data=data,
-        scales=scales,
-        tensor_scale=np.array(factors, np.float32) if factors else None,
-        data_offsets=data_offsets,
-        scale_offsets=scale_offsets,
-        member_rows=np.full(count, rows, np.int64),
-        member_cols=np.full(count, columns, np.int64),
-        status=np.zeros((), np.int32),
-    )
+    return stack(members) if is_stack else transfer(members[0], np.array)
 
 
 def _amax(source: Source, worker: Worker) -> float:

@@ -17,11 +17,12 @@ from blockquant_spec._support.floats import Bytes
 from blockquant_spec.casts.recipes import CHOICES
 from blockquant_spec.records.int4_weights import GROUP_SIZES
 
-from ..._io.tensor_files import StoredTensor
+from ..._io.tensor_files import FLOAT_DTYPES, StoredTensor
 from ...fusion import transpose
 from ...int4 import pack_int4
 from ...tiling import unpack
 from ..layers import Band, Worker, read_rows
+from ..sources import Checkpoint
 from ._base import INVALID_GROUP_INDEX, Faults, QuantizedLayer
 from ._blocks import decoded
 from ._groups import WHOLE, Blocks, regroup, regroup_by
@@ -167,6 +168,20 @@ def group_size_of(width: int, groups: int, declared: Iterable[Any], scales: Stor
         return WHOLE
     expected = f"groups of {' or '.join(map(str, sizes))}" if sizes else "any usual group"
     raise scales.error(f"has {groups} scales for {width} inputs, which does not fit {expected}")
+
+
+def packed_beside(
+    scales: StoredTensor, checkpoint: Checkpoint
+) -> tuple[str, StoredTensor, StoredTensor] | None:
+    """Return the module, codes and zero points of a tensor that is named like GPTQ's scales.
+
+    AWQ uses the same three names, so only the shapes tell the two apart.
+    """
+    module, _, suffix = scales.name.rpartition(".")
+    if suffix != "scales" or len(scales.shape) != 2 or scales.dtype not in FLOAT_DTYPES:
+        return None
+    codes, zeros = (checkpoint.tensors.get(f"{module}.{name}") for name in ("qweight", "qzeros"))
+    return (module, codes, zeros) if codes and zeros and codes.nbytes and codes.shape else None
 
 
 def has_layout(tensor: StoredTensor | None, *shape: int) -> bool:

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from blockquant_spec._support.floats import Bytes
 
-from ..._io.tensor_files import BAND_BYTES, FLOAT_DTYPES, StoredTensor
+from ..._io.tensor_files import BAND_BYTES, StoredTensor
 from ..layers import Band
 from ..sources import Checkpoint
 from ._base import Declaration, Dialect, QuantizedLayer
-from ._integers import PER_WORD, IntegerLayer, group_size_of, has_layout
+from ._integers import PER_WORD, IntegerLayer, group_size_of, has_layout, packed_beside
 
 _ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the output in each nibble of a word
 _AHEAD_BYTES = BAND_BYTES // 2
@@ -55,12 +55,9 @@ class Awq(Dialect):
     def layer_at(
         self, scales: StoredTensor, checkpoint: Checkpoint, section: dict[str, Any]
     ) -> QuantizedLayer | None:
-        module, _, suffix = scales.name.rpartition(".")
-        if suffix != "scales" or len(scales.shape) != 2 or scales.dtype not in FLOAT_DTYPES:
+        if not (found := packed_beside(scales, checkpoint)):
             return None
-        codes, zeros = (checkpoint.tensors.get(f"{module}.{name}") for name in self.marks)
-        if not (codes and zeros and codes.nbytes and codes.shape):
-            return None
+        module, codes, zeros = found
         (groups, rows), width = scales.shape, codes.shape[0]
         words, rest = divmod(rows, PER_WORD)
         if rest or not (has_layout(codes, width, words) and has_layout(zeros, groups, words)):

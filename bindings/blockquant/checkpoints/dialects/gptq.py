@@ -7,12 +7,20 @@ import numpy as np
 
 from blockquant_spec._support.floats import Bytes
 
-from ..._io.tensor_files import FLOAT_DTYPES, StoredTensor
+from ..._io.tensor_files import StoredTensor
 from ..layers import Band
 from ..roles import is_conv1d
 from ..sources import Checkpoint
 from ._base import Declaration, Dialect, Faults, QuantizedLayer
-from ._integers import MIDDLE, PER_WORD, IntegerLayer, group_size_of, has_layout, word_count
+from ._integers import (
+    MIDDLE,
+    PER_WORD,
+    IntegerLayer,
+    group_size_of,
+    has_layout,
+    packed_beside,
+    word_count,
+)
 
 _FORMAT_KEYS = ("checkpoint_format", "format")
 
@@ -50,12 +58,10 @@ class Gptq(Dialect):
     def layer_at(
         self, scales: StoredTensor, checkpoint: Checkpoint, section: dict[str, Any]
     ) -> QuantizedLayer | None:
-        module, _, suffix = scales.name.rpartition(".")
-        if suffix != "scales" or len(scales.shape) != 2 or scales.dtype not in FLOAT_DTYPES:
+        if not (found := packed_beside(scales, checkpoint)):
             return None
-        codes, zeros, index = (checkpoint.tensors.get(f"{module}.{name}") for name in self.marks)
-        if not (codes and zeros and codes.nbytes and codes.shape):
-            return None
+        module, codes, zeros = found
+        index = checkpoint.tensors.get(f"{module}.g_idx")
         (groups, rows), width = scales.shape, codes.shape[0] * PER_WORD
         if not (
             has_layout(codes, codes.shape[0], rows)

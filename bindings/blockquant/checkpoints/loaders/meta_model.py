@@ -9,7 +9,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -105,8 +105,12 @@ def classes_of(settings: Any) -> tuple[Any, str]:
     return named, settings.architectures[0]
 
 
-def _destinations(model: Any, names: list[str]) -> dict[str, Any]:
-    """Follow each tensor of the file to the parameters that it is loaded into."""
+def routes_of(model: Any, names: Iterable[str]) -> Iterator[tuple[str, str | None, Any, Any]]:
+    """Follow tensors' names as transformers does when it loads a model.
+
+    For each name, yield it, the first parameter that it fills or None if it fills none, and the
+    converter and source pattern that take it there, which are None if it is only renamed.
+    """
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -115,18 +119,24 @@ def _destinations(model: Any, names: list[str]) -> dict[str, Any]:
     converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     state, prefix = model.state_dict(), model.base_model_prefix
-    parameters, operations, decoded_first = {}, {}, []
     for name in names:
         target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
-        if target not in state and name in state:
-            target, pattern = name, None
         if target not in state:
+            target, pattern = name if name in state else None, None
+        yield name, target, by_pattern.get(pattern), pattern
+
+
+def _destinations(model: Any, names: list[str]) -> dict[str, Any]:
+    """Follow each tensor of the file to the parameters that it is loaded into."""
+    parameters, operations, decoded_first = {}, {}, []
+    for name, target, converter, pattern in routes_of(model, names):
+        if target is None:
             continue
         parameters[name] = [target]
-        if pattern is not None:
-            parts = by_pattern[pattern].target_patterns
+        if converter is not None:
+            parts = converter.target_patterns
             parameters[name] = [target.replace(parts[0], part) for part in parts]
-            operations[name] = list(map(_operation_name, by_pattern[pattern].operations))
+            operations[name] = list(map(_operation_name, converter.operations))
             if pattern.rstrip("$").endswith(".weight"):
                 decoded_first.append(name)
     return {"parameters": parameters, "operations": operations, "decoded_first": decoded_first}

@@ -55,15 +55,16 @@ class PackedMatrix(nn.Module):  # type: ignore[misc]
             )
         return self.packed
 
+    def _cached_weights(self) -> PackedWeights | None:
+        weights, packed = self._weights, self._buffers["packed"]
+        if weights is None or weights._data is not packed:
+            return None
+        # Even the same tensor gets a new address from share_memory_, or from setting its data.
+        return weights if weights._struct.data == packed.data_ptr() else None
+
     def weights(self) -> PackedWeights:
         """Return the weights, as `blockquant.matmul` takes them."""
-        weights, packed = self._weights, self._buffers["packed"]
-        # Even the same tensor gets a new address from share_memory_, or from setting its data.
-        if (
-            weights is None
-            or weights._data is not packed
-            or weights._struct.data != packed.data_ptr()
-        ):
+        if (weights := self._cached_weights()) is None:
             weights = already_packed(weights_from(self.storage), self._checked_bytes())
             self._weights = weights
         return weights
@@ -169,11 +170,9 @@ class PackedProduct(nn.ModuleList):  # type: ignore[misc]
 
         A small model makes hundreds of products for each token, so every step of Python counts.
         """
-        matrix = self._modules["0"]
-        weights, packed = matrix._weights, matrix._buffers["packed"]
-        if weights is None or not self._is_plain or _is_watched():
+        if not self._is_plain or _is_watched():
             return None
-        if weights._data is not packed or weights._struct.data != packed.data_ptr():
+        if (weights := self._modules["0"]._cached_weights()) is None:
             return None
         return repeat(weights._last_calls, x, bias, None, DEFAULT_OPTIONS)
 

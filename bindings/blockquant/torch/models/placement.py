@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ...checkpoints.dialects import QuantizedLayer
 from ...checkpoints.experts import Restacked
 from ...checkpoints.layers import Band, Layer
+from ...checkpoints.loaders.meta_model import routes_of
 from ..layers import experts, linear
 
 # A row's two labels are 2r and 2r + 1, so that anything done along the row shows.
@@ -46,27 +46,22 @@ def destinations(
 
     A layer that the model has no place for fills no parameter.
     """
-    mapping = get_model_conversion_mapping(model)
-    renamings = [each for each in mapping if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    state, prefix = model.state_dict(), model.base_model_prefix
-    sources: dict[str, dict[str, str | None]] = {}
-    for name in sorted([*layers, *dense_names], key=loading.dot_natural_key):
-        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
-        if target not in state and name in state:
-            target, pattern = name, None
+    names = sorted([*layers, *dense_names], key=loading.dot_natural_key)
+    sources: dict[str | None, dict[str, str | None]] = {}
+    converters: dict[str | None, Any] = {}
+    for name, target, converter, pattern in routes_of(model, names):
         sources.setdefault(target, {})[name] = pattern
+        converters.setdefault(target, converter)
 
     shared = _shared_parameters(model)
     for target, patterns in sources.items():
         own = [layers[name] for name in patterns if name in layers]
         if not own:
             continue
-        if target not in state:
+        if target is None:
             yield Destination(own, {})
             continue
-        converter = by_pattern.get(next(iter(patterns.values())))
+        converter = converters[target]
         if len(own) < len(patterns) or (converter is None and len(own) > 1):
             found = None
         elif converter is None or len(own[0].shape) == 3:
