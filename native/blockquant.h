@@ -280,7 +280,7 @@ typedef enum bq_dtype {
   BQ_INT64
 } bq_dtype;
 
-/* Row-major floats. Only dequantization writes through `data`. */
+/* Row-major floats. Only a call whose result is the matrix writes through `data`. */
 typedef struct bq_matrix {
   uint32_t size;
   int32_t dtype; /* BQ_FLOAT32, BQ_BFLOAT16 or BQ_FLOAT16 */
@@ -394,6 +394,16 @@ bq_status bq_quantize(const bq_context *context, const bq_recipe *recipe, const 
 /* Decodes q into x, in x's own orientation, undoing a Hadamard transform. */
 bq_status bq_dequantize(const bq_context *context, const bq_recipe *recipe, const bq_quantized *q,
                         const bq_matrix *x);
+
+/* Writes to y what bq_quantize and then bq_dequantize would, but stores no codes or scales. y has
+ * x's shape and dtype, and a pitch of its own. `q` gives the direction, any given scale and any
+ * importance; its data, scales and tensor_scale are not used, and may be null. Measuring an amax
+ * needs the workspace, as in bq_quantize.
+ *
+ * It takes only BQ_ROW, with no Hadamard transform, no noop and no plan, and a recipe that is
+ * neither square nor per_line. The rest is BQ_INVALID_ARGUMENT: make the two calls instead. */
+bq_status bq_fake_quantize(const bq_context *context, const bq_recipe *recipe, const bq_matrix *x,
+                           const bq_options *options, const bq_quantized *q, const bq_matrix *y);
 
 /* Writes the largest magnitude in x, skipping NaN. If `q` is not null and asks for a Hadamard
  * transform, it is that of the transformed values; only q's direction and signs are read. */

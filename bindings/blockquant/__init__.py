@@ -18,6 +18,7 @@ from . import ops
 from .casts import amax, convert_scales, dequantize, quantize, quantize_grouped
 from .dispatch import Kernel, get_threads, kernels, last_kernel, set_threads, use_kernel
 from .errors import DeviceError, UnsupportedError
+from .fake_quantization import fake_quantize
 from .files import load_file, save_file
 from .fusion import quantize_fused, transpose, transpose_fused
 from .int4 import dequantize_int4, matmul_int4, pack_int4, quantize_int4, unpack_int4
@@ -46,6 +47,7 @@ __all__ = [
     "convert_scales",
     "dequantize",
     "dequantize_int4",
+    "fake_quantize",
     "get_threads",
     "kernels",
     "last_kernel",

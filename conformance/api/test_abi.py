@@ -160,6 +160,8 @@ class Call:
         self.workspace = np.zeros(lib.bq_workspace_size(2) // 8, np.int64)
         self.outputs = [Guarded(Host(), (size,), np.uint8) for size in (512, 64, 8)]
         data, scales, tensor_scale = (buffer.array.ctypes.data for buffer in self.outputs)
+        self.outputs.append(Guarded(Host(), (32, 32), np.float32))
+        self.y = Struct("bq_matrix")(lib.BQ_FLOAT32, self.outputs[-1].array.ctypes.data, 32, 32)
         self.context = Struct("bq_context")()
         self.recipe = Struct("bq_recipe")()
         lib.bq_recipe_named(b"nvfp4", self.recipe)
@@ -174,6 +176,11 @@ class Call:
             lib.BQ_STACKED, 2, 0, 0, 0, self.sizes.ctypes.data, 0, lib.BQ_INT32
         )
 
+    def changed(self, changes):
+        for struct, field, value in re.findall(r"(\w+)\.(\w+)=(\S+)", changes):
+            setattr(getattr(self, struct), field, int(value))
+        return self
+
     def searching(self, count):
         self.recipe.candidates = lib.BQ_CANDIDATES_LONG_WINDOW
         self.q.importance, self.q.importance_count = self.importance.ctypes.data, count
@@ -185,6 +192,9 @@ class Call:
     def grouped(self):
         operands = (self.recipe, self.x, self.groups, self.options, self.q, ffi.NULL)
         return lib.bq_quantize_grouped(self.context, *operands)
+
+    def fake(self):
+        return lib.bq_fake_quantize(self.context, self.recipe, self.x, self.options, self.q, self.y)
 
 
 def test_the_unspoiled_call_works():
@@ -244,15 +254,50 @@ def test_the_unspoiled_call_works():
 )
 @pytest.mark.parametrize("entry", [Call.whole, Call.grouped], ids=["whole", "grouped"])
 def test_a_bad_call_gets_a_status_and_writes_nothing(entry, changes, message):
+    assert_refused(entry, Call().changed(changes), message)
+
+
+@pytest.mark.parametrize("changes", ["", "q.data=0 q.scales=0 q.tensor_scale=0 q.data_bytes=0"])
+def test_fake_quantize_uses_none_of_the_buffers_of_q(changes):
+    call = Call().changed(changes)
+    assert call.fake() == lib.BQ_OK
+    assert_same_bits(call.outputs.pop().read(), spec.fake_quantize(call.values, "nvfp4"), "y")
+    for output in call.outputs:
+        output.assert_untouched()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ("q.direction=1", "does not take a direction other than BQ_ROW"),
+        ("q.direction=2", "does not take a direction other than BQ_ROW"),
+        ("q.hadamard=1", "does not take a Hadamard transform"),
+        ("recipe.square=1", "does not take square blocks"),
+        ("recipe.per_line=1", "does not take a tensor scale for each line"),
+        ("options.noop=8", "does not take a noop flag"),
+        ("y.rows=31", "y is 31 x 32; expected x's shape, 32 x 32"),
+        ("y.cols=16", "y is 32 x 16"),
+        ("y.dtype=1", "y->dtype is 1; expected x's"),
+        ("y.pitch=100", "y->pitch is 100"),
+        ("y.data=0", "y is null"),
+        ("options.workspace_bytes=8", "workspace has 8 bytes"),
+        ("q.scale_source=1 q.given_value=-1", "the given amax is -1"),
+        ("q.importance=8 q.importance_count=32", "the recipe does not search"),
+    ],
+)
+def test_what_fake_quantize_refuses(changes, message):
+    assert_refused(Call.fake, Call().changed(changes), message)
+
+
+def test_fake_quantize_takes_no_plan():
     call = Call()
-    for struct, field, value in re.findall(r"(\w+)\.(\w+)=(\S+)", changes):
-        setattr(getattr(call, struct), field, int(value))
-    assert_refused(entry, call, message)
+    call.options.plan = call.plan = Struct("bq_plan")()
+    assert_refused(Call.fake, call, "does not take a plan")
 
 
 @pytest.mark.parametrize("weight", [-1, -1e-45, math.inf, math.nan])
 @pytest.mark.parametrize(
-    ("entry", "count"), [(Call.whole, 32), (Call.grouped, 32), (Call.grouped, 64)]
+    ("entry", "count"), [(Call.whole, 32), (Call.fake, 32), (Call.grouped, 32), (Call.grouped, 64)]
 )
 def test_a_cpu_refuses_a_bad_weight_even_at_the_end(entry, count, weight):
     call = Call().searching(count)

@@ -23,6 +23,7 @@ from support.harness import (
     check_amax,
     check_dequantize,
     check_every_code_under_every_scale,
+    check_fake_quantize,
     check_quantize,
     check_quantize_grouped,
 )
@@ -34,7 +35,7 @@ HOST = Host()
 
 def test_aarch64_prefers_neon_and_can_run_every_row(arm):
     assert all(kernel.runnable for kernel in bq.kernels())
-    for op in ("quantize", "dequantize", "amax"):
+    for op in ("quantize", "dequantize", "fake_quantize", "amax"):
         assert [kernel.name for kernel in arm.kernels(op)] == [f"{op}_neon", f"{op}_portable"]
     bq.quantize(np.ones((2, 32), np.float32), "mxfp4")
     assert bq.last_kernel() == "quantize_neon"
@@ -90,6 +91,11 @@ def check_a_random_call(device, data):
     check_dequantize(device, converted, dtype, q_offset=offset, **placement)
     hadamard = strategies.as_tuple(options.get("hadamard"))[0]
     check_amax(device, x, offset, gap, hadamard=hadamard)
+    if not (recipe.square or recipe.per_line):
+        rounding = options.get("rounding", "nearest")
+        check_fake_quantize(
+            device, x, recipe, offsets=(offset, 0), gaps=(0, gap), rounding=rounding
+        )
 
 
 @settings(max_examples=80)

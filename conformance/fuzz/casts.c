@@ -1,4 +1,4 @@
-// Quantization, its inverse, the amax and scale conversion.
+// Quantization, its inverse, both at once, the amax and scale conversion.
 #include "core/formats.h"
 #include "floats.h"
 #include "targets.h"
@@ -197,6 +197,49 @@ void fuzz_dequantize(void) {
   seal_cast(&call);
   if (run_trial((trial){"dequantize", dequantize, &call, .leaves_bytes = true})) {
     check_dequantized(&call);
+  }
+}
+
+// ---- Fake quantization ----
+
+typedef struct round_trip {
+  cast cast;
+  const bq_matrix *y;
+} round_trip;
+
+static bq_status fake_quantize(void *operands, const bq_context *context, const bq_plan *plan) {
+  const round_trip *call = operands;
+  const __auto_type s = &call->cast.sealed;
+  return bq_fake_quantize(context, s->recipe, s->x, s->options, s->quantized[0], call->y);
+}
+
+// y is what the two calls make of x, and the gaps between its rows are untouched.
+static void check_rounded(const cast *call, const bq_matrix *y) {
+  if (!y->rows || !y->cols) return;
+  const int64_t span = (y->rows - 1) * pitch_of(y) + y->cols * float_bytes(y->dtype);
+  const member whole = {.shape = {y->rows, y->cols}};
+  const bq_quantized q = quantize_alone(call, &call->x, &whole, call->quantized[0]);
+  bq_matrix want = *y;
+  want.data = filled_with(POISON, span);
+  CHECK(bq_dequantize(NULL, &call->recipe, &q, &want) == BQ_OK);
+  CHECK_SAME(y->data, want.data, span);
+}
+
+void fuzz_fake_quantize(void) {
+  round_trip call;
+  cast *drawn = &call.cast;
+  const shape shape = start_cast(drawn, 1, false);
+  bq_quantized *q = drawn->quantized;
+  if (!spoils()) q->direction = q->hadamard = drawn->recipe.square = drawn->recipe.per_line = 0;
+  drawn->x = draw_matrix(shape, INPUT);
+  const bq_matrix y = draw_matrix_of(field32(drawn->x.dtype), shape, OUTPUT);
+  call.y = or_null(SEALED(y));
+  draw_scale_inputs(drawn, q);
+  draw_options(drawn, bq_workspace_size(0));
+  may_be_refused |= drawn->options.noop != NULL;
+  seal_cast(drawn);
+  if (run_trial((trial){"fake_quantize", fake_quantize, &call, .leaves_bytes = true})) {
+    check_rounded(drawn, &y);
   }
 }
 

@@ -22,16 +22,33 @@ static void fuzz_queries(void) {
 }
 
 // Those with the most paths are listed more than once.
-static void (*const targets[])(void) = {
-    fuzz_quantize,        fuzz_quantize,       fuzz_quantize,
-    fuzz_dequantize,      fuzz_dequantize,     fuzz_amax,
-    fuzz_convert_scales,  fuzz_transpose,      fuzz_transpose_fused,
-    fuzz_transpose_fused, fuzz_quantize_fused, fuzz_quantize_fused,
-    fuzz_quantize_fused,  fuzz_pack,           fuzz_unpack,
-    fuzz_mmt4d,           fuzz_mmt4d,          fuzz_quantize_int4,
-    fuzz_dequantize_int4, fuzz_matmul_int4,    fuzz_prepack,
-    fuzz_unprepack,       fuzz_matmul,         fuzz_matmul,
-    fuzz_matmul,          fuzz_queries};
+static void (*const targets[])(void) = {fuzz_quantize,
+                                        fuzz_quantize,
+                                        fuzz_quantize,
+                                        fuzz_dequantize,
+                                        fuzz_dequantize,
+                                        fuzz_fake_quantize,
+                                        fuzz_amax,
+                                        fuzz_convert_scales,
+                                        fuzz_transpose,
+                                        fuzz_transpose_fused,
+                                        fuzz_transpose_fused,
+                                        fuzz_quantize_fused,
+                                        fuzz_quantize_fused,
+                                        fuzz_quantize_fused,
+                                        fuzz_pack,
+                                        fuzz_unpack,
+                                        fuzz_mmt4d,
+                                        fuzz_mmt4d,
+                                        fuzz_quantize_int4,
+                                        fuzz_dequantize_int4,
+                                        fuzz_matmul_int4,
+                                        fuzz_prepack,
+                                        fuzz_unprepack,
+                                        fuzz_matmul,
+                                        fuzz_matmul,
+                                        fuzz_matmul,
+                                        fuzz_queries};
 
 int LLVMFuzzerInitialize(int *count, char ***arguments) {
   // Preparing a call generates its source, and then finds no cache and no compiler.

@@ -12,7 +12,11 @@ int64_t pitch_of(const bq_matrix *x) {
 }
 
 bq_matrix draw_matrix(shape shape, role role) {
-  bq_matrix x = {sizeof x, draw_float_type(), NULL, field64(shape.rows), field64(shape.cols), 0};
+  return draw_matrix_of(draw_float_type(), shape, role);
+}
+
+bq_matrix draw_matrix_of(int32_t dtype, shape shape, role role) {
+  bq_matrix x = {sizeof x, dtype, NULL, field64(shape.rows), field64(shape.cols), 0};
   const int64_t row_bytes = pitch_of(&x);
   x.pitch = field64(one_in(2) ? 0 : plus(row_bytes, ONE_OF(0, 1, 2, 4, 16, 28, 128)));
   const bool is_empty = x.rows <= 0 || x.cols <= 0;
@@ -294,6 +298,11 @@ static void draw_weights_of_search(const cast *call, bq_quantized *q) {
   q->importance = draw_importance(q->importance_count);
 }
 
+void draw_scale_inputs(const cast *call, bq_quantized *q) {
+  draw_scale_source(call, q);
+  draw_weights_of_search(call, q);
+}
+
 static int64_t tensor_scale_count(const cast *call, const bq_quantized *q) {
   if (!call->recipe.per_line) return call->recipe.tensor_rule ? member_count(call) : 0;
   note_entries(call, q->direction == BQ_ROW);
@@ -314,8 +323,7 @@ void draw_quantized(cast *call, role role) {
     q->data = place(q->data_bytes, OUTPUT);
     q->scales = place(q->scales_bytes, OUTPUT);
     q->tensor_scale = place(tensor_bytes, OUTPUT);
-    draw_scale_source(call, q);
-    draw_weights_of_search(call, q);
+    draw_scale_inputs(call, q);
     if (!call->grouped) continue;
     q->data_offsets = draw_optional(times(members + 1, 8));
     q->scale_offsets = draw_optional(times(members + 1, 8));

@@ -38,6 +38,7 @@ int32_t draw_float_type(void);
 int32_t float_bytes(int32_t dtype);
 int64_t pitch_of(const bq_matrix *x);
 bq_matrix draw_matrix(shape shape, role role);
+bq_matrix draw_matrix_of(int32_t dtype, shape shape, role role);
 bq_recipe draw_recipe(void);
 int32_t draw_layout(const bq_recipe *recipe);
 bq_int4_weights draw_int4_weights(shape shape, int32_t group_size, role role);
@@ -49,6 +50,9 @@ shape start_cast(cast *call, int output_count, bool grouped);
 void draw_quantized(cast *call, role role);
 void draw_options(cast *call, int64_t workspace_bytes);
 void seal_cast(cast *call);
+
+// Draws the given scale and the importance, as draw_quantized does for an output.
+void draw_scale_inputs(const cast *call, bq_quantized *q);
 
 int32_t member_count(const cast *call);
 

@@ -6,6 +6,7 @@
 // casts.c
 void fuzz_quantize(void);
 void fuzz_dequantize(void);
+void fuzz_fake_quantize(void);
 void fuzz_amax(void);
 void fuzz_convert_scales(void);
 

@@ -175,6 +175,11 @@ def dequantize_grouped(s):
     s.on_each_kernel("dequantize", partial(bq.dequantize, g, "bfloat16"), check)
 
 
+def fake_quantize(s):
+    check = partial(s.expect_patches, function=partial(_decoded, recipe="mxfp4"))
+    s.on_each_kernel("fake_quantize", partial(bq.fake_quantize, s.x, "mxfp4"), check)
+
+
 def amax(s):
     want = np.array(7 + len(s.patches), np.float32)
     s.on_each_kernel("amax", partial(bq.amax, s.x), lambda got: s.expect(got, want, "amax"))
@@ -281,7 +286,10 @@ def dequantize_int4(s):
     s.on_each_kernel("dequantize_int4", call, partial(s.expect_patches, function=decoded))
 
 
-ALONG_ROWS = [quantize_rows, dequantize, amax, quantize_fused, transpose, transpose_fused]
+ALONG_ROWS = [
+    *(quantize_rows, dequantize, fake_quantize, amax),
+    *(quantize_fused, transpose, transpose_fused),
+]
 ALONG_EITHER_AXIS = [
     *ALONG_ROWS,
     *(quantize_columns, quantize_grouped, dequantize_columns, dequantize_grouped),

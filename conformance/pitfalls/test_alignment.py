@@ -48,5 +48,6 @@ def test_a_pitch_of_92_bytes(device, make, cols, gap):
     def place(array):
         return Guarded.holding(device, np.asarray(array), **placement(array)).array
 
-    outputs = {"dequantize": placement, "matmul": lambda _: {"gap": 6}}  # It has 40 columns.
+    outputs = {"dequantize": placement, "fake_quantize": placement}
+    outputs["matmul"] = lambda _: {"gap": 6}  # It has 40 columns.
     call.check_each_kernel(device, place, outputs.get(call.op))

@@ -149,6 +149,7 @@ WRITERS = {
         lambda x, **o: bq.dequantize(bq.quantize_grouped(x[None], "mxfp8"), **o),
         None,
     ),
+    "fake_quantize": (lambda x, **o: bq.fake_quantize(x, "mxfp8", **o), None),
     "amax": (bq.amax, None),
     "transpose": (bq.transpose, None),
     "transpose_fused": (lambda x, **o: bq.transpose_fused(bq.ops.neg, x, **o), None),

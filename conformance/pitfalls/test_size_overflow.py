@@ -42,6 +42,7 @@ def outer_sum(rows, cols):
 FROM_PYTHON = {
     "quantize": lambda f, *s: f.quantize(repeated("f2", *s), "nvfp4"),
     "quantize_grouped": lambda f, *s: f.quantize_grouped(repeated("f2", 1, *s), "nvfp4"),
+    "fake_quantize": lambda f, *s: f.fake_quantize(repeated("f2", *s), "nvfp4"),
     "amax": lambda f, *s: f.amax(repeated("f2", *s)),
     "dequantize": lambda f, *s: f.dequantize(foreign_codes(*s)),
     "convert_scales": lambda f, *s: f.convert_scales(foreign_codes(*s), "128x4"),
@@ -144,6 +145,7 @@ def c_calls(rows, cols):
         "bq_quantized_size": (recipe, rows, cols, q, size_c, size_d),
         "bq_quantize": (null, recipe, x, null, q, null),
         "bq_dequantize": (null, recipe, q, x),
+        "bq_fake_quantize": (null, recipe, x, null, q, x),
         "bq_amax": (null, x, null, b),
         "bq_convert_scales": (null, recipe, rows, cols, q, q),
         "bq_grouped_size": (recipe, x, groups, q, size_c, size_d),

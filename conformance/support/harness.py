@@ -149,6 +149,22 @@ def check_dequantize(device, q, dtype, *, q_offset=0, gap=0, out_offset=0, threa
         assert_same_bits(out.read(), want, f"{kernel.name}, {q}")
 
 
+def check_fake_quantize(device, x, recipe, *, offsets=(0, 0), gaps=(0, 0), threads=None, **options):
+    """Each pair is for x and for the result. Arrays among the options are moved to the device."""
+    want = spec.fake_quantize(x, recipe, **options)
+    source = Guarded.holding(device, x, offset=offsets[0], gap=gaps[0])
+    options = {k: device.put(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
+
+    def call():
+        out = Guarded(device, x.shape, x.dtype, offset=offsets[1], gap=gaps[1])
+        bq.fake_quantize(source.array, recipe, out=out.array, threads=threads, **options)
+        return out
+
+    for kernel, out in each_kernel(device, "fake_quantize", call):
+        assert_same_bits(out.read(), want, f"{kernel.name}, {recipe}")
+    source.assert_untouched()
+
+
 def check_along_both_axes(device, x, recipe, **options):
     """Kernels have separate code for blocks along rows and along columns."""
     check_quantize(device, x, recipe, **options)

@@ -1,4 +1,6 @@
 // The entry points of quantization: validate into a job, then dispatch.
+#include <inttypes.h>
+
 #include "api/check_operands.h"
 #include "core/status.h"
 #include "gpu/plan/plan.h"
@@ -58,6 +60,40 @@ bq_status bq_dequantize_grouped(const bq_context *context, const bq_recipe *reci
                                 const bq_options *options, const bq_matrix *x) {
   BQ_REQUIRE(groups, "groups is null");
   return dequantize(context, recipe, q, groups, options, x);
+}
+
+// Names what the job has that bq_fake_quantize does not take, or returns null.
+static const char *beyond_fake_quantize(const bq_cast_job *job) {
+  if (job->quantized[0].direction != BQ_ROW) return "a direction other than BQ_ROW";
+  if (job->quantized[0].hadamard) return "a Hadamard transform";
+  if (job->recipe.square) return "square blocks";
+  if (job->recipe.per_line) return "a tensor scale for each line";
+  if (job->options.noop) return "a noop flag";
+  return job->options.plan ? "a plan" : NULL;
+}
+
+bq_status bq_fake_quantize(const bq_context *context, const bq_recipe *recipe, const bq_matrix *x,
+                           const bq_options *options, const bq_quantized *q, const bq_matrix *y) {
+  bq_cast_job job = {0};
+  bq_buffers buffers;
+  buffers.count = 0;
+  BQ_TRY(bq_read_recipe(recipe, &job.recipe));
+  BQ_TRY(bq_read_matrix("x", x, &job.x, false, &buffers));
+  BQ_TRY(bq_read_matrix("y", y, &job.rounded, true, &buffers));
+  BQ_REQUIRE(job.rounded.rows == job.x.rows && job.rounded.cols == job.x.cols,
+             "y is %" PRId64 " x %" PRId64 "; expected x's shape, %" PRId64 " x %" PRId64,
+             job.rounded.rows, job.rounded.cols, job.x.rows, job.x.cols);
+  BQ_REQUIRE(job.rounded.dtype == job.x.dtype, "y->dtype is %d; expected x's, which is %d",
+             job.rounded.dtype, job.x.dtype);
+  BQ_TRY(bq_read_quantized(q, &job));
+  BQ_TRY(bq_check_scale_inputs(&job, 0, &buffers));
+  BQ_TRY(bq_read_options(options, &job, &buffers));
+  const char *beyond = beyond_fake_quantize(&job);
+  BQ_REQUIRE(!beyond, "bq_fake_quantize does not take %s; call bq_quantize and bq_dequantize",
+             beyond);
+  // No check has seen these, so no kernel may.
+  job.quantized[0].data = job.quantized[0].scales = job.quantized[0].tensor_scale = NULL;
+  return bq_dispatch(context, &(bq_call){.op = &bq_op_fake_quantize, .job = &job}, &buffers);
 }
 
 bq_status bq_amax(const bq_context *context, const bq_matrix *x, const bq_quantized *q,

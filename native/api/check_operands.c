@@ -169,6 +169,12 @@ static bq_status check_importance(const bq_cast_job *job, const bq_quantized *q,
   return BQ_OK;
 }
 
+bq_status bq_check_scale_inputs(const bq_cast_job *job, int output, bq_buffers *buffers) {
+  const bq_quantized *q = &job->quantized[output];
+  BQ_TRY(check_importance(job, q, buffers));
+  return check_scale_source(job, q, job->grouped ? job->groups.members : 1, buffers);
+}
+
 bq_status bq_add_quantized_buffers(const bq_cast_job *job, int output, bq_buffers *buffers) {
   const bq_quantized *q = &job->quantized[output];
   const bq_geometry g = bq_geometry_of(&job->recipe, q, job->x.rows, job->x.cols);
@@ -199,8 +205,7 @@ bq_status bq_add_quantized_buffers(const bq_cast_job *job, int output, bq_buffer
     add_optional_buffer(buffers, "data_offsets", q->data_offsets, members + 1, 8, true);
     add_optional_buffer(buffers, "scale_offsets", q->scale_offsets, members + 1, 8, true);
   }
-  BQ_TRY(check_importance(job, q, buffers));
-  return check_scale_source(job, q, members, buffers);
+  return bq_check_scale_inputs(job, output, buffers);
 }
 
 static bq_status check_stochastic(const bq_cast_job *job, bq_buffers *buffers) {

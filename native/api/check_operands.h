@@ -37,6 +37,10 @@ bq_status bq_add_scales_buffer(const bq_cast_job *job, int output, bool written,
                                bq_buffers *buffers);
 bq_status bq_add_quantized_buffers(const bq_cast_job *job, int output, bq_buffers *buffers);
 
+// Checks the given scale and the importance of job->quantized[output]. For an output,
+// bq_add_quantized_buffers does that too.
+bq_status bq_check_scale_inputs(const bq_cast_job *job, int output, bq_buffers *buffers);
+
 // Needs the job's quantized operands. `given` may be null.
 bq_status bq_read_options(const bq_options *given, bq_cast_job *job, bq_buffers *buffers);
 

@@ -8,6 +8,7 @@
 const bq_op bq_op_quantize = {
     .name = "quantize", .plan = bq_plan_quantize, .report = bq_report_plan};
 const bq_op bq_op_dequantize = {.name = "dequantize"};
+const bq_op bq_op_fake_quantize = {.name = "fake_quantize"};
 const bq_op bq_op_amax = {.name = "amax", .plan = bq_plan_amax};
 const bq_op bq_op_convert_scales = {.name = "convert_scales"};
 

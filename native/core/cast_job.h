@@ -1,23 +1,26 @@
-// The job of quantize, dequantize, amax and convert_scales: their operands after validation.
+// The job of quantize, dequantize, fake_quantize, amax and convert_scales: their operands after
+// validation.
 #pragma once
 
 #include <string.h>
 
 #include "core/geometry.h"
 
-// Every struct has this version's full size, and x.pitch is never left as zero.
+// Every struct has this version's full size, and a matrix's pitch is never left as zero.
 typedef struct bq_cast_job {
   bq_recipe recipe;
   bq_matrix x;
   bq_options options;
   // These are the one or two outputs of quantize, the input of dequantize, the direction and
-  // transform of amax, or the source and target of convert_scales.
+  // transform of amax, or the source and target of convert_scales. That of fake_quantize has no
+  // buffers, and gives only the tensor scale's source and the importance.
   bq_quantized quantized[2];
   int32_t quantized_count;
   bool grouped;
   bool decodes;  // x is the output
   bq_groups groups;
-  float *amax;  // bq_amax's result
+  float *amax;        // bq_amax's result
+  bq_matrix rounded;  // bq_fake_quantize's result, which has x's shape and dtype
 } bq_cast_job;
 
 // Whether this output's one tensor scale, or that of each member, needs a pass over x.

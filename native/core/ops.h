@@ -5,7 +5,8 @@
 #include "core/dispatch.h"
 
 // bq_cast_job
-BQ_EXTERN const bq_op bq_op_quantize, bq_op_dequantize, bq_op_amax, bq_op_convert_scales;
+BQ_EXTERN const bq_op bq_op_quantize, bq_op_dequantize, bq_op_fake_quantize, bq_op_amax,
+    bq_op_convert_scales;
 // bq_transpose_job
 BQ_EXTERN const bq_op bq_op_transpose, bq_op_transpose_fused;
 // bq_fused_job

@@ -12,6 +12,7 @@ A cast, in casts/:
     7. hadamard.py and stochastic.py: the transform, and the random bits.
     8. geometry.py, bit_packing.py and layouts.py: where each code and scale is stored.
     9. partition.py and grouped.py: several matrices in one call.
+    10. fake_quantize.py: quantizing and dequantizing in one call.
 
 A fused expression, in fusion/:
     1. evaluation.py: the value of each instruction.
@@ -37,6 +38,7 @@ from ._support.pickles import alias_moved_modules
 # The modules round constants as they load, so even the imports need the default mode.
 with default_float_mode():
     from . import ops, testing
+    from .casts.fake_quantize import fake_quantize
     from .casts.formats import E2M1, E2M3, E3M2, E4M3, E5M2, FORMATS, INT8, ElementFormat
     from .casts.grouped import quantize_grouped
     from .casts.quantize import amax, convert_scales, dequantize, quantize
@@ -86,6 +88,7 @@ __all__ = [
     "dequantize_int4",
     "evaluate",
     "explain",
+    "fake_quantize",
     "matmul",
     "matmul_int4",
     "mma",

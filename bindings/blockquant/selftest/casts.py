@@ -98,6 +98,20 @@ def _dequantize_paths() -> Iterator[Case]:
         yield case
 
 
+def _fake_quantize_paths() -> Iterator[Case]:
+    table: list[tuple[tuple[int, ...], str, dict[str, Any]]] = [
+        ((130, 272), "nvfp4", {}),
+        ((33, 45), "mxfp6_e2m3", {"rounding": "stochastic"}),
+        ((37, 8232), "mxfp4", {}),
+        ((131, 203), "nvfp4", {"amax": np.array(3.1, np.float32)}),
+        ((260, 264), "fp8_1x128", {}),
+        ((33, 200), "nvfp4:search", {"importance": _importance(200)}),
+    ]
+    dtypes = itertools.cycle(("bfloat16", "float32", "bfloat16", "float16"))
+    for (shape, name, options), dtype in zip(table, dtypes, strict=False):
+        yield Case("fake_quantize", normal(shape, dtype), name, **options)
+
+
 def _amax_paths() -> Iterator[Case]:
     for case in _quantize_paths():
         yield Case("amax", case.inputs[0][0])
@@ -109,13 +123,17 @@ def _convert_scales_paths() -> Iterator[Case]:
             yield Case("convert_scales", q, "linear")
 
 
+def _hard_inputs(recipe: spec.Recipe) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yield the oracle's probes and every 16-bit pattern, each with its name."""
+    yield from probes(recipe, DTYPES).items()
+    for dtype in ("bfloat16", "float16"):
+        every = np.arange(1 << 16, dtype=np.uint16).view(FLOAT_TYPES[dtype])
+        yield f"every_{dtype}", every.reshape(256, 256)
+
+
 def _quantize_sweep() -> Iterator[Case]:
     for recipe in _distinct_recipes():
-        inputs = probes(recipe, DTYPES)
-        for dtype in ("bfloat16", "float16"):
-            every = np.arange(1 << 16, dtype=np.uint16).view(FLOAT_TYPES[dtype])
-            inputs[f"every_{dtype}"] = every.reshape(256, 256)
-        for note, x in inputs.items():
+        for note, x in _hard_inputs(recipe):
             yield Case("quantize", x, recipe.name, note=note)
             if recipe.name in _MAIN_RECIPES or note.startswith("ties"):
                 yield Case("quantize", x.T.copy(), recipe.name, direction="transpose", note=note)
@@ -178,6 +196,18 @@ def _dequantize_sweep() -> Iterator[Case]:
     yield Case("dequantize", spec.quantize(normal(_LARGE, "bfloat16"), "nvfp4"), "bfloat16")
 
 
+def _fake_quantize_sweep() -> Iterator[Case]:
+    for recipe in _distinct_recipes():
+        if recipe.square or recipe.per_line:  # These take the kernels of two other ops.
+            continue
+        for note, x in _hard_inputs(recipe):
+            if recipe.name in _MAIN_RECIPES or note.startswith("ties"):
+                yield Case("fake_quantize", x, recipe.name, note=note)
+        x = normal(_SHAPES[1], "bfloat16")
+        yield Case("fake_quantize", x, recipe.name, rounding="stochastic", origin=(128, 256))
+    yield Case("fake_quantize", normal(_LARGE, "bfloat16"), "mxfp4")
+
+
 def _amax_sweep() -> Iterator[Case]:
     for note, x in probes(spec.recipe("nvfp4"), DTYPES).items():
         yield Case("amax", x, note=note)
@@ -222,6 +252,11 @@ CASES = {
         },
         _dequantize_paths,
         _dequantize_sweep,
+    ),
+    "fake_quantize": OpCases(
+        {"fake_quantize": lambda x: Case("fake_quantize", x, "nvfp4")},
+        _fake_quantize_paths,
+        _fake_quantize_sweep,
     ),
     "amax": OpCases({"amax": lambda x: Case("amax", x)}, _amax_paths, _amax_sweep),
     "convert_scales": OpCases(

@@ -91,7 +91,9 @@ def _quantize_into(out: list[Tensor], **arguments: Any) -> None:
 
 
 def _fake_quantize(x: Tensor, options: FlatOptions) -> Tensor:
-    return bq.dequantize(bq.quantize(x, **options.keywords()), x.dtype, threads=options.threads)
+    keywords = options.keywords()
+    del keywords["noop"]  # The schema has it, as every cast's does, but it is never given.
+    return bq.fake_quantize(x, **keywords)
 
 
 def _dequantize(

@@ -63,11 +63,7 @@ static void dequantize_tile(const bq_walk *walk, const bq_store *store, thread_s
     split->tiles->hadamard(&wide, &result, store->blocking.by_column, q->hadamard_signs, true,
                            walk->ahead);
   }
-  if (!bq_is_ragged(walk)) return;
-  for (int64_t row = 0; row < result.rows; row++) {
-    memcpy(bq_view_at(walk->tile.at, row, 0).data, bq_view_at(result.at, row, 0).data,
-           (size_t)(walk->area.cols * bq_dtype_bytes(result.dtype)));
-  }
+  if (bq_is_ragged(walk)) bq_copy_ragged_tile(walk, result.at, walk->tile.at);
 }
 
 static void dequantize_region(const bq_region *region) {

@@ -1,4 +1,4 @@
-// Quantization, tile by tile: maxima, scales, codes.
+// Quantization, tile by tile: maxima, scales, codes. Fake quantization decodes those at once.
 #include "cpu/importance.h"
 #include "math/scalar_lanes.h"
 // The headers below are written in the lanes that it defines.
@@ -48,6 +48,28 @@ static bq_tensor_inputs tensor_input_of(const bq_cast_job *job, int output, int6
   return (bq_tensor_inputs){job->quantized[output].scale_source, input, NULL};
 }
 
+static float stored_tensor_scale(const bq_cast_job *job, bq_tensor_inputs input) {
+  return bq_tensor_scale_of(&job->recipe, bq_format_of(job->recipe.element), job->x.dtype,
+                            input.source, input.shared)
+      .stored;
+}
+
+static target target_of(const bq_region *region, int output) {
+  const bq_cast_job *job = region->split->job;
+  const bq_options *options = &job->options;
+  const bq_member *member = &region->split->table[region->member];
+  target to = {.store = bq_store_of(job, output, member),
+               .output = output,
+               .tensor = tensor_input_of(job, output, region->member),
+               .importance = bq_member_importance(job, output, region->member, member)};
+  to.nontemporal = wants_nontemporal(region->split, &to.store);
+  if (options->rounding == BQ_STOCHASTIC) {
+    to.random = bq_random_of(options, bq_seed(options), bq_offset(options),
+                             job->quantized[output].direction, region->member);
+  }
+  return to;
+}
+
 // Writes the tile's scales to `stored` and its factors to `work`. Returns the maxima that
 // bq_fix_nonfinite_codes needs, or null if every value is finite.
 static const uint32_t *scale_tile(const bq_walk *walk, const target *to, const bq_tile *tile,
@@ -83,6 +105,19 @@ static const uint32_t *scale_tile(const bq_walk *walk, const target *to, const b
   return nonfinite_maxima;
 }
 
+// Writes the tile's codes where `coding` says. Any random bytes pass through `stage`.
+static void encode_tile(const bq_walk *walk, const target *to, const bq_tile *tile,
+                        bq_coding *coding, bq_view stage, const uint32_t *nonfinite_maxima) {
+  const bq_work_split *split = walk->region->split;
+  if (split->job->options.rounding == BQ_STOCHASTIC) {
+    split->tiles->draw_random(&to->random, tile, coding->blocking.by_column, walk->area.top,
+                              walk->area.left, stage.data);
+    coding->random = stage.data;
+  }
+  split->tiles->encode(tile, coding);
+  if (nonfinite_maxima) bq_fix_nonfinite_codes(tile, coding, nonfinite_maxima);
+}
+
 static void quantize_tile(const bq_walk *walk, const target *to, thread_state *work,
                           uint8_t *panel_scales) {
   const bq_work_split *split = walk->region->split;
@@ -108,13 +143,7 @@ static void quantize_tile(const bq_walk *walk, const target *to, thread_state *w
                       .ahead = ahead,
                       .codes_ahead = to->nontemporal ? (bq_code_prefetch){.per_row = 0}
                                                      : bq_codes_ahead(store, walk)};
-  if (split->job->options.rounding == BQ_STOCHASTIC) {
-    split->tiles->draw_random(&to->random, &tile, blocking.by_column, area->top, area->left,
-                              stage.data);
-    coding.random = stage.data;
-  }
-  split->tiles->encode(&tile, &coding);
-  if (nonfinite_maxima) bq_fix_nonfinite_codes(&tile, &coding, nonfinite_maxima);
+  encode_tile(walk, to, &tile, &coding, stage, nonfinite_maxima);
   if (staged && !transposed) {
     split->tiles->pack(stage, bq_codes_of(store, area), store->bits, tile.rows,
                        (int32_t)area->cols);
@@ -142,22 +171,11 @@ static void copy_tile_to_scratch(bq_walk *walk, bq_scratch *scratch) {
 
 static void quantize_region(const bq_region *region) {
   const bq_cast_job *job = region->split->job;
-  const bq_options *options = &job->options;
   target targets[2];
   for (int output = 0; output < job->quantized_count; output++) {
     // A transposed output goes last, because its codes wait in the scratch for the panel's end.
-    target *to =
-        &targets[job->quantized[0].direction == BQ_TRANSPOSE ? job->quantized_count - 1 - output
-                                                             : output];
-    const bq_member *member = &region->split->table[region->member];
-    to->output = output;
-    to->store = bq_store_of(job, output, member);
-    to->tensor = tensor_input_of(job, output, region->member);
-    to->importance = bq_member_importance(job, output, region->member, member);
-    to->nontemporal = wants_nontemporal(region->split, &to->store);
-    if (options->rounding != BQ_STOCHASTIC) continue;
-    to->random = bq_random_of(options, bq_seed(options), bq_offset(options),
-                              job->quantized[output].direction, region->member);
+    const bool swaps = job->quantized[0].direction == BQ_TRANSPOSE;
+    targets[swaps ? job->quantized_count - 1 - output : output] = target_of(region, output);
   }
   // There is no copy of float32, which would fill the cache, nor if the first output's transform
   // would overwrite it.
@@ -191,11 +209,8 @@ void bq_quantize_members(const bq_work_split *split) {
   if (!has_one_tensor_scale(&job->recipe)) return;
   for (int output = 0; output < job->quantized_count; output++) {
     for (int64_t member = 0; member < split->members; member++) {
-      const bq_tensor_inputs input = tensor_input_of(job, output, member);
-      const bq_tensor_scale scale =
-          bq_tensor_scale_of(&job->recipe, bq_format_of(job->recipe.element), job->x.dtype,
-                             input.source, input.shared);
-      BQ_WRITE(job->quantized[output].tensor_scale + member, scale.stored);
+      const float stored = stored_tensor_scale(job, tensor_input_of(job, output, member));
+      BQ_WRITE(job->quantized[output].tensor_scale + member, stored);
     }
   }
 }
@@ -215,5 +230,49 @@ bq_status bq_cpu_quantize(const bq_call *call) {
   BQ_TRY(bq_split_work(&split, job, call->kernel->detail, NULL, call->context.threads));
   bq_measure_if_needed(&split);
   bq_quantize_members(&split);
+  return BQ_OK;
+}
+
+// The codes and scales never leave the thread's scratch.
+static void fake_quantize_tile(const bq_walk *walk, const target *to, float tensor_scale,
+                               thread_state *work) {
+  const bq_work_split *split = walk->region->split;
+  const bq_cast_job *job = split->job;
+  bq_coding coding = {.recipe = &job->recipe,
+                      .blocking = to->store.blocking,
+                      .factors = work->factors,
+                      .codes = bq_scratch_codes(walk, &work->scratch),
+                      .bits = 8,
+                      .ahead = walk->ahead};
+  const bq_tile tile = bq_read_tile(walk, to->store.q, &work->scratch, &coding.ahead);
+  uint8_t *scales = bq_scratch_scales(walk, &work->scratch, 0);
+  encode_tile(walk, to, &tile, &coding, coding.codes, scale_tile(walk, to, &tile, work, scales));
+
+  split->tiles->decode_scales(&job->recipe, (bq_tensor_inputs){.shared = tensor_scale}, scales,
+                              tile.rows * bq_blocks_across(&tile, coding.blocking), work->factors);
+  bq_tile result = tile;  // which is a copy in the scratch if it is ragged
+  const bq_view rounded = bq_view_of(&job->rounded, &walk->area);
+  if (!bq_is_ragged(walk)) result.at = rounded;
+  coding.ahead = bq_prefetch_of(&job->rounded, &walk->next);
+  split->tiles->decode(&result, &coding);
+  if (bq_is_ragged(walk)) bq_copy_ragged_tile(walk, result.at, rounded);
+}
+
+static void fake_quantize_region(const bq_region *region) {
+  const bq_cast_job *job = region->split->job;
+  const target to = target_of(region, 0);
+  const float tensor_scale =
+      has_one_tensor_scale(&job->recipe) ? stored_tensor_scale(job, to.tensor) : 1.0f;
+  thread_state work;
+  for (bq_walk walk = bq_start_walk(region); walk.area.rows; bq_advance(&walk))
+    fake_quantize_tile(&walk, &to, tensor_scale, &work);
+}
+
+bq_status bq_cpu_fake_quantize(const bq_call *call) {
+  BQ_TRY(bq_check_importance(call->job));
+  bq_work_split split;
+  BQ_TRY(bq_split_work(&split, call->job, call->kernel->detail, NULL, call->context.threads));
+  bq_measure_if_needed(&split);
+  bq_for_each_region(&split, fake_quantize_region);
   return BQ_OK;
 }

@@ -179,20 +179,26 @@ static uintptr_t address_of(const bq_matrix *x, const bq_rectangle *area) {
          (uintptr_t)(area->top * x->pitch + area->left * bq_dtype_bytes(x->dtype));
 }
 
+bq_view bq_view_of(const bq_matrix *x, const bq_rectangle *area) {
+  return (bq_view){(uint8_t *)address_of(x, area), x->pitch};
+}
+
+bq_prefetch bq_prefetch_of(const bq_matrix *x, const bq_rectangle *area) {
+  // If a row starts inside a cache line, the tile to its left has loaded that line. Start at the
+  // next.
+  return (bq_prefetch){address_of(x, area) + BQ_CACHE_LINE - 1, x->pitch};
+}
+
 void bq_advance(bq_walk *walk) {
   const bq_matrix *x = &walk->region->x;
   step(walk, &walk->panel, &walk->area);
   walk->tile =
-      (bq_tile){{(uint8_t *)address_of(x, &walk->area), x->pitch},
-                x->dtype,
-                (int32_t)walk->area.rows,
+      (bq_tile){bq_view_of(x, &walk->area), x->dtype, (int32_t)walk->area.rows,
                 (int32_t)bq_round_up(walk->area.cols, walk->region->split->width_multiple)};
   bq_rectangle panel = walk->panel;
   walk->next = walk->area;
   step(walk, &panel, &walk->next);
-  // If a row starts inside a cache line, the tile to its left has loaded that line. Start at the
-  // next.
-  walk->ahead = (bq_prefetch){address_of(x, &walk->next) + BQ_CACHE_LINE - 1, x->pitch};
+  walk->ahead = bq_prefetch_of(x, &walk->next);
   const bq_tile_source *source = walk->region->split->source;
   if (source && walk->area.rows) source->fill(walk);
 }
@@ -256,6 +262,12 @@ bq_tile bq_read_tile(const bq_walk *walk, const bq_quantized *q, bq_scratch *scr
     *ahead = (bq_prefetch){(uintptr_t)copy.at.data, 0};
   }
   return copy;
+}
+
+void bq_copy_ragged_tile(const bq_walk *walk, bq_view from, bq_view to) {
+  const size_t bytes = (size_t)(walk->area.cols * bq_dtype_bytes(walk->tile.dtype));
+  for (int64_t row = 0; row < walk->area.rows; row++)
+    memcpy(bq_view_at(to, row, 0).data, bq_view_at(from, row, 0).data, bytes);
 }
 
 bq_tensor_inputs bq_line_inputs(const bq_walk *walk, int output, float *per_block) {

@@ -15,6 +15,10 @@ typedef struct bq_rectangle {
   int64_t cols;
 } bq_rectangle;
 
+// These return where an area of a matrix starts, and how to prefetch it after the one to its left.
+bq_view bq_view_of(const bq_matrix *x, const bq_rectangle *area);
+bq_prefetch bq_prefetch_of(const bq_matrix *x, const bq_rectangle *area);
+
 typedef struct bq_region bq_region;
 typedef struct bq_walk bq_walk;
 typedef void (*bq_visit)(const bq_region *region);
@@ -104,6 +108,9 @@ uint8_t *bq_scratch_scales(const bq_walk *walk, bq_scratch *scratch, int output)
 // transformed. Sets `ahead` to what is still to be prefetched.
 bq_tile bq_read_tile(const bq_walk *walk, const bq_quantized *q, bq_scratch *scratch,
                      bq_prefetch *ahead);
+
+// Copies values of the walk's tile, without those that pad its width.
+void bq_copy_ragged_tile(const bq_walk *walk, bq_view from, bq_view to);
 
 // Returns the tensor scale of each block of the walk's tile, in a recipe that has one for each
 // line. It fills `per_block`, which has room for BQ_TILE_BLOCKS + BQ_BLOCKS_SLACK.
