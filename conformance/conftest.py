@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -61,6 +62,13 @@ def fence(request):
                 lambda _, shape, dtype, zeroed=False: fences.array(shape, dtype, side, zeroed),
             )
         yield side
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_replays():
+    """No test's calls are replayed from another's, so a test may replace parts of the bindings."""
+    if repeats := sys.modules.get("blockquant._native.repeats"):
+        repeats.forget()
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

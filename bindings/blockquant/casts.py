@@ -28,11 +28,12 @@ from blockquant_spec.casts.stochastic import Rounding
 from ._arrays import resolve_input
 from ._arrays.base import Stream
 from ._graph.outputs import check_result
-from ._native import call_cache, operands
+from ._native import operands
 from ._native.call import Call, float_format, output_matrix
 from ._native.library import ffi, lib
 from ._native.operands import Group
 from ._native.quantization import Quantization
+from ._native.repeats import repeatable
 from .plans import Plan
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ def quantize(x: Array, recipe: str | Recipe, **options: Unpack[_One]) -> Quantiz
 def quantize(
     x: Array, recipe: str | Recipe, **options: Unpack[_Pair]
 ) -> tuple[Quantized, Quantized]: ...
+@repeatable
 @shares_arguments_with(spec.quantize)
 def quantize(
     x: Array,
@@ -109,14 +111,7 @@ def quantize(
     Returns:
         A `Quantized` in x's kind of array, or a pair of them for a pair of directions.
     """
-    # This is `from_arguments(locals())`, less a microsecond that a repeated call would notice.
-    options = tuple.__new__(CastOptions, (
-        recipe, direction, scale_layout, amax, encode_scale, decode_scale, rounding, seed, offset,
-        origin, member, hadamard, hadamard_signs, importance, noop, plan, stream, threads,
-    ))  # fmt: skip
-    if out is not None and call_cache.repeat(x, options, out):
-        return out
-
+    options = CastOptions.from_arguments(locals())
     view, backend = resolve_input("x", x, stream)
     float_format("x", view)
     call = Call("quantize", backend, threads)
@@ -126,10 +121,7 @@ def quantize(
         job.add_workspace(call, lib.bq_workspace_size(0))
     matrix = call.input_matrix("x", view, *cast_arguments.matrix_shape(view.shape))
     call.run(lib.bq_quantize, job.recipe, matrix, job.options, job.first, job.second)
-    result = job.finish()
-    if out is not None:
-        call_cache.remember(call, job, matrix, x, options)
-    return result
+    return job.finish()
 
 
 @overload
@@ -138,6 +130,7 @@ def quantize_grouped(x: Array, recipe: str | Recipe, **options: Unpack[_GroupOne
 def quantize_grouped(
     x: Array, recipe: str | Recipe, **options: Unpack[_GroupPair]
 ) -> tuple[Grouped, Grouped]: ...
+@repeatable
 @shares_arguments_with(spec.quantize_grouped, quantize)
 def quantize_grouped(
     x: Array,
@@ -188,6 +181,7 @@ def quantize_grouped(
     return job.finish()
 
 
+@repeatable
 @shares_arguments_with(quantize)
 def amax(
     x: Array,
@@ -209,7 +203,7 @@ def amax(
     """
     view, backend = resolve_input("x", x, stream)
     call, transform = Call("amax", backend, threads), ffi.NULL
-    signs = cast_arguments.checked_signs(hadamard, hadamard_signs)
+    signs = operands.checked_signs(call, hadamard, hadamard_signs)
     if hadamard is not None:
         checks.choice("hadamard", hadamard, (None, *DIRECTIONS))
         direction = DIRECTIONS.index(hadamard)
@@ -220,6 +214,7 @@ def amax(
     return out
 
 
+@repeatable
 @shares_arguments_with(quantize)
 @in_default_float_mode
 def dequantize(
@@ -247,7 +242,7 @@ def dequantize(
     name = None if dtype is None else float_name(dtype, "dtype")
     parts = q.partition if isinstance(q, Grouped) else None
     if out is None:
-        out = backend.empty(q.shape, name or "float32", zeroed=parts is not None)
+        out = call.empty(q.shape, name or "float32", zeroed=parts is not None)
         view = backend.view(out)
     else:
         view = call.output_view("out", out)
@@ -268,6 +263,7 @@ def dequantize(
     return out
 
 
+@repeatable
 @shares_arguments_with(quantize)
 def convert_scales(
     q: Quantized,

@@ -2,7 +2,7 @@
 
 import blockquant_spec as spec
 from blockquant_spec import Recipe
-from blockquant_spec._support import cast_arguments, checks, importance
+from blockquant_spec._support import checks, importance
 from blockquant_spec._support.arrays import Array
 from blockquant_spec._support.cast_arguments import CastOptions, Importance, Scale
 from blockquant_spec._support.docstrings import shares_arguments_with
@@ -16,10 +16,12 @@ from ._arrays.base import Stream, View
 from ._native import operands
 from ._native.call import Call, float_format, output_matrix
 from ._native.library import CData, lib
+from ._native.repeats import repeatable
 from .casts import dequantize, quantize
 from .plans import Plan
 
 
+@repeatable
 @shares_arguments_with(spec.fake_quantize, quantize)
 def fake_quantize(
     x: Array,
@@ -70,7 +72,7 @@ def fake_quantize(
     call = Call("fake_quantize", backend, threads)
     structs = _option_structs(call, options, geometry)
     if out is None:
-        out = backend.empty(view.shape, view.dtype)
+        out = call.empty(view.shape, view.dtype)
         result = backend.view(out)
     else:
         result = _checked_out(call, out, view)
@@ -88,7 +90,7 @@ def _has_one_kernel(geometry: Geometry) -> bool:
 def _option_structs(call: Call, options: CastOptions, geometry: Geometry) -> tuple[CData, CData]:
     """Check the options, and return the call's bq_options and bq_quantized."""
     struct, q = operands.new_options(), operands.new_quantized()
-    cast_arguments.checked_signs(options.hadamard, options.hadamard_signs)
+    operands.checked_signs(call, options.hadamard, options.hadamard_signs)
     (given,) = options.given_scales((geometry,))
     if given is not None:
         operands.set_given_scale(q, call, given, None)

@@ -26,11 +26,13 @@ from blockquant_spec.casts.stochastic import Rounding
 from ._arrays import resolve_input
 from ._arrays.base import Stream
 from ._arrays.numpy import NumpyBackend
+from ._graph.programs import traced_first
 from ._native import expressions
 from ._native.call import FLOAT_FORMATS, Call
 from ._native.library import CData, Struct, check, ffi, lib
 from ._native.operands import Group
 from ._native.quantization import Quantization
+from ._native.repeats import repeatable
 from .casts import RunKeywords, quantize
 from .plans import Plan, plan_struct
 
@@ -56,6 +58,7 @@ class _GroupOne(fused_arguments.FusedGroupOne, _RunKeywords): ...
 class _GroupPair(fused_arguments.FusedGroupPair, _RunKeywords): ...
 
 
+@repeatable
 @shares_arguments_with(spec.transpose, quantize)
 def transpose(
     x: Array,
@@ -82,10 +85,12 @@ def transpose(
     shape, size = tuple([view.shape[axis] for axis in order]), dtype.itemsize
     if out is None and isinstance(backend, NumpyBackend):
         # Some of numpy's dtypes, such as strings, cannot be made from their names.
-        out = backend.empty(shape, dtype if view.is_plain else dtype.newbyteorder("="))
+        out = call.empty(shape, dtype if view.is_plain else dtype.newbyteorder("="))
         address = backend.address(out)
     else:
         out, address = call.output("out", out, shape, view.dtype)
+    if view.dtype.startswith("complex"):  # A signature does not show a lazy conjugate.
+        call.prevent_repeats()
     source = _new_array(
         element_bytes=size,
         data=expressions.strided_address(call, view, size),
@@ -97,6 +102,8 @@ def transpose(
     return out
 
 
+@traced_first
+@repeatable
 @shares_arguments_with(spec.transpose_fused, transpose)
 def transpose_fused(
     function: Function,
@@ -142,6 +149,8 @@ def quantize_fused(
 def quantize_fused(
     function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[_GroupPair]
 ) -> tuple[Grouped, Grouped]: ...
+@traced_first
+@repeatable
 @shares_arguments_with(spec.quantize_fused, quantize, transpose_fused)
 def quantize_fused(
     function: Function,

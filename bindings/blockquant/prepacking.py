@@ -19,7 +19,7 @@ from ._graph.weights import weights_storage
 from ._native import operands
 from ._native.call import Call
 from ._native.library import CData, Struct, check, ffi, lib
-from ._native.product_cache import LastProduct
+from ._native.signatures import BUFFERS
 from .casts import quantize
 
 Unpacked = Quantized | Grouped | Int4Weights
@@ -69,7 +69,8 @@ class PackedWeights:
         struct.data_bytes = self.nbytes
 
         self._storage = weights_storage(q)
-        self._last_calls: list[LastProduct] = []
+        # Layers of one shape and format share their prepared calls. A string keeps its hash.
+        self._layout = repr((self._storage, self.device, struct.backend))
         self._outputs = None
         if not isinstance(q, Int4Weights):
             parts = q.partition if isinstance(q, Grouped) else None
@@ -129,6 +130,9 @@ class PackedWeights:
             "member_rows": np.full(experts, rows, np.int64),
             "member_cols": np.full(experts, cols, np.int64),
         }
+
+
+BUFFERS[PackedWeights] = "{0}._layout", "{0}._struct.data"
 
 
 def _empty_int4(backend: ArrayBackend, shape: tuple[int, int], group_size: int) -> Int4Weights:

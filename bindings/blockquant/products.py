@@ -18,7 +18,7 @@ from ._arrays.base import Stream
 from ._native import operands
 from ._native.call import Call, output_matrix
 from ._native.library import CData, Struct, check, lib
-from ._native.product_cache import LastProduct, can_repeat, repeat
+from ._native.repeats import repeatable
 from .casts import quantize
 from .plans import MatmulPlan, plan_struct
 from .prepacking import PackedWeights, Unpacked, packed_by
@@ -29,6 +29,7 @@ _new_args = Struct("bq_matmul_args")
 _checked_product = lru_cache(maxsize=1024)(arguments.product)
 
 
+@repeatable
 @shares_arguments_with(spec.matmul, quantize)
 def matmul(
     x: Array | Quantized,
@@ -60,12 +61,6 @@ def matmul(
     Returns:
         The product, of shape [..., N], as an array of x's kind.
     """
-    arrays, options = (x, bias, out), (dtype, recipe, cumulative, threads)
-    is_repeatable = group_rows is None and stream is None and plan is None
-    last_calls = w._last_calls if is_repeatable and isinstance(w, PackedWeights) else None
-    if last_calls is not None and (y := repeat(last_calls, x, bias, out, options)) is not None:
-        return y
-
     if isinstance(x, spec.Grouped):
         raise TypeError("x is a Grouped; expected floats or one Quantized, with group_rows")
     is_quantized = isinstance(x, Quantized)
@@ -93,7 +88,7 @@ def matmul(
     if group_rows is not None:
         _set_group_rows(args, call, group_rows, cumulative, product.rows)
     if out_view is None:
-        out = backend.empty(product.shape, product.dtype)
+        out = call.empty(product.shape, product.dtype)
         out_view = backend.view(out)
     elif (out_view.shape, out_view.dtype) != (product.shape, product.dtype):
         raise ValueError(
@@ -103,15 +98,14 @@ def matmul(
 
     # A struct does not keep alive those that it points to, so each of them has a name.
     args.out = result = output_matrix(out_view, product.rows, weights.outputs)
-    biases = None
     if bias_view is not None:
         experts = 1 if weights.experts is None else weights.experts
-        args.bias = biases = call.input_matrix("bias", bias_view, experts, result.cols)
+        args.bias = biases = call.input_matrix("bias", bias_view, experts, result.cols)  # noqa: F841
     if isinstance(x, Quantized):
         args.x_recipe = x_recipe = operands.recipe_struct(x.recipe)  # noqa: F841
         args.x_quantized = activations = operands.quantized_struct(call, "x", x)
     else:
-        args.x = activations = call.input_matrix("x", view, product.rows, weights.inputs)
+        args.x = activations = call.input_matrix("x", view, product.rows, weights.inputs)  # noqa: F841
     if w.device != backend.name:
         raise ValueError(f"the weights are on {w.device}; expected {backend.name}, where x is")
     if not isinstance(w, PackedWeights):
@@ -120,9 +114,6 @@ def matmul(
     if (size := lib.bq_matmul_workspace_size(call.context, args)) > 0:
         args.workspace, args.workspace_bytes = call.workspace(size), size
     call.run(lib.bq_matmul, args)
-    if last_calls is not None and can_repeat(call, arrays):
-        matrices = activations, biases, result
-        last_calls[:] = [LastProduct(call, args, product, arrays, matrices, options)]
     return out
 
 

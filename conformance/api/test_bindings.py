@@ -58,6 +58,7 @@ def test_a_view_equals_its_copy(device, view):
 def test_nothing_is_allocated_beyond_the_outputs():
     x = np.ones((2048, 2056), cases.BFLOAT16)[:, :2048]
     out = bq.quantize(x, "nvfp4")
+    bq.quantize(x[:1], "nvfp4", out=bq.quantize(x[:1], "nvfp4"))  # Python compiles a function.
     tracemalloc.start()
     bq.quantize(x, "nvfp4", out=out)
     peak = tracemalloc.get_traced_memory()[1]

@@ -1,18 +1,14 @@
 """What can go stale when a call is given `out`: its cached structs, its extras, and autograd."""
 
-import gc
-import weakref
-
 import numpy as np
 import pytest
 
 import blockquant as bq
 import blockquant_spec as spec
-from blockquant._arrays.numpy import NumpyBackend
-from blockquant._native import call_cache
 from support import cases
 from support.devices import Host
 from support.harness import assert_same_result
+from support.replays import only_replays
 
 X = cases.random_values((64, 64), cases.FLOAT32, 0)
 PAIR = ("row", "col")
@@ -23,7 +19,8 @@ def warmed(x, recipe="mxfp8", **options):
     out = bq.quantize(x, recipe, **options)
     for _ in range(2):
         bq.quantize(x, recipe, out=out, **options)
-    assert (out[0] if type(out) is tuple else out) in call_cache._last_calls
+    with only_replays():
+        bq.quantize(x, recipe, out=out, **options)
     return out
 
 
@@ -39,7 +36,7 @@ def test_a_repeat_reads_the_new_input_and_checks_nothing_again(device, monkeypat
     out = warmed(device.put(X), "nvfp4", direction=direction)
     monkeypatch.setattr(bq.casts, "resolve_input", None)
     x, equal = cases.random_values(X.shape, X.dtype, 1), direction[:1] + direction[1:]
-    assert bq.quantize(device.put(x), "nvfp4", direction=equal, out=out) is out
+    assert bq.quantize(device.put(x), "nvfp4", out=out, direction=equal) is out
     want = spec.quantize(x, "nvfp4", direction=direction)
     for got, wanted in zip(out, want, strict=True) if direction == PAIR else [(out, want)]:
         assert_same_result(device, got, wanted)
@@ -110,26 +107,20 @@ def test_a_repeat_refuses_an_output_that_was_changed_in_place(put, change, messa
         bq.quantize(x, "mxfp8", out=out)
 
 
-def test_a_remembered_call_owns_no_memory(monkeypatch):
-    """A graph that captured its repeat would go on using that memory after it was freed."""
-    made, empty = [], NumpyBackend.empty
+def test_a_repeat_gives_out_the_shape_of_each_input():
+    out = bq.quantize(X, "mxfp8")
+    for shape in [(2, 32, 64), X.shape] * 4:
+        assert bq.quantize(X.reshape(shape), "mxfp8", out=out).shape == shape
 
-    def watched_empty(*arguments):
-        made.append(weakref.ref(array := empty(*arguments)))
-        return array
 
-    out = warmed(X, "nvfp4")
-    skipped = bq.quantize(X, "nvfp4")
-    monkeypatch.setattr(NumpyBackend, "empty", watched_empty)
-    for _ in range(3):
-        bq.quantize(X, "nvfp4", out=out)
-        bq.quantize(X, "nvfp4", out=skipped, noop=True)
-    assert skipped not in call_cache._last_calls
-    assert [workspace() is None for workspace in made] == [True] * 6
-    data = weakref.ref(out.data)
-    del out
-    gc.collect()
-    assert data() is None
+def test_a_repeat_refuses_a_pair_from_two_calls():
+    pairs = [bq.quantize_grouped(X[None], "mxfp8", direction=PAIR) for _ in range(2)]
+    for _ in range(2):
+        bq.quantize_grouped(X[None], "mxfp8", direction=PAIR, out=pairs[0])
+    with only_replays():
+        bq.quantize_grouped(X[None], "mxfp8", direction=PAIR, out=pairs[1])
+    with pytest.raises(ValueError, match="results of two calls"):
+        bq.quantize_grouped(X[None], "mxfp8", direction=PAIR, out=(pairs[0][0], pairs[1][1]))
 
 
 @pytest.mark.parametrize("extra", ["unquantized", "dbias"])
@@ -174,7 +165,7 @@ def test_autograd_refuses_a_saved_tensor_that_was_overwritten(write, attribute):
     x = tensor(X)
     out = write(x)
     saved = getattr(out, attribute) if attribute else out
-    for _ in range(4):  # The last calls of `quantize` are repeats.
+    for _ in range(4):  # The last calls are repeats.
         loss = (saved * x.new_ones((), requires_grad=True)).sum()
         write(x, out=out)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -17,6 +17,7 @@ import pytest
 import blockquant as bq
 from blockquant import dispatch
 from blockquant._arrays.numpy import NumpyBackend
+from blockquant._native import repeats
 from blockquant._native.library import ffi, lib
 from support.paths import ROOT
 
@@ -167,6 +168,8 @@ def calls_sent_to(command):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, **pipes) as process, pytest.MonkeyPatch.context() as patch:
         remote = RemoteLibrary(process)
+        repeats.forget()  # A replay would call the local library.
+        patch.setattr(repeats, "_is_worth_recording", lambda signature: False)
         for method in ("address", "buffer_address"):
             patch.setattr(NumpyBackend, method, staticmethod(lambda a: remote.note(a).ctypes.data))
         for name, module in list(sys.modules.items()):

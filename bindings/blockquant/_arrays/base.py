@@ -41,12 +41,16 @@ class ArrayBackend(ABC):
     module: ClassVar[str]  # the framework's name
     array_class: ClassVar[str]  # the name of its arrays' class
     address: Callable[[Array], int]  # gives the address of an array's first element
-    # This gives a value that changes when anything in `view` does, other than the address.
-    layout: Callable[[Array], tuple[object, ...]]
+    # These are Python expressions of an array `{0}`, for function_writer.py. The first changes when
+    # anything in `view` but the address does. The second is the address, where `{1}` is `address`.
+    layout_source: ClassVar[str]
+    address_source: ClassVar[str] = "{1}({0})"
 
     def __init__(self, device: int = HOST, stream: Stream = None) -> None:
         self.device, self.on_gpu = device, device != HOST
-        self.given_stream = None if stream is None else _stream_handle(stream, self.on_gpu)
+        if stream is not None and not self.on_gpu:
+            raise ValueError(f"stream is {stream!r}, but the input is on the CPU; expected None")
+        self.given_stream = None if stream is None else stream_handle(stream)
 
     @property
     def name(self) -> str:
@@ -77,9 +81,10 @@ class ArrayBackend(ABC):
         """
         return 0
 
-    def fingerprints(self, arrays: Sequence[Array]) -> list[object]:
-        """Return a value that changes when any of these arrays moves or changes its layout."""
-        return [(self.address(array), self.layout(array)) for array in arrays]
+    @staticmethod
+    def is_ordinary(kind: type) -> bool:
+        """Tell whether arrays of this class are only memory, with no behaviour of their own."""
+        return True
 
     def download(self, array: Array) -> NDArray[Any]:
         """Return an array of this framework as a numpy array."""
@@ -90,6 +95,10 @@ class ArrayBackend(ABC):
         """Return the handle of the stream that was given, or else of the current one."""
         return 0
 
+    def stream_getter(self) -> Callable[[], int]:
+        """Return the quickest way to do `stream` again and again."""
+        return self.stream
+
     def on_stream(self) -> AbstractContextManager[object]:
         """Return a context in which the framework works on this device and stream."""
         return nullcontext()
@@ -97,9 +106,9 @@ class ArrayBackend(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the work that the device has been given."""
 
-    def allocator(self, shape: Sequence[int], dtype: str) -> Callable[[], Array]:
-        """Return the quickest way to do `empty` again and again."""
-        return partial(self.empty, shape, dtype)
+    def allocator(self, like: Array, zeroed: bool) -> Callable[[], Array]:
+        """Return the quickest way to repeat the `empty` that made an array, without holding it."""
+        return partial(self.empty, tuple(like.shape), dtype_name(like.dtype), zeroed)
 
     def is_capturing(self) -> bool:
         """Tell whether the call's stream is being captured into a graph."""
@@ -121,9 +130,8 @@ def transfer(q: Quantized, move: Callable[[Array], Array]) -> Quantized:
     return Quantized.of(q.geometry, q.shape, move(q.data), move(q.scales), tensor_scale)
 
 
-def _stream_handle(stream: Stream, on_gpu: bool) -> int:
-    if not on_gpu:
-        raise ValueError(f"stream is {stream!r}, but the input is on the CPU; expected None")
+def stream_handle(stream: Stream) -> int:
+    """Return the cudaStream_t of a framework's stream, or check one that is given as an int."""
     if hasattr(stream, "cuda_stream"):
         return int(stream.cuda_stream)
     if hasattr(stream, "ptr"):

@@ -18,7 +18,7 @@ from .base import ArrayBackend, View, dtype_name
 class CupyBackend(ArrayBackend):
     module, array_class = "cupy", "ndarray"
     address = attrgetter("data.ptr")
-    layout = attrgetter("shape", "strides", "dtype", "device.id")
+    layout_source = "{0}.shape, {0}.strides, {0}.dtype, {0}.device.id"
 
     @staticmethod
     def view(array: Array) -> View:

@@ -18,6 +18,10 @@ from .base import ArrayBackend, View, dtype_name
 class TorchBackend(ArrayBackend):
     module, array_class = "torch", "Tensor"
     address = methodcaller("data_ptr")
+    address_source = "{0}.data_ptr()"
+    layout_source = (
+        "{0}.shape, {0}.is_contiguous() or {0}.stride(), {0}.dtype, {0}.device, {0}.is_neg()"
+    )
 
     @staticmethod
     def view(array: Array) -> View:
@@ -31,18 +35,14 @@ class TorchBackend(ArrayBackend):
         device = array.get_device()
         return View(array, TorchBackend, address, shape, dtype, device, strides, is_plain)
 
-    @staticmethod
-    def layout(array: Array) -> tuple[object, ...]:
-        return array.shape, array.stride(), array.dtype, array.device, array.is_neg()
-
     def output_address(self, out: Array, shape: tuple[int, ...], dtype: str) -> int:
         found = out.shape, dtype_name(out.dtype), out.is_cuda, out.get_device()
         fits = found == (shape, dtype, self.on_gpu, self.device)
         return out.data_ptr() if fits and out.is_contiguous() and not out.is_neg() else 0
 
-    def fingerprints(self, arrays: Sequence[Array]) -> list[object]:
-        # This is quicker than `layout`. An address implies a device, and the rest implies a shape.
-        return [(array.data_ptr(), array.nbytes, array.stride(), array.dtype) for array in arrays]
+    @staticmethod
+    def is_ordinary(kind: type) -> bool:
+        return kind in (sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter)
 
     def empty(self, shape: Sequence[int], dtype: str, zeroed: bool = False) -> Array:
         torch = sys.modules["torch"]
@@ -52,11 +52,20 @@ class TorchBackend(ArrayBackend):
         with self.on_stream():
             return make(shape, dtype=getattr(torch, dtype), device=device)
 
-    def allocator(self, shape: Sequence[int], dtype: str) -> Callable[[], Array]:
-        if self.given_stream is not None:
-            return super().allocator(shape, dtype)
-        # A tensor with no elements stands for the dtype and the device, which are slow to parse.
-        return partial(self.empty((0,), dtype).new_empty, shape)
+    def allocator(self, like: Array, zeroed: bool) -> Callable[[], Array]:
+        plain = super().allocator(like, zeroed)
+        if zeroed or self.given_stream is not None:
+            return plain
+        # Inductor's code allocates with these functions, which skip the dispatcher and so take
+        # a third of the time. The one for CUDA knows only the current device.
+        torch, device = sys.modules["torch"], self.device
+        guards = torch._C._dynamo.guards
+        make = guards._empty_strided_cuda if self.on_gpu else guards._empty_strided_cpu
+        quick = partial(make, tuple(like.shape), like.stride(), like.dtype)
+        if not self.on_gpu or self.gpu_count() == 1:
+            return quick
+        current_device = torch._C._cuda_getDevice
+        return lambda: quick() if current_device() == device else plain()
 
     def contiguous(self, array: Array) -> Array:
         with self.on_stream():
@@ -76,6 +85,11 @@ class TorchBackend(ArrayBackend):
             return self.given_stream or 0
         # The public current_stream() builds an object, which costs several microseconds.
         return sys.modules["torch"]._C._cuda_getCurrentRawStream(self.device)
+
+    def stream_getter(self) -> Callable[[], int]:
+        if self.given_stream is not None:
+            return self.stream
+        return partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, self.device)
 
     def on_stream(self) -> AbstractContextManager[object]:
         if self.given_stream is None:

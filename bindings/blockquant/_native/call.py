@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import MappingProxyType
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from .._arrays import BACKENDS_BY_TYPE, backend_of, view_of
 from .._arrays.base import HOST, ArrayBackend, View
 from .._arrays.numpy import NumpyBackend
 from .library import CData, Struct, check, ffi, lib
+from .recording import Allocation, Recording
 
 Shape = tuple[int, ...]
 
@@ -30,13 +31,15 @@ class FloatFormat(NamedTuple):
     itemsize: int
 
 
-class Overrides(NamedTuple):
-    """What `use_kernel` and `plan_for` change about the calls of one thread."""
+@dataclass(frozen=True, eq=False)
+class Overrides:
+    """What `use_kernel`, `plan_for` and `repeatable` change about the calls of one thread."""
 
-    kernels: Mapping[str, CData] = MappingProxyType({})  # the name of the forced kernel, by op
+    kernels: Mapping[str, CData] = field(default_factory=dict)  # the forced kernel's name, by op
     card: CData = None  # a bq_card, for which calls are planned instead of being run
     planned: CData = None  # the bq_plan that such a dry run fills
     planned_matmul: CData = ffi.NULL  # the bq_matmul_plan, likewise
+    recording: Recording | None = None  # which notes what the calls do
 
 
 FLOAT_FORMATS = {
@@ -46,6 +49,8 @@ FLOAT_FORMATS = {
 }
 NUMPY = NumpyBackend()
 overrides = ContextVar("overrides", default=Overrides())  # noqa: B039
+
+_MOST_SCRATCH_BYTES = 1 << 13  # Beside a call with a larger workspace, allocating is cheap.
 
 _new_context, _new_matrix = Struct("bq_context"), Struct("bq_matrix")
 
@@ -65,6 +70,7 @@ class Call:
             context.backend, context.device = lib.BQ_CUDA, backend.device
             context.stream = self.stream
         self.overrides = chosen = overrides.get()
+        self.recording = chosen.recording
         if op in chosen.kernels:
             context.kernel = chosen.kernels[op]
         if chosen.card:
@@ -73,9 +79,28 @@ class Call:
     def run(self, function: Callable[..., int], *arguments: Any, writes: bool = True) -> None:
         """Call a C function with the context and these arguments, and raise if it fails."""
         check(function(self.context, *arguments))
-        if writes and not self.overrides.card:
-            for backend, arrays in self._overwritten.items():
-                backend.mark_written(arrays)
+        written = self._overwritten.items() if writes and not self.overrides.card else ()
+        for backend, arrays in written:
+            backend.mark_written(arrays)
+        if self.recording:
+            self.recording.add_step(self.backend, function, (self.context, *arguments))
+            self.recording.inputs += self.inputs
+            self.recording.written += written
+
+    def prevent_repeats(self) -> None:
+        """Say that each call like this must be made in full, as for a warning that it gives."""
+        if self.recording:
+            self.recording.is_repeatable = False
+
+    def empty(self, shape: Shape, dtype: str, zeroed: bool = False) -> Array:
+        """Allocate a result, in the framework and on the device of the call."""
+        return self._allocate(self.backend, shape, dtype, zeroed)
+
+    def _allocate(self, backend: ArrayBackend, shape: Shape, dtype: str, zeroed: bool) -> Array:
+        array = backend.empty(shape, dtype, zeroed)
+        if self.recording:
+            self.recording.allocations.append(Allocation(array, backend, zeroed))
+        return array
 
     def view(self, argument: str, array: Array | View) -> View:
         """Describe an array of any framework, which must be on the call's device."""
@@ -114,7 +139,7 @@ class Call:
     def output(self, argument: str, out: Array, shape: Shape, dtype: str) -> tuple[Array, int]:
         """Return the caller's `out`, checked, or a new array if that is None; and its address."""
         if out is None:
-            out = self.backend.empty(shape, dtype)
+            out = self.empty(shape, dtype)
             return out, self.backend.address(out)
         return out, self.output_address(argument, out, shape, dtype)
 
@@ -149,14 +174,16 @@ class Call:
     def workspace(self, size: int) -> int:
         """Allocate this many bytes for the length of the call, and return their address."""
         backend = self.backend if self.backend.on_gpu else NUMPY  # numpy allocates fastest.
-        self._workspace = backend.empty((-(-size // 8),), "int64")
+        self._workspace = self._allocate(backend, (-(-size // 8),), "int64", False)
+        if self.recording and backend is NUMPY and size <= _MOST_SCRATCH_BYTES:
+            self.recording.scratch.append(self.recording.allocations.pop().array)
         return backend.address(self._workspace)
 
 
 @contextmanager
 def overridden(**changes: Any) -> Iterator[None]:
     """Change fields of this thread's `Overrides` for the length of a block."""
-    token = overrides.set(overrides.get()._replace(**changes))
+    token = overrides.set(replace(overrides.get(), **changes))
     try:
         yield
     finally:

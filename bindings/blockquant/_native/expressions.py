@@ -95,6 +95,9 @@ class Expression:
             index: strided_address(self.call, view, FLOAT_FORMATS[view.dtype].itemsize)
             for index, view in self._views.items()
         }
+        if recording := self.call.recording:
+            recording.structs.append(layout.instructions)
+            recording.windows |= {(addresses[at], by) for at, by, *_ in layout.inputs if by}
         return _new_expression(
             dtype=FLOAT_FORMATS[layout.dtype].code,
             program=layout.instructions,

@@ -10,11 +10,12 @@ import numpy as np
 from blockquant_spec import Grouped, Int4Weights, Quantized, Recipe
 from blockquant_spec._support import cast_arguments, checks, importance
 from blockquant_spec._support.arrays import Array
-from blockquant_spec._support.cast_arguments import CastOptions, GivenScale, Sizes
+from blockquant_spec._support.cast_arguments import CastOptions, Directions, GivenScale, Sizes
 from blockquant_spec._support.float_mode import in_default_float_mode
 from blockquant_spec.casts import recipes
 from blockquant_spec.casts.geometry import DIRECTIONS, Geometry
 from blockquant_spec.casts.grouped import member_scales
+from blockquant_spec.casts.hadamard import DEFAULT_SIGNS
 from blockquant_spec.casts.layouts import SCALE_LAYOUTS
 from blockquant_spec.casts.partition import Partition
 from blockquant_spec.casts.stochastic import MEMBER_LIMIT, random_stream
@@ -118,6 +119,14 @@ def int4_struct(call: Call, weights: Int4Weights) -> CData:
     )
 
 
+def checked_signs(call: Call, hadamard: Directions | None, hadamard_signs: int) -> int:
+    """Return the signs as an int. Each call that ignores them warns, so it cannot be replayed."""
+    signs = cast_arguments.checked_signs(hadamard, hadamard_signs)
+    if signs != DEFAULT_SIGNS and not hadamard:
+        call.prevent_repeats()
+    return signs
+
+
 def set_rounding(
     struct: CData, call: Call, options: CastOptions, wanted: Sequence[Geometry], members: int | None
 ) -> None:
@@ -129,6 +138,8 @@ def set_rounding(
         offset, struct.offset_at = 0, _scalar(call, "offset", offset, _COUNTER_TYPES).address
     stream = random_stream(options.rounding, seed, offset, options.origin, options.member)
     options.warn_of_ignored_rounding()
+    if stream is None and (struct.seed_at or struct.offset_at or seed or offset):
+        call.prevent_repeats()  # It has warned.
     if stream is not None:
         checks.integer("member", stream.member, MEMBER_LIMIT + 1 - (members or 1))
         for geometry in wanted:
@@ -177,6 +188,7 @@ def set_importance(struct: CData, call: Call, given: Any, shapes: Sequence[Shape
     Its values are checked on the host. While a graph is captured they cannot be read, so then the
     kernel reads the array in place.
     """
+    call.prevent_repeats()
     if is_on_gpu("importance", given) and call.backend.is_capturing():
         view = call.view("importance", given)
         importance.check_shape(view.shape, shapes)

@@ -10,7 +10,7 @@ from blockquant_spec.casts import recipes
 from blockquant_spec.casts.geometry import Geometry
 
 from .._arrays import is_on_gpu
-from .._graph.outputs import GROUP_ARRAYS, ArraySpec, Outputs
+from .._graph.outputs import GROUP_ARRAYS, OFFSET_ARRAYS, ArraySpec, Outputs
 from ..plans import plan_struct
 from . import operands
 from .call import Call, Shape
@@ -39,7 +39,7 @@ class Quantization:
     ) -> None:
         parts, members = (group.parts, group.parts.members) if group else (None, None)
         # A tensor hashes by its identity, so the signs must be an int before they go in a key.
-        signs = cast_arguments.checked_signs(options.hadamard, options.hadamard_signs)
+        signs = operands.checked_signs(call, options.hadamard, options.hadamard_signs)
         key: Any = (options.recipe, shape, parts, unquantized, dbias)
         key += (options.direction, options.scale_layout, options.hadamard, signs)
         try:
@@ -68,10 +68,10 @@ class Quantization:
         if options.noop is not None:
             operands.set_noop(self.options, call, options.noop)
         self.groups = _groups_struct(call, group, geometries) if group else ffi.NULL
-        self._bind_outputs(call, specs, structs, out, may_skip=options.noop is not None)
+        self._bind_outputs(call, specs, structs, out, options.noop)
 
     def _bind_outputs(
-        self, call: Call, specs: list[ArraySpec], structs: list[CData], out: Any, may_skip: bool
+        self, call: Call, specs: list[ArraySpec], structs: list[CData], out: Any, noop: Any
     ) -> None:
         """Allocate the results' arrays, or check those of `out`, and give C their addresses."""
         outputs, parts, backend = self._outputs, self._outputs.parts, call.backend
@@ -82,8 +82,10 @@ class Quantization:
         for position, (owner, name, shape, dtype) in enumerate(specs):
             if out is None:
                 # Bytes that the kernel may leave alone must not show what the memory held before.
+                is_table = name in GROUP_ARRAYS or name in OFFSET_ARRAYS
+                may_skip = noop is not None and not (noop is False and is_table)
                 zeroed = may_skip or (has_spare and name == "unquantized")
-                arrays.append(backend.empty(shape, dtype, zeroed))
+                arrays.append(call.empty(shape, dtype, zeroed))
                 address = backend.address(arrays[position])
             else:
                 address = call.output_address(f"out.{name}", arrays[position], shape, dtype)

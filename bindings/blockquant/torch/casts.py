@@ -21,6 +21,8 @@ from blockquant_spec.casts.partition import partition
 
 from .._graph.arguments import FlatOptions, flatten_groups, flatten_options, flatten_storage
 from .._graph.outputs import Outputs, check_result
+from .._native.repeats import repeatable
+from .eager import is_watched, skips_operator
 from .operators import ops
 
 if TYPE_CHECKING:
@@ -55,6 +57,7 @@ def quantize(x: Tensor, recipe: str | Recipe, **options: Unpack[_One]) -> Quanti
 def quantize(
     x: Tensor, recipe: str | Recipe, **options: Unpack[_Pair]
 ) -> tuple[Quantized, Quantized]: ...
+@skips_operator()
 @shares_arguments_with(bq.quantize)
 def quantize(x: Tensor, recipe: str | Recipe, *, out: Any = None, **options: Any) -> Any:
     """Do `blockquant.quantize` as an operator. No gradient passes through it.
@@ -82,6 +85,14 @@ def fake_quantize(x: Tensor, recipe: str | Recipe, **options: Any) -> Tensor:
     Returns:
         `dequantize(quantize(x))` in x's dtype. The gradient passes straight through, unclipped.
     """
+    if is_watched() or type(x) not in (Tensor, torch.nn.Parameter):
+        return _fake_quantize(x, recipe, **options)
+    if x.requires_grad and torch.is_grad_enabled():
+        return _apply_eagerly(x, recipe, options)
+    return _repeated_fake_quantize(x, recipe, **options)
+
+
+def _fake_quantize(x: Tensor, recipe: str | Recipe, **options: Any) -> Tensor:
     wanted, flat = flatten(checked_tensor("x", x).shape, x.device, recipe, options)
     if len(wanted) != 1:
         raise ValueError(f"direction is {options['direction']!r}; fake_quantize takes only one")
@@ -90,6 +101,25 @@ def fake_quantize(x: Tensor, recipe: str | Recipe, **options: Any) -> Tensor:
     if torch._C._are_functorch_transforms_active():
         return _StraightThrough.apply(x, ops.fake_quantize(x.detach(), *flat))
     return ops.fake_quantize(x, *flat)
+
+
+_repeated_fake_quantize = repeatable(_fake_quantize)
+
+
+class _EagerStraightThrough(torch.autograd.Function):  # type: ignore[misc]
+    """The identity's gradient, for a call that may skip the operator."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, recipe: str | Recipe, options: dict[str, Any]) -> Tensor:
+        return _repeated_fake_quantize(x, recipe, **options)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient, None, None
+
+
+# This leaves out the Python part of `apply`, which is slow and serves only torch.func.
+_apply_eagerly = super(torch.autograd.Function, _EagerStraightThrough).apply
 
 
 class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
@@ -116,6 +146,7 @@ def quantize_grouped(x: Tensor, recipe: str | Recipe, **options: Unpack[_GroupOn
 def quantize_grouped(
     x: Tensor, recipe: str | Recipe, **options: Unpack[_GroupPair]
 ) -> tuple[Grouped, Grouped]: ...
+@skips_operator()
 @shares_arguments_with(bq.quantize_grouped, quantize)
 def quantize_grouped(
     x: Tensor,
@@ -141,6 +172,7 @@ def quantize_grouped(
     return run_operator(create, overwrite, outputs, out, x, *groups, *flat)
 
 
+@skips_operator()
 @shares_arguments_with(bq.dequantize)
 def dequantize(
     q: Quantized | Grouped, dtype: FloatType = torch.float32, *, threads: int | None = None
@@ -165,6 +197,7 @@ def dequantize(
     return ops.dequantize(*flat)
 
 
+@skips_operator()
 @shares_arguments_with(bq.convert_scales)
 def convert_scales(
     q: Quantized, scale_layout: ScaleLayoutName, *, threads: int | None = None
@@ -184,6 +217,7 @@ def convert_scales(
     return converted
 
 
+@skips_operator()
 @shares_arguments_with(quantize, bq.amax)
 def amax(
     x: Tensor,

@@ -20,6 +20,7 @@ from blockquant_spec.fusion.tracing import is_number
 from .._graph.arguments import FlatExpression, flatten_groups
 from .._graph.outputs import Outputs
 from .casts import RunKeywords, checked_tensor, flatten, quantize, run_operator, to_tensor
+from .eager import skips_operator
 from .operators import ops
 from .programs import leaves_of, program_text
 
@@ -58,6 +59,7 @@ def quantize_fused(
 def quantize_fused(
     function: Function, inputs: Inputs, recipe: str | Recipe, **options: Unpack[_GroupPair]
 ) -> tuple[Grouped, Grouped]: ...
+@skips_operator(is_fused=True)
 @shares_arguments_with(bq.quantize_fused, quantize)
 def quantize_fused(
     function: Function,
@@ -94,6 +96,7 @@ def quantize_fused(
     return run_operator(create, overwrite, outputs, out, *fused, *groups, *flat)
 
 
+@skips_operator(has_gradient=True)
 @shares_arguments_with(bq.transpose)
 def transpose(x: Tensor, axes: Axes = None, *, threads: int | None = None) -> Tensor:
     """Do `blockquant.transpose` as an operator.
@@ -105,6 +108,7 @@ def transpose(x: Tensor, axes: Axes = None, *, threads: int | None = None) -> Te
     return ops.transpose(x, list(order), threads)
 
 
+@skips_operator(is_fused=True)
 @shares_arguments_with(bq.transpose_fused)
 def transpose_fused(
     function: Function,

@@ -20,10 +20,12 @@ from .._graph.arguments import FlatActivations, FlatStorage, FlatWeights, flatte
 from .._graph.weights import product_shape, weights_arrays, weights_from, weights_storage
 from ..prepacking import PackedWeights, already_packed
 from .casts import checked_tensor, to_tensor
+from .eager import skips_operator
 from .operators import ops
 from .schema import define
 
 
+@skips_operator(has_gradient=True)
 @shares_arguments_with(bq.matmul)
 def matmul(
     x: Tensor | Quantized,
@@ -88,7 +90,7 @@ def product(
 
 @lru_cache(maxsize=4096)
 def _slot(address: int, size: int, device: torch.device, storage: FlatStorage) -> list[Any]:
-    """Return the place for the `PackedWeights` of these bytes, which remember their last call."""
+    """Return the place for the `PackedWeights` of these bytes, which are slow to describe."""
     return []
 
 

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from blockquant_spec.fusion.program_text import program_from
 from blockquant_spec.fusion.tracing import Leaf, Program, Value, lift, trace
 
-_Node = tuple[str, tuple[Any, ...], Any]  # a Value, with positions for its operands
+from .._graph.programs import Node, program_of
 
 
 def program_text(function: Callable[..., Any] | Program, arguments: int) -> str:
@@ -37,7 +37,7 @@ class _Listing:
     """Lists each value once, operands first. The arguments have the first positions."""
 
     def __init__(self, given: list[Value]) -> None:
-        self.nodes: list[_Node] = []
+        self.nodes: list[Node] = []
         self._arguments = len(given)
         # torch.compile has no id() for an object that it made, so values are found by a search.
         # Keeping them by depth makes it short.
@@ -67,14 +67,8 @@ class _Listing:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _text_of(arguments: int, nodes: tuple[_Node, ...], result: int) -> str:
-    def function(*given: Value) -> Value:
-        values = list(given)
-        for opcode, operands, detail in nodes:
-            values.append(Value(opcode, tuple(values[position] for position in operands), detail))
-        return values[result]
-
-    return trace(function, arguments).text
+def _text_of(arguments: int, nodes: tuple[Node, ...], result: int) -> str:
+    return program_of(arguments, nodes, result).text
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -125,6 +125,10 @@ class Recipe:
     def __str__(self) -> str:
         return self.name
 
+    def __hash__(self) -> int:
+        # Recipes are keys of caches, and hashing every field takes five times as long.
+        return hash(self.name)
+
     @property
     def scale_format(self) -> ScaleFormat:
         """The format of the block scales: "e8m0", "e4m3" or "float32"."""

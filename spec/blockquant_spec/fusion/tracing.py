@@ -87,7 +87,10 @@ class Value:
     def __init__(self, opcode: str, operands: tuple["Value", ...] = (), detail: Any = None) -> None:
         self.opcode, self.operands = opcode, operands
         self.detail = detail  # a Leaf, a constant's value, or which "half"
-        self.depth: int = 1 + max([operand.depth for operand in operands], default=0)
+        self.depth = 1
+        for operand in operands:
+            if operand.depth >= self.depth:
+                self.depth = operand.depth + 1
         if self.depth > MAX_INSTRUCTIONS:
             _refuse_length()
 
@@ -146,7 +149,7 @@ def is_number(value: Any) -> bool:
         # ml_dtypes' scalars have no dtype kind of their own, so this looks at the Python value.
         # Dates and durations are ruled out first, since that value may be an integer.
         return value.dtype.kind not in "mM" and isinstance(value.item(), numbers.Real)
-    return isinstance(value, numbers.Real)
+    return isinstance(value, (int, float, numbers.Real))  # The first two are quicker to check.
 
 
 def to_float32(number: Any) -> np.float32:

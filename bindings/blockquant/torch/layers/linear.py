@@ -114,7 +114,7 @@ class PackedLinear(Linear):
     def forward(self, input: Tensor) -> Tensor:
         """Return input @ weight.T + bias, in the input's dtype or autocast's."""
         packed, bias = self._modules["packed"], self._parameters["bias"]
-        if not is_dynamo_compiling() and (y := packed.repeated(input, bias)) is not None:
+        if not is_dynamo_compiling() and (y := packed.directly(input, bias)) is not None:
             return y
         return packed.forward(autocast_input(input), bias)
 

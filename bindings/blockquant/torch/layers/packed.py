@@ -11,8 +11,8 @@ import blockquant as bq
 from blockquant_spec.records.description import Description, Record, restored, taken_apart
 
 from ..._graph.weights import product_shape, weights_from, weights_storage
-from ..._native.product_cache import DEFAULT_OPTIONS, repeat
 from ...prepacking import PackedWeights, already_packed
+from ..eager import has_tracer
 from ..operators import ops
 from ..products import packed_operand, product
 from ..records import tensor_of, with_tensors
@@ -165,16 +165,14 @@ class PackedProduct(nn.ModuleList):  # type: ignore[misc]
         self.register_buffer("output_order", output_order)
         self._is_plain = len(parts) == 1 and output_order is None and parts[0].input_order is None
 
-    def repeated(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
-        """Return the product if it is like the last one and torch need not see it, or else None.
+    def directly(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        """Return the product if it is of one matrix and torch need not see it, or else None.
 
         A small model makes hundreds of products for each token, so every step of Python counts.
         """
-        if not self._is_plain or _is_watched():
+        if not self._is_plain or type(x) is not Tensor or _is_watched():
             return None
-        if (weights := self._modules["0"]._cached_weights()) is None:
-            return None
-        return repeat(weights._last_calls, x, bias, None, DEFAULT_OPTIONS)
+        return bq.matmul(x, self._modules["0"].weights(), bias)
 
     def forward(self, x: Tensor, bias: Tensor | None = None, ends: Tensor | None = None) -> Tensor:
         """Return x @ weights.T + bias. `ends` has the end of each expert's rows of x."""
@@ -212,21 +210,12 @@ def expert_by_expert(x: Tensor, ends: Tensor, multiply: Callable[[int, Tensor], 
 def _is_watched() -> bool:
     """Tell whether autograd, autocast or a tracer other than Dynamo is at work."""
     state = torch._C
-    return bool(state.is_grad_enabled() or state._is_any_autocast_enabled() or _has_tracer())
+    return bool(state.is_grad_enabled() or state._is_any_autocast_enabled() or has_tracer())
 
 
 def _is_traced(x: Tensor) -> bool:
     """Tell whether something needs to see the product as an operator."""
-    return bool(torch.compiler.is_compiling() or type(x) is not Tensor or _has_tracer())
-
-
-def _has_tracer() -> bool:
-    state = torch._C
-    return bool(
-        state._is_tracing()
-        or state._len_torch_dispatch_stack()
-        or state._are_functorch_transforms_active()
-    )
+    return bool(torch.compiler.is_compiling() or type(x) is not Tensor or has_tracer())
 
 
 def _row(bias: Tensor | None, expert: int) -> Tensor | None:
