@@ -100,7 +100,7 @@ def test_a_large_workspace_is_not_kept(monkeypatch):
         bq.matmul(x, w)
     with only_replays():
         bq.matmul(x, w)
-    assert [array() is None for array in made] == [True] * 4
+    assert len(made) >= 4 and all(array() is None for array in made)
 
 
 def test_any_change_of_an_array_or_an_option_is_seen(device):
@@ -146,6 +146,22 @@ def test_an_equal_value_of_another_type_is_still_refused(device, good, bad, mess
         call(**bad)
 
 
+@pytest.mark.parametrize("function", ["quantize", "fake_quantize", "quantize_grouped"])
+def test_a_new_seed_or_offset_is_replayed_if_it_is_in_range(device, function):
+    def call(seed, offset):
+        options = {"rounding": "stochastic", "seed": seed, "offset": offset}
+        return Call(function, values(0, (2, 16, 64)), "mxfp4", **options)
+
+    for step in (1, 2):
+        run(device, call(step, step))
+    with only_replays():
+        for counters in [(3, 4), (2**64 - 1, 2**44 - 1)]:
+            run(device, call(*counters))
+    for counters in [(2**64, 1), (-1, 1), (1, 2**44), (1, -1)]:
+        with pytest.raises(ValueError, match=r"(seed|offset) is .*; expected 0 to"):
+            run(device, call(*counters))
+
+
 def test_values_that_the_host_checks_are_checked_each_time():
     x, sizes, weights = values(0), np.array([8, 24]), np.ones(64, np.float32)
     for array, call, message in [
@@ -170,6 +186,8 @@ def test_an_array_that_both_the_host_and_the_kernel_read_may_change():
 @pytest.mark.parametrize("call", [bq.quantize, bq.fake_quantize])
 def test_each_call_warns_of_an_ignored_option(device, call, option):
     x = device.put(values(0))
+    for _ in range(3):
+        call(x, "mxfp8", **dict.fromkeys(option.keys() - {"hadamard_signs"}, 0))
     for _ in range(4):
         with pytest.warns(UserWarning, match="is ignored") as warned:
             call(x, "mxfp8", **option)
@@ -252,7 +270,7 @@ def test_the_tables_are_bounded(monkeypatch):
     monkeypatch.setattr(repeats, "_MOST_ENTRIES", 8)
     for seed in range(40):
         for _ in range(1 + seed % 2):
-            bq.quantize(X[:1], "mxfp8", rounding="stochastic", seed=seed)
+            bq.quantize(X[:1], "mxfp8", rounding="stochastic", member=seed)
         assert max(len(repeats._replays), len(repeats._misses)) <= 8
 
 

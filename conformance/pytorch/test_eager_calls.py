@@ -1,5 +1,7 @@
 """A repeated call skips its operator, unless something in torch needs to see it."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -45,6 +47,16 @@ def test_the_third_call_is_a_replay(device, name):
         got = call(x)
     want = CALLS[name](spec, host(x))
     assert_same(got, np.asarray(want) if name == "amax" else want)
+
+
+def test_a_replay_takes_a_new_seed(device):
+    x = randn(32, 64, device=device.name)
+    for step, seed in enumerate([1, 2, 3, 2**64 - 1]):
+        options = {"rounding": "stochastic", "seed": seed, "offset": step + 1}
+        with only_replays() if step > 1 else nullcontext():
+            assert_same(
+                bt.quantize(x, "mxfp4", **options), spec.quantize(host(x), "mxfp4", **options)
+            )
 
 
 class Noting:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from blockquant_spec._support.arrays import Array
 
 from .._arrays.base import ArrayBackend
-from .library import CData, ffi
+from .library import CData, ffi, lib
 
 _ADDRESS = ffi.typeof("uintptr_t")  # how library.py declares pointers to array data
+_OPTIONS = ffi.typeof("bq_options *")
 
 
 class Allocation(NamedTuple):
@@ -31,6 +32,7 @@ class Recording:
         steps: Each C function, with copies of its arguments.
         streams: Each context on a GPU among those copies, with what gives its stream.
         places: Each address among them, as a sequence and an index that can be assigned to.
+        stochastic: Each bq_options among them that has a seed and an offset.
         structs: The C memory that they point to.
     """
 
@@ -44,6 +46,7 @@ class Recording:
         self.steps: list[tuple[Callable[..., int], list[Any]]] = []
         self.streams: list[tuple[CData, Callable[[], int]]] = []
         self.places: list[tuple[Any, int]] = []
+        self.stochastic: list[CData] = []
         self.structs: list[CData] = []
 
     def add_step(self, backend: ArrayBackend, function: Any, arguments: Sequence[Any]) -> None:
@@ -62,6 +65,8 @@ class Recording:
         """Copy a struct and those that it points to, since other calls may share them."""
         copy = ffi.new(ffi.typeof(pointer), pointer[0])
         self.structs.append(copy)
+        if ffi.typeof(copy) is _OPTIONS and copy.rounding == lib.BQ_STOCHASTIC:
+            self.stochastic.append(copy)
         self._follow(copy[0])
         return copy
 

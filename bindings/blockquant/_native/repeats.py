@@ -50,7 +50,7 @@ def repeatable(function: _Function) -> _Function:
             replay = idle.pop() if (idle := _replays.get(signature)) else None
         except Exception:  # If an argument is at fault, the function says so in its own words.
             replay = found = None
-        if replay and (result := replay(held, addresses)) is not None:
+        if replay and (result := replay(held, addresses, keywords)) is not None:
             idle.append(replay)  # type: ignore[union-attr]
             return result
         if not (found and _is_worth_recording(signature)):
@@ -62,7 +62,7 @@ def repeatable(function: _Function) -> _Function:
         after = form.read(values)
         if recording.is_repeatable and after and (after[0], after[2]) == (signature, addresses):
             with suppress(UnrepeatableError):
-                replay = replay_of(recording, held, addresses, form.bare, result)
+                replay = replay_of(recording, form, held, addresses, result)
                 _with_room(_replays).setdefault(signature, []).append(replay)
                 _misses.pop(hash(signature), None)
         return result
@@ -77,7 +77,7 @@ def forget() -> None:
 
 
 def _new_form(key: tuple[Any, ...], values: Sequence[Any]) -> Form:
-    form = Form(values)
+    form = Form(values, key[1:])
     _with_room(_forms)[key] = [form, *_forms.get(key, ())][:_MOST_FORMS]
     return form
 

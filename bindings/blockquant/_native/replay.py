@@ -5,18 +5,19 @@ if the kernels got each array that the caller passed. So a call that copies or u
 reads one on the host, cannot be replayed.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any, TypeAlias
 
 from .call import NUMPY
 from .function_writer import FunctionWriter
 from .library import check
 from .recording import Recording
-from .signatures import RECORDS
+from .signatures import RECORDS, Form
 
-# This takes the arrays and addresses that `Form.read` lists, and returns the call's result. It
-# does nothing and returns None if they do not share arrays as the recorded ones did.
-Replay: TypeAlias = Callable[[list[Any], list[int]], Any]
+# This takes the arrays and addresses that `Form.read` lists, and the call's keywords. It returns
+# the result, or does nothing and returns None if arrays that were one in the recording are two.
+Replay: TypeAlias = Callable[[list[Any], list[int], dict[str, Any]], Any]
 
 
 class UnrepeatableError(Exception):
@@ -36,12 +37,13 @@ class _Names(dict[int, str]):
 
 
 def replay_of(
-    recording: Recording, held: Sequence[Any], addresses: Sequence[int], bare: Iterable[int],
-    result: Any,
-) -> Replay:  # fmt: skip
-    """Return the replay. It holds no argument or device memory, which a captured graph outlives."""
-    code, objects, sources = FunctionWriter("held, addresses"), _Names(), _Names()
-    arrays, shared = _Names(), set()  # Those are by address, like `sources`.
+    recording: Recording, form: Form, held: Sequence[Any], addresses: Sequence[int], result: Any
+) -> Replay:
+    """Return the replay. It holds no device memory, which a captured graph could outlive."""
+    code = FunctionWriter("held, addresses, keywords")
+    objects = _Names()  # each array or record, by its id
+    arrays, sources = _Names(), _Names()  # each array and its address, by the recorded address
+    shared = set()
 
     def name(item: Any, address: int, expression: str, address_expression: str) -> None:
         objects.add(id(item), expression)
@@ -63,12 +65,14 @@ def replay_of(
 
     given = {place[index] for place, index in recording.places}
     given |= {address for address, _ in recording.windows}
-    if not {addresses[position] for position in bare} <= given - shared:
+    if not {addresses[position] for position in form.bare} <= given - shared:
         raise UnrepeatableError
     scratch = set(map(NUMPY.address, recording.scratch))
     for place, index in recording.places:
         if place[index] not in scratch:
             code.line(f"{code.constant(place)}[{index}] = {sources[place[index]]}")
+    for options, counter in product(recording.stochastic, form.counters):
+        code.line(f"{code.constant(options)}.{counter} = keywords[{code.constant(counter)}]")
     for context, current_stream in recording.streams:
         code.line(f"{code.constant(context)}.stream = {code.constant(current_stream)}()")
     for function, arguments in recording.steps:

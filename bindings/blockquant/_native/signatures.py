@@ -1,6 +1,7 @@
 """The signature of a call: all that the bindings may look at, except where its arrays are.
 
-Two calls with equal signatures pass the same checks and fill the same structs, but for addresses.
+Two calls with equal signatures pass the same checks and fill the same structs, but for addresses
+and the counters of stochastic rounding, which change with each step of training.
 Whatever is not known to be immutable, or to be an array, has no signature.
 """
 
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from blockquant_spec import Grouped, Program, Quantized, Recipe
+from blockquant_spec.casts.stochastic import OFFSET_LIMIT, SEED_LIMIT
 
 from .._arrays import backend_of
 from .._arrays.base import stream_handle
@@ -25,6 +27,7 @@ _ALIGNMENT = 16
 _MOST_ITEMS = lib.BQ_MAX_INPUTS + lib.BQ_MAX_SCALARS  # A longer list is data, not an option.
 _IMMUTABLE = (str, int, bool, type, Recipe, Plan, MatmulPlan)
 _GEOMETRY = "{0}.recipe, {0}.rows, {0}.cols, {0}.direction, {0}.scale_layout, {0}.hadamard_signs"
+_COUNTER_LIMITS = {"seed": SEED_LIMIT, "offset": OFFSET_LIMIT}
 _float_bits = struct.Struct("d").pack
 
 RECORDS = (Quantized, Grouped)
@@ -44,23 +47,28 @@ class Form:
             returns their signature, the arrays and records among them, and the address of each,
             which is 0 for a record or a pair of them.
         bare: The positions there of the arrays that are not in a record.
+        counters: The keywords whose values count only as being zero, in range or out of range.
     """
 
-    def __init__(self, values: Sequence[Any]) -> None:
+    def __init__(self, values: Sequence[Any], keywords: Sequence[str]) -> None:
+        """The last of the values are those of `keywords`."""
         self.bare: list[int] = []
+        self.counters: list[str] = []
         self._code = code = FunctionWriter("values")
         self._items = [code.constant(self), f"{code.constant(overrides.get)}()"]
         self._held: list[str] = []
         self._addresses: list[str] = []
-        self._add_items("values", values)
+        code.line(f"if len(values) != {len(values)}: return None")
+        names = [""] * (len(values) - len(keywords)) + list(keywords)
+        for index, (name, value) in enumerate(zip(names, values, strict=True)):
+            self._add(f"values[{index}]", value)
+            if name in _COUNTER_LIMITS and type(value) is int:
+                number = self._items.pop()
+                self._items.append(f"None if 0 < {number} < {_COUNTER_LIMITS[name]} else {number}")
+                self.counters.append(name)
         lists = (", ".join(names) for names in (self._items, self._held, self._addresses))
         code.line("return ({}), [{}], [{}]".format(*lists))
         self.read = code.finish()
-
-    def _add_items(self, name: str, values: Sequence[Any]) -> None:
-        self._code.line(f"if len({name}) != {len(values)}: return None")
-        for index, value in enumerate(values):
-            self._add(f"{name}[{index}]", value)
 
     def _add(self, expression: str, value: Any, is_bare: bool = True) -> None:
         code, kind = self._code, type(value)
@@ -72,7 +80,9 @@ class Form:
         if kind in (tuple, list) and len(value) <= _MOST_ITEMS:
             if value and type(value[0]) in RECORDS:  # A pair in `out` is returned as it is.
                 self._hold(name, "0")
-            self._add_items(name, value)
+            code.line(f"if len({name}) != {len(value)}: return None")
+            for index, item in enumerate(value):
+                self._add(f"{name}[{index}]", item)
         elif kind in RECORDS:
             self._hold(name, "0")
             self._items += [f"{name}.shape", _GEOMETRY.format(code.variable(f"{name}.geometry"))]
