@@ -1,7 +1,6 @@
 """Keeps quantized tensors in a safetensors file, each with the recipe that decodes it."""
 
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from blockquant_spec._support import checks
 from blockquant_spec._support.arrays import Array, host_array
+from blockquant_spec._support.files import replacing
 from blockquant_spec._support.floats import type_name
 from blockquant_spec.records.description import Description, Record, restored, taken_apart
 from blockquant_spec.records.devices import array_on
@@ -52,19 +52,8 @@ def save_file(
         (e.name, np.ascontiguousarray(host_array(e.name, arrays[e.name]), ARRAY_DTYPES[e.dtype]))
         for e in entries
     )
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise ValueError(f"{path} exists and is not a regular file")
-    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
-    try:
+    with replacing(path) as partial:
         write_tensors(partial, entries, pieces, header)
-        if target.exists():
-            shutil.copymode(target, partial)
-        partial.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load_file(path: str | os.PathLike[str], device: Any = "cpu") -> dict[str, Record | Array]:

@@ -6,7 +6,6 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from .._support import checks
 from .._support.arrays import Array, host_array
 from .._support.checks import MAX_ELEMENTS
+from .._support.files import replacing
 from .base import HasArrays
 from .devices import device_of, moved
 
@@ -111,27 +111,17 @@ class Int4Weights(HasArrays):
         Args:
             path: The file's exact name. An existing file is replaced only by a complete one.
         """
-        target = Path(path)
-        partial = target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
-        try:
-            with partial.open("xb") as file:
-                np.savez(
-                    file,
-                    format=FORMAT,
-                    version=np.int64(FORMAT_VERSION),
-                    shape=np.array(self.shape, np.int64),
-                    group_size=np.int64(self.group_size),
-                    data=host_array("data", self.data),
-                    scales=host_array("scales", self.scales),
-                    zeros=host_array("zeros", self.zeros),
-                )
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(path) as partial, partial.open("xb") as file:
+            np.savez(
+                file,
+                format=FORMAT,
+                version=np.int64(FORMAT_VERSION),
+                shape=np.array(self.shape, np.int64),
+                group_size=np.int64(self.group_size),
+                data=host_array("data", self.data),
+                scales=host_array("scales", self.scales),
+                zeros=host_array("zeros", self.zeros),
+            )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Int4Weights":
