@@ -1,7 +1,10 @@
 """`save_file`, `load_file`, and the pickles that torch makes."""
 
+import dataclasses
 import json
+import os
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -122,12 +125,47 @@ def test_a_refused_save_leaves_the_old_file(path, tensors, message):
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
 
 
-def test_a_files_mode_is_kept_and_only_a_file_is_replaced(path):
+@pytest.mark.parametrize(
+    "save",
+    [partial(bq.save_file, RECORDS), spec.quantize_int4(X).save],
+    ids=["save_file", "Int4Weights.save"],
+)
+def test_a_save_keeps_a_mode_and_a_link_and_replaces_only_a_file(path, save):
     path.touch(0o600)
-    bq.save_file(RECORDS, path)
-    assert path.stat().st_mode & 0o777 == 0o600
-    with pytest.raises(ValueError, match="is not a regular file"):
-        bq.save_file(RECORDS, path.parent)
+    (link := path.with_name("link")).symlink_to(path)
+    save(link)
+    assert link.is_symlink() and path.stat().st_size and path.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe := path.with_name("pipe"))
+    with pytest.raises(ValueError, match="pipe exists and is not a regular file"):
+        save(pipe)
+    with pytest.raises(IsADirectoryError):
+        save(path.parent)
+    assert set(path.parent.iterdir()) == {path, link, pipe}
+
+
+def with_spare(g, data, scales):
+    """The group, with this many elements past its last member's in each buffer."""
+    sizes = {"data": g.data_offsets[-1] + data, "scales": g.scale_offsets[-1] + scales}
+    return dataclasses.replace(g, **{k: np.resize(getattr(g, k), n) for k, n in sizes.items()})
+
+
+@pytest.mark.parametrize("spare", [0, 3, 1 << 16])
+@pytest.mark.parametrize("recipe", ["nvfp4", "fp8_1x128"])
+def test_a_groups_buffers_need_only_hold_its_members(path, recipe, spare):
+    full = bq.quantize_grouped(X, recipe, group_rows=[3, 0, 2])
+    g = with_spare(full, spare, spare)
+    bq.save_file({"w": g}, path)
+    for loaded in bq.load_file(path)["w"], pickle.loads(pickle.dumps(g, 2)):
+        assert_same_record(loaded, g)
+        assert_same_bits(bq.dequantize(loaded), spec.dequantize(full), "values")
+
+
+@pytest.mark.parametrize(("name", "spares"), [("data", (-1, 0)), ("scales", (0, -1))])
+def test_a_buffer_that_ends_before_the_last_member_is_refused(path, name, spares):
+    g = with_spare(bq.quantize_grouped(X, "nvfp4", group_rows=[3, 0, 2]), *spares)
+    bq.save_file({"w": g}, path)
+    with pytest.raises(ValueError, match=rf"'{name}' has \d+ elements, but its members take"):
+        bq.load_file(path)
 
 
 class Labelled(bq.Quantized):

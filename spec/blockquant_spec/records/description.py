@@ -21,6 +21,7 @@ Record = Quantized | Grouped | Int4Weights
 KINDS: Mapping[str, Any] = {kind.__name__: kind for kind in (Quantized, Grouped, Int4Weights)}
 
 _FUSED_RESULTS = ("unquantized", "dbias")
+_OFFSETS_OF = {"data": "data_offsets", "scales": "scale_offsets"}
 
 
 class Description(NamedTuple):
@@ -60,7 +61,7 @@ class Description(NamedTuple):
         return Geometry(recipe_from(str(self.recipe)), rows, cols, *storage)
 
     def layouts(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        """Return the shape and dtype of each array that such a record must have."""
+        """Return the shape and dtype of each array of such a record, at a group's full capacity."""
         if self.kind == "Int4Weights":
             shape, size = weights_shape("shape", self.shape), checked_group_size(self.group_size)
             return dict(zip(Int4Weights._ARRAYS, array_layouts(shape, size), strict=True))
@@ -138,9 +139,18 @@ def restored(description: Description, arrays: Mapping[str, Array]) -> Record:
         shape, dtype = tuple(array.shape), type_name(array.dtype)
         if name == "tensor_scale" and layouts[name][0] == () and set(shape) == {1}:
             shape = ()  # The constructor takes one float32 in any shape.
+        if description.kind == "Grouped" and name in _OFFSETS_OF and len(shape) == 1:
+            shape = layouts[name][0]  # It need not have the full capacity; see below.
         if name in layouts and (shape, dtype) != layouts[name]:
             wanted = "{1} of shape {0}".format(*layouts[name])
-            raise ValueError(f"its array {name!r} is {dtype} of shape {shape}; expected {wanted}")
+            found = f"{dtype} of shape {tuple(array.shape)}"
+            raise ValueError(f"its array {name!r} is {found}; expected {wanted}")
+    for name, offsets in _OFFSETS_OF.items() if description.kind == "Grouped" else ():
+        # The offsets may be on a GPU, so they are read only where the capacity leaves a doubt.
+        if (size := len(held[name])) < layouts[name][0][0] and size < (
+            end := int(held[offsets][-1])
+        ):
+            raise ValueError(f"its array {name!r} has {size} elements, but its members take {end}")
     record = put_together(description._replace(arrays=tuple(held)), list(held.values()))
     # Moving int4 weights to where they are gives them the arrays that the kernels need.
     return record.to(record.device) if isinstance(record, Int4Weights) else record
