@@ -184,7 +184,7 @@ def test_the_command_prints_a_table_or_json(llama, nvfp4, text, tmp_path, capsys
     assert (status, result["version"], result["tokens"], result["context"]) == (0, 1, 252, 64)
     assert " ".join(result) == (
         "version source destination text tokens context dtype formats rounded_inputs source_bytes "
-        "nbytes source_perplexity perplexity kl kl_error top1_agreement layers suggestion"
+        "nbytes source_perplexity perplexity kl kl_error top1_agreement layers suggestion notes"
     )
     assert " ".join(result["layers"][0]) == (
         "patterns formats count nbytes kl kl_error share wider added_bytes"
@@ -196,6 +196,16 @@ def test_the_command_prints_a_table_or_json(llama, nvfp4, text, tmp_path, capsys
     assert perplexity[1:] == [f"{result[key]:.2f}" for key in ("source_perplexity", "perplexity")]
     assert float(kl[-3]) == pytest.approx(result["kl"], abs=result["kl_error"] / 10)
     assert agreement[-1] == f"{result['top1_agreement']:.1%}" and "14 layers of nvfp4" in out
+
+
+def test_lesser_faults_are_noted(llama, nvfp4, text, tmp_path, capsys):
+    tensors = models.load(nvfp4)
+    tensors["model.layers.0.self_attn.q_proj.weight_global_scale"] *= 2
+    folder = models.save(tmp_path / "q", tensors, models.config_of(nvfp4))
+    status, out, _ = models.command(capsys, "evaluate", llama, folder, "--text", text)
+    assert status == 0
+    assert f"Note: {folder} has 1 x fused_scales_differ; see `blockquant inspect`" in out
+    assert evaluate(llama, nvfp4, text=text).notes == []
 
 
 def test_an_empty_text_is_refused_before_any_model_is_looked_for(tmp_path, capsys):

@@ -97,6 +97,7 @@ def _tables(result: Evaluation) -> str:
         f"DST has {', '.join(formats) or 'no quantized layer'}; {inputs}.",
         f"{result.tokens} tokens were scored, in windows of {result.context}, in {result.dtype}. "
         "+- is one standard error.",
+        *(printable(f"Note: {note}") for note in result.notes),
     ]
     if result.layers and result.suggestion:
         lines += ["", _ranking(result.layers), "", _advice(result.suggestion)]

@@ -37,6 +37,7 @@ class Evaluation:
         top1_agreement: The share of tokens at which both find the same next token most likely.
         layers: If they were asked for, the kinds of layer, with the most costly first.
         suggestion: With those, the rules to try next.
+        notes: What else the user should know, such as the lesser faults that `inspect` finds.
     """
 
     tokens: int
@@ -53,6 +54,7 @@ class Evaluation:
     top1_agreement: float
     layers: list[KindCost] | None
     suggestion: Suggestion | None
+    notes: list[str]
 
 
 def evaluate(
@@ -128,6 +130,7 @@ def evaluate(
         top1_agreement=score.agreements / score.tokens,
         layers=costs if layers else None,
         suggestion=suggestion(costs) if layers else None,
+        notes=list(dict.fromkeys(note for each in checkpoints for note in each.notes)),
     )
 
 
