@@ -344,3 +344,16 @@ def test_frozen_weights_no_tokens_and_the_meta_device():
     x = torch.ones(96, requires_grad=True)
     layer.requires_grad_(False)(x).sum().backward()
     assert x.grad.any()
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["trained", "packed"])
+@pytest.mark.parametrize("is_padded", [False, True], ids=["whole", "padded"])
+def test_torchs_encoder_calls_its_quantized_layers_in_evaluation(training, is_padded):
+    torch.manual_seed(0)
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, 0, batch_first=True), 2)
+    x, mask = torch.randn(2, 5, 32), torch.arange(5) >= torch.tensor([[5], [3]])
+    options = {"src_key_padding_mask": mask} if is_padded else {}
+    want = bt.quantize_model(encoder, "mxfp4", training=training)(x, **options).detach()
+    with torch.no_grad():
+        for model in encoder, reloaded(encoder, weights_only=False):
+            torch.testing.assert_close(model.eval()(x, **options), want, rtol=0, atol=1e-3)

@@ -198,6 +198,30 @@ def test_a_quantized_embedding_is_decoded_and_named(converted):
     assert_near(logits(model), logits(decoded("llama", folder)), False)
 
 
+def test_a_decoded_weight_that_overflows_is_refused(converted):
+    def overflow_the_embedding(tensors):
+        q = bq.quantize(tensors.pop("model.embed_tokens.weight") * 2.0**20, "mxfp4")
+        tensors["model.embed_tokens.weight_packed"] = q.data
+        tensors["model.embed_tokens.weight_scale"] = q.scales
+
+    folder = edited(converted("llama", recipe="mxfp4"), overflow_the_embedding)
+    with pytest.raises(CheckpointError, match=r"embed_tokens\S* decodes to NaN or Inf as float16"):
+        bt.load(folder, dtype="float16")
+
+
+def test_rwkv_keeps_dense_the_weights_that_it_rescales(converted, monkeypatch):
+    sizes = {"attention_hidden_size": 128, "rescale_every": 1}
+    monkeypatch.setitem(architectures.ARCHITECTURES, "rwkv", (architectures.LM, sizes))
+    folder = converted("rwkv")
+    with pytest.warns(UserWarning, match=r"were decoded.*blocks\.1\.feed_forward\.value\.weight"):
+        loaded = bt.load(folder, dtype="float32")
+    assert_near(logits(loaded), logits(decoded("rwkv", folder)), False)
+    for model in loaded, bt.quantize_model(decoded("rwkv", folder)):
+        block = model.rwkv.blocks[1]
+        assert isinstance(block.attention.key, bt.Linear) and logits(model).isfinite().all()
+        assert type(block.attention.output) is type(block.feed_forward.value) is torch.nn.Linear
+
+
 def without(part):
     return lambda tensors: [tensors.pop(name) for name in list(tensors) if part in name]
 

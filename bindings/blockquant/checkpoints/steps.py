@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._io.tensor_files import BAND_BYTES, FLOAT_DTYPES, Entry, StoredTensor
+from .._io.tensor_files import ARRAY_DTYPES, BAND_BYTES, FLOAT_DTYPES, Entry, StoredTensor
 from .dialects import Layout, Pieces, QuantizedLayer, Source, entry
 from .layers import NOT_FINITE, DenseLayer, Layer, Worker, is_finite, transposed
 
@@ -18,6 +18,16 @@ class Step(NamedTuple):
     source: StoredTensor  # its shard decides the output's shard
     entries: list[Entry]
     pieces: Callable[[Worker], Pieces]
+
+    def array(self, worker: Worker) -> NDArray[Any]:
+        """Return the whole tensor of a step that makes only one."""
+        (entry,) = self.entries
+        array = np.empty(entry.shape, ARRAY_DTYPES[entry.dtype])
+        rest = array.reshape(-1).view(np.uint8)
+        for _, piece in self.pieces(worker):
+            rest[: piece.nbytes] = piece.reshape(-1).view(np.uint8)
+            rest = rest[piece.nbytes :]
+        return array
 
 
 def source_of(layer: Layer, dtype: str, row_multiple: int = 1) -> Source:

@@ -11,9 +11,10 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
+
+from blockquant_spec.records.devices import as_tensor
 
 from .._arrays.numpy import NumpyBackend
 from .._io.texts import DEFAULT_CONTEXT, Progress, Text
@@ -28,18 +29,7 @@ from ..checkpoints.sources import Checkpoint
 from ..errors import CheckpointError
 from .products import Place
 
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
+_DTYPES = ("F64", "F32", "BF16", "F16", "I64", "I32", "I16", "I8", "U8", "BOOL")
 _PREDICTS_NEXT_TOKEN = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
 _EXPERT_NUMBER = re.compile(r"experts\.(\d+)\.")
 
@@ -178,9 +168,4 @@ def _tensor_of(step: steps.Step, worker: Worker) -> tuple[str, torch.Tensor]:
     (entry,) = step.entries
     if entry.dtype not in _DTYPES:
         raise step.source.error(f"is {entry.dtype}, which a dense model does not hold")
-    tensor = torch.empty(entry.shape, dtype=_DTYPES[entry.dtype])
-    rest = tensor.reshape(-1).view(torch.uint8).numpy()
-    for _, piece in step.pieces(worker):
-        rest[: piece.nbytes] = piece.reshape(-1).view(np.uint8)
-        rest = rest[piece.nbytes :]
-    return entry.name, tensor
+    return entry.name, as_tensor(torch, entry.name, step.array(worker))

@@ -51,7 +51,7 @@ class Linear(nn.Linear):  # type: ignore[misc]
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         seed = int(torch.randint(1 << 62, (), device="cpu")) if seed is None else seed
-        self.products = TrainedProduct(recipe, seed, self.weight.device)
+        _add_products(self, recipe, seed)
 
     @staticmethod
     def from_quantized(
@@ -185,10 +185,23 @@ def _become(module: nn.Module, kind: type[Linear], shape: tuple[int, ...]) -> No
     module.out_features, module.in_features = shape
 
 
+def _must_be_called(module: nn.Module, inputs: Any) -> None:
+    """Do nothing, as a hook. Pickles name this function, so it keeps its name and its place.
+
+    In evaluation, `nn.TransformerEncoderLayer` multiplies by its layers' master weights itself,
+    unless one of its modules has a hook.
+    """
+
+
+def _add_products(module: nn.Module, recipe: str | Recipe, seed: int) -> None:
+    module.products = TrainedProduct(recipe, seed, module.weight.device)
+    module.products.register_forward_pre_hook(_must_be_called)
+
+
 def make_trained(module: nn.Module, recipe: str | Recipe, seed: int) -> None:
     """Turn a linear module into a `Linear`, with the parameters that it has."""
     weight = module.weight
-    module.products = TrainedProduct(recipe, seed, weight.device)
+    _add_products(module, recipe, seed)
     _become(module, Linear, weight.shape[::-1] if outputs_last(module) else weight.shape)
 
 

@@ -4,14 +4,13 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
 from ..._arrays.numpy import NumpyBackend
 from ..._io.tensor_files import FLOAT_DTYPES
-from ...checkpoints import plans
+from ...checkpoints import plans, steps
 from ...checkpoints.file_names import CONFIG_FILE
 from ...checkpoints.layers import Layer, Worker
 from ...checkpoints.loaders import meta_model
@@ -141,18 +140,13 @@ class Assembly:
             setattr(module, attribute, absent)
         if decoded:
             self.notes.append(
-                "these layers were decoded, since the model does not use them as wholly quantized "
-                f"linear layers or experts of their shape: {', '.join(decoded)}"
+                "these layers were decoded, since the model writes to them, or does not use them "
+                f"as wholly quantized linear layers or experts of their shape: {', '.join(decoded)}"
             )
 
     def _decoded(self, layer: Layer) -> Tensor:
         """Return a layer as a dense checkpoint would hold it."""
-        worker, dtype = Worker(NumpyBackend(), None), layer.own_dtype or self._spelling
-        matrices = [layer.values(band, dtype, worker) for band in layer.matrices()]
-        values = tensor_of(np.stack(matrices).reshape(layer.shape))
-        if layer.name.endswith("_bias"):
-            return values[..., 0]
-        return values.mT.contiguous() if layer.outputs_last else values
+        return tensor_of(steps.dense(layer, self._spelling).array(Worker(NumpyBackend(), None)))
 
     def _check(self, report: dict[str, Any]) -> None:
         for name, found, wanted in sorted(report["mismatched_keys"]):

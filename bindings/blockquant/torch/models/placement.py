@@ -19,6 +19,7 @@ from ...checkpoints.experts import Restacked
 from ...checkpoints.layers import Band, Layer
 from ...checkpoints.loaders.meta_model import routes_of
 from ..layers import experts, linear
+from .selection import rewritten_weights
 
 # A row's two labels are 2r and 2r + 1, so that anything done along the row shows.
 _LABELS = 2
@@ -53,7 +54,7 @@ def destinations(
         sources.setdefault(target, {})[name] = pattern
         converters.setdefault(target, converter)
 
-    shared = _shared_parameters(model)
+    dense = _needed_dense(model)
     for target, patterns in sources.items():
         own = [layers[name] for name in patterns if name in layers]
         if not own:
@@ -70,12 +71,14 @@ def destinations(
             found = _converted(own, patterns, target, copy.deepcopy(converter), model)
         is_turned = own[0].outputs_last
         fits = found and all(_fits(model, name, each, is_turned) for name, each in found.items())
-        yield Destination(own, found if fits and not shared.intersection(found or ()) else None)
+        yield Destination(own, found if fits and not dense.intersection(found or ()) else None)
 
 
-def _shared_parameters(model: Any) -> set[str]:
-    tied = model.all_tied_weights_keys
-    return {*tied, *tied.values()}
+def _needed_dense(model: Any) -> set[str]:
+    """Name the parameters that are tied to others, or that the model writes to."""
+    tied, rewritten = model.all_tied_weights_keys, rewritten_weights(model)
+    written = (name for name, parameter in model.named_parameters() if id(parameter) in rewritten)
+    return {*tied, *tied.values(), *written}
 
 
 def _as_it_is(layers: list[Layer], target: str, converter: Any) -> dict[str, list[Matrix]] | None:

@@ -40,6 +40,7 @@ def quantize_model(
 
     Adapters, and weights that are tied to another layer's, stay dense. So do a transformers model's
     routers, and unless `include` names them, its output head and its vision or audio towers.
+    Weights that RWKV rescales in place are not packed.
 
     Args:
         model: Any torch module. If an argument or a weight is refused, it is left as it was.
@@ -61,18 +62,28 @@ def quantize_model(
         raise TypeError(f"rules is {rules!r}; expected a mapping from patterns to recipes")
     for wanted in (recipe, *(rules or {}).values()):
         _check_recipe(wanted, training)
-    chosen = chosen_weights(model, recipe, include or (), exclude or (), rules or {})
+    chosen = chosen_weights(model, recipe, include or (), exclude or (), rules or {}, training)
     if not chosen:
         raise ValueError("the model has no dense linear layer or experts that can be quantized")
     for weight, _ in chosen:
         _check_weight(weight, training)
     for weight, own in chosen:
         (_make_trained if training else _make_packed)(weight, own)
+    _keep_inputs_padded(model)
     for part in [] if training else transformers_models_in(model):
         from .quantizer import mark_quantized
 
         mark_quantized(part)
     return model
+
+
+def _keep_inputs_padded(model: nn.Module) -> None:
+    """Stop torch's encoders from giving our layers nested tensors, which they do not take."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder) and any(
+            isinstance(part, linear.Linear) for part in module.modules()
+        ):
+            module.use_nested_tensor = False
 
 
 def _check_recipe(recipe: Any, training: bool) -> None:

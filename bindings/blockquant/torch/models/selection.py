@@ -37,12 +37,27 @@ def transformers_models_in(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, kind)]
 
 
+def rewritten_weights(model: nn.Module) -> set[int]:
+    """Return the ids of the parameters that a model changes in place when it runs.
+
+    Packed weights are read-only. RWKV divides two of each block's by a power of two for inference.
+    """
+    return {
+        id(layer._parameters.get("weight"))
+        for part in transformers_models_in(model)
+        if type(part).__name__ == "RwkvModel" and part.config.rescale_every > 0
+        for block in part.blocks
+        for layer in (block.attention.output, block.feed_forward.value)
+    }
+
+
 def chosen_weights(
     model: nn.Module,
     recipe: str | Recipe,
     include: Sequence[str],
     exclude: Sequence[str],
     rules: Mapping[str, str | Recipe],
+    training: bool,
 ) -> list[tuple[Weight, str | Recipe]]:
     """Apply `quantize_model`'s arguments to the weights that are not packed yet."""
     from ...checkpoints import roles
@@ -54,6 +69,7 @@ def chosen_weights(
     for each in (patterns, *matchers.values()):
         each.check_each_matches([weight.name for weight in weights])
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    rewritten = set() if training else rewritten_weights(model)
     known, spared = set(), set()
     for part in transformers_models_in(model):
         known.update(part.modules())
@@ -62,10 +78,11 @@ def chosen_weights(
     chosen, used = [], set()
     for weight in weights:
         name, module = weight.name, weight.module
-        is_tied = owners[id(getattr(module, weight.attribute))] > 1
+        identity = id(getattr(module, weight.attribute))
+        is_needed_dense = owners[identity] > 1 or identity in rewritten
         has_role = roles.is_adapter(name) or (module in known and roles.is_router(name))
         is_spared = module in spared and not patterns.asks_for(name)
-        if is_tied or has_role or is_spared or patterns.refusal(name):
+        if is_needed_dense or has_role or is_spared or patterns.refusal(name):
             continue
         used.add(rule := next((key for key, own in matchers.items() if own.asks_for(name)), None))
         if (wanted := recipe if rule is None else rules[rule]) != DENSE:
