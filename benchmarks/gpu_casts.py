@@ -114,6 +114,15 @@ class Bench:
             ms = milliseconds(partial(bq.dequantize, q, out=y))
             self.report(f"dequantize {label_of(recipe, options)}", y.nbytes + q.nbytes, ms)
 
+    def fake(self) -> None:
+        y = torch.empty_like(self.x)
+        for recipe in ("mxfp8", "mxfp4", "nvfp4", "mxfp6_e2m3"):
+            options = with_amax(recipe)
+            job = partial(bq.fake_quantize, self.x, recipe, out=y, **options)
+            want = spec.fake_quantize(to_host(self.x[-BAND:]), recipe, **options)
+            assert to_host(job()[-BAND:]).tobytes() == want.tobytes()
+            self.report(f"fake_quantize {recipe}", 2 * y.nbytes, milliseconds(job))
+
     def peers(self) -> None:
         """Other libraries' recipes, one of each kind of arithmetic."""
         for name, recipe in spec.RECIPES.items():
@@ -315,6 +324,7 @@ def host_microseconds(job: Any, calls: int = 300) -> float:
 SECTIONS = (
     "rows",
     "inverse",
+    "fake",
     "small",
     "training",
     "kernels",

@@ -82,9 +82,11 @@ bq_status bq_describe_card(int32_t device, bq_card *card);
 
 typedef enum bq_plan_kernel {
   BQ_PLAN_AUTO,
-  BQ_PLAN_ROWS,  /* quantization along rows, straight from global memory */
-  BQ_PLAN_TILES, /* quantization or a transpose, through shared memory */
-  BQ_PLAN_GATHER /* a transpose, straight from global memory */
+  BQ_PLAN_ROWS,    /* quantization along rows, straight from global memory */
+  BQ_PLAN_TILES,   /* quantization or a transpose, through shared memory */
+  BQ_PLAN_GATHER,  /* a transpose, straight from global memory */
+  BQ_PLAN_DIRECT,  /* quantization with a thread block for each tile, and no pipeline */
+  BQ_PLAN_RESIDENT /* quantization along rows that finds the amax in the same launch */
 } bq_plan_kernel;
 
 typedef enum bq_switch { BQ_SWITCH_AUTO, BQ_SWITCH_OFF, BQ_SWITCH_ON } bq_switch;

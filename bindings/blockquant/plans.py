@@ -126,7 +126,8 @@ class Plan(_PlanFields):
     gives the values that each kernel takes.
 
     Attributes:
-        kernel: "rows" or "gather", which read global memory, or "tiles", through shared memory.
+        kernel: "rows" or "gather", which read global memory, or "tiles", "direct" or "resident",
+            through shared memory.
         tile_rows: The rows of the input in a tile.
         tile_cols: The columns of the input in a tile.
         threads: The threads of a thread block.
@@ -136,7 +137,7 @@ class Plan(_PlanFields):
         tma_store: Whether TMA stores them.
     """
 
-    kernel: Literal["rows", "tiles", "gather"] | None = None
+    kernel: Literal["rows", "tiles", "gather", "direct", "resident"] | None = None
     tile_rows: int | None = None
     tile_cols: int | None = None
     threads: int | None = None
@@ -147,7 +148,7 @@ class Plan(_PlanFields):
 
     _struct: ClassVar = Struct("bq_plan")
     _enums: ClassVar = {
-        "kernel": (None, "rows", "tiles", "gather"),
+        "kernel": (None, "rows", "tiles", "gather", "direct", "resident"),
         "tma_load": _SWITCHES,
         "tma_store": _SWITCHES,
     }

@@ -17,15 +17,20 @@ constexpr bq_kernel row(const char *name, const bq_op &op, uint32_t needs,
 
 // The rows of quantize all launch what the plan says. Forcing one changes the plan.
 constexpr bq_forced_plan kRows = {BQ_PLAN_ROWS, true}, kTiles = {BQ_PLAN_TILES, true},
-                         kTilesWithoutTma = {BQ_PLAN_TILES, false};
+                         kTilesWithoutTma = {BQ_PLAN_TILES, false},
+                         kDirect = {BQ_PLAN_DIRECT, true}, kResident = {BQ_PLAN_RESIDENT, true};
 
 // Likewise for matmul.
 constexpr bq_matmul_kernel kWgmma = BQ_MATMUL_WGMMA, kMma = BQ_MATMUL_MMA;
 
 constexpr bq_kernel rows[] = {
+    row("quantize_cuda_resident", bq_op_quantize, 0, run_quantize, BQ_RESIDENT_LIMITS,
+        bq_fits_resident_kernel, is_planned<BQ_PLAN_RESIDENT>, &kResident),
     row("quantize_cuda_rows", bq_op_quantize, 0, run_quantize,
         "the row direction of one matrix, in blocks that are not square", fits_row_kernel,
-        is_planned_for_rows, &kRows),
+        is_planned<BQ_PLAN_ROWS>, &kRows),
+    row("quantize_cuda_direct", bq_op_quantize, 0, run_quantize, BQ_DIRECT_LIMITS,
+        bq_fits_direct_kernel, is_planned<BQ_PLAN_DIRECT>, &kDirect),
     row("quantize_cuda_tiles_tma", bq_op_quantize, kNeedsTma, run_quantize, nullptr, nullptr,
         nullptr, &kTiles),
     row("quantize_cuda_tiles", bq_op_quantize, 0, run_quantize, nullptr, nullptr, nullptr,
@@ -40,6 +45,7 @@ constexpr bq_kernel rows[] = {
         "million, with at most one tensor scale",
         can_dequantize_columns),
     row("dequantize_cuda_tiles", bq_op_dequantize, 0, run_dequantize_tiles),
+    row("fake_quantize_cuda", bq_op_fake_quantize, 0, run_fake_quantize),
     row("convert_scales_cuda", bq_op_convert_scales, 0, run_convert_scales),
     row("transpose_cuda", bq_op_transpose, 0, run_transpose),
     row("transpose_fused_cuda", bq_op_transpose_fused, 0, run_transpose),

@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kThreads)
 bq_status run_dequantize_tiles(const bq_call *call) {
   const bq_context &context = call->context;
   const bq_cast_job &job = cast_job_of(call->job);
-  BQ_TRY(check_pitch(job));
+  BQ_TRY(check_pitch("x", job.x));
   if (job.grouped) BQ_TRY(set_up_group(context, job));
   const dim3 ctas = strided_grid(estimate_tiles(job));
   return with_dtype(job.x.dtype, [&](auto dtype) {

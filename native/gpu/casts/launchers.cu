@@ -22,11 +22,11 @@ __global__ void clear_line_amaxes_kernel(const __grid_constant__ bq_cast_job job
 
 }  // namespace
 
-bq_status check_pitch(const bq_cast_job &job) {
-  const int element_bytes = bq_dtype_bytes(job.x.dtype);
-  BQ_REQUIRE(job.x.pitch % element_bytes == 0,
-             "x->pitch is %lld; on a GPU it must be a multiple of %d",
-             static_cast<long long>(job.x.pitch), element_bytes);
+bq_status check_pitch(const char *name, const bq_matrix &matrix) {
+  const int element_bytes = bq_dtype_bytes(matrix.dtype);
+  BQ_REQUIRE(matrix.pitch % element_bytes == 0,
+             "%s->pitch is %lld; on a GPU it must be a multiple of %d", name,
+             static_cast<long long>(matrix.pitch), element_bytes);
   return BQ_OK;
 }
 
@@ -46,36 +46,38 @@ bq_status set_up_cast(const bq_context &context, const bq_cast_job &job, float *
 
 bool fits_row_kernel(const void *job) { return bq_fits_row_kernel(&cast_job_of(job)); }
 
-bool is_planned_for_rows(const bq_call *call) { return plan_of(call).plan.kernel == BQ_PLAN_ROWS; }
-
 bq_status run_quantize(const bq_call *call) {
   const bq_context &context = call->context;
   const bq_cast_job &job = cast_job_of(call->job);
-  BQ_TRY(check_pitch(job));
-  if (job.recipe.per_line && is_planned_for_rows(call)) return quantize_lines(context, job);
+  BQ_TRY(check_pitch("x", job.x));
+  const bq_resolved_plan &resolved = plan_of(call);
+  const int32_t kernel = resolved.plan.kernel;
+  if (job.recipe.per_line && kernel == BQ_PLAN_ROWS) return quantize_lines(context, job);
+  // A stream that has only some of the SMs refuses this launch, and then gets the row kernel.
+  if (kernel == BQ_PLAN_RESIDENT && quantize_resident(context, job, resolved.resident) == BQ_OK)
+    return BQ_OK;
   float *targets[2];
   BQ_TRY(set_up_cast(context, job, targets));
   if (targets[0] || targets[1]) {
-    BQ_TRY(bq_amax_needs_tiles(&job)
-               ? amax_tiles(context, job, plan_of(call), targets[0], targets[1])
-               : amax_rows(context, job, targets[0], targets[1]));
+    BQ_TRY(bq_amax_needs_tiles(&job) ? amax_tiles(context, job, resolved, targets[0], targets[1])
+                                     : amax_rows(context, job, targets[0], targets[1]));
   }
-  return is_planned_for_rows(call) ? quantize_rows(context, job)
-                                   : quantize_tiles(context, job, plan_of(call));
+  if (kernel == BQ_PLAN_TILES) return quantize_tiles(context, job, resolved);
+  return kernel == BQ_PLAN_DIRECT ? quantize_direct(context, job) : quantize_rows(context, job);
 }
 
 bool is_untransformed(const void *job) { return !cast_job_of(job).quantized[0].hadamard; }
 
 bq_status run_amax_rows(const bq_call *call) {
   const bq_cast_job &job = cast_job_of(call->job);
-  BQ_TRY(check_pitch(job));
+  BQ_TRY(check_pitch("x", job.x));
   BQ_TRY(clear_amaxes(call->context, job.amax, 1));
   return amax_rows(call->context, job, job.amax, nullptr);
 }
 
 bq_status run_amax_tiles(const bq_call *call) {
   const bq_cast_job &job = cast_job_of(call->job);
-  BQ_TRY(check_pitch(job));
+  BQ_TRY(check_pitch("x", job.x));
   BQ_TRY(clear_amaxes(call->context, job.amax, 1));
   return amax_tiles(call->context, job, plan_of(call), job.amax, nullptr);
 }

@@ -17,7 +17,10 @@ inline const bq_resolved_plan &plan_of(const bq_call *call) {
 // ---- The functions of the kernel table's rows ----
 
 bq_status run_quantize(const bq_call *call);
-bool is_planned_for_rows(const bq_call *call);
+template <bq_plan_kernel kKernel>
+bool is_planned(const bq_call *call) {
+  return plan_of(call).plan.kernel == kKernel;
+}
 bool fits_row_kernel(const void *job);
 
 bq_status run_amax_rows(const bq_call *call);
@@ -30,12 +33,13 @@ bq_status run_dequantize_columns(const bq_call *call);
 bool can_dequantize_columns(const void *job);
 bq_status run_dequantize_tiles(const bq_call *call);
 
+bq_status run_fake_quantize(const bq_call *call);
 bq_status run_convert_scales(const bq_call *call);
 
 // ---- The steps that those are made of ----
 
-// Refuses an x whose rows are not aligned to its elements.
-bq_status check_pitch(const bq_cast_job &job);
+// Refuses a matrix whose rows are not aligned to its elements.
+bq_status check_pitch(const char *name, const bq_matrix &matrix);
 
 // Fills a group's member table, zeroes its amaxes, and writes its offsets, sizes and status.
 bq_status set_up_group(const bq_context &context, const bq_cast_job &job);
@@ -53,6 +57,9 @@ bq_status amax_tiles(const bq_context &context, const bq_cast_job &job,
 
 bq_status quantize_rows(const bq_context &context, const bq_cast_job &job);
 bq_status quantize_lines(const bq_context &context, const bq_cast_job &job);
+bq_status quantize_resident(const bq_context &context, const bq_cast_job &job,
+                            const bq_resident_shape &shape);
+bq_status quantize_direct(const bq_context &context, const bq_cast_job &job);
 bq_status quantize_tiles(const bq_context &context, const bq_cast_job &job,
                          const bq_resolved_plan &resolved);
 

@@ -60,22 +60,25 @@ BQ_DEVICE uint32_t eight_nibbles(uint32_t first, uint32_t second) {
 // Rounds stochastically. Truncated to float16, a shrunk value is its code followed by nine fraction
 // bits, which is all that the rounding needs.
 BQ_DEVICE Codes stochastic_e2m1(const float (&shrunk)[BQ_RUN], const uint32_t (&random)[4]) {
-  constexpr uint32_t kSixes = 0x0E000E00;
-  uint32_t pairs[4];
+  constexpr uint32_t kSixes = 0x0E000E00, kLowNibbles = 0x0F0F0F0F;
+  // Returns, for elements `first` and `first` + 2 of a word of random bytes, the code that results
+  // in bits 9 to 11 of a half, and its sign in bit 15.
+  const auto round_two = [&](int word, int first) {
+    const float *values = shrunk + 4 * word + first;
+    const uint32_t fractions =
+        ptx::prmt(0x80, random[word], first ? 0x7050 : 0x6040) >> 7;  // 2r + 1
+    return ptx::min_xorsign_abs_f16x2(ptx::cvt_rz_f16x2(values[0], values[2]), kSixes) + fractions;
+  };
+  Codes codes = {};
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
-    uint32_t sums[2];
-#pragma unroll
-    for (int j = 0; j < 2; j++) {
-      const float *pair = shrunk + 4 * i + 2 * j;
-      const uint32_t fractions = __byte_perm(random[i], 0x80, j ? 0x3424 : 0x1404) >> 7;  // 2r + 1
-      sums[j] = ptx::min_xorsign_abs_f16x2(ptx::cvt_rz_f16x2(pair[0], pair[1]), kSixes) + fractions;
-    }
-    // Pack as eight_nibbles does, except that the signs are in bit 7.
-    const uint32_t tops = __byte_perm(sums[0], sums[1], 0x7531);
-    pairs[i] = (tops & 0x0E0E0E0E) * 0x88 + (tops & 0x80808080) * 0x11;
+  for (int i = 0; i < 2; i++) {
+    const uint32_t even = __byte_perm(round_two(2 * i, 0), round_two(2 * i + 1, 0), 0x7531),
+                   odd = __byte_perm(round_two(2 * i, 1), round_two(2 * i + 1, 1), 0x7531);
+    const uint32_t magnitudes = ptx::lop3_select(even >> 1, odd * 8, kLowNibbles),
+                   signs = ptx::lop3_select(even >> 4, odd, kLowNibbles);
+    codes.words[i] = ptx::lop3_select(signs, magnitudes, 0x88888888);
   }
-  return {{__byte_perm(pairs[0], pairs[1], 0x7531), __byte_perm(pairs[2], pairs[3], 0x7531)}};
+  return codes;
 }
 
 #if defined(BQ_HAS_FP8_CONVERSION) && !defined(BQ_HAS_MX_CONVERSION)

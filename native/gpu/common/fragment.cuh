@@ -81,6 +81,12 @@ struct Fragment {
       for (int i = 0; i < kWords; i++) words[i] ^= doubled << (15 - 2 * i) & 0x80008000;
     }
     widen(values);
+    if constexpr (kDtype == BQ_BFLOAT16) {
+      // A mask would be fused with the flip, and its two constants would then cost a move.
+#pragma unroll
+      for (int i = 0; i < kWords; i++)
+        values[2 * i + 1] = __uint_as_float(ptx::prmt(words[i], 0, 0x3244));
+    }
     if constexpr (kElementBytes == 4) bq_flip_signs(values, signs);
     bq_butterfly(values);
 #pragma unroll

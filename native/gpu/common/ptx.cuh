@@ -127,8 +127,15 @@ BQ_DEVICE float rcp_rn(float value) {
 
 // Like __byte_perm, but a selector's top bit fills the byte with its own sign.
 BQ_DEVICE uint32_t prmt(uint32_t low, uint32_t high, uint32_t selectors) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
-  return low;
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+  return bytes;
+}
+
+// Returns the bits of `ones` where the mask has ones, and elsewhere those of `zeros`.
+BQ_DEVICE uint32_t lop3_select(uint32_t ones, uint32_t zeros, uint32_t mask) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(ones) : "r"(zeros), "r"(mask));
+  return ones;
 }
 
 // Stops the compiler from dropping the loads behind a value that nothing reads.
@@ -217,6 +224,9 @@ BQ_DEVICE void cp_async(uint32_t address, const void *source, uint32_t bytes) {
                : "memory");
 }
 
+// Waits until this thread's cp_async copies are done.
+BQ_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 BQ_DEVICE void prefetch_l2_evict_last(const void *address) {
   asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(address));
 }
@@ -239,10 +249,15 @@ BQ_DEVICE void pdl_wait() {
 
 // ---- Barriers ----
 
-// Synchronizes the CTA's first kThreads threads, on named barrier 1.
-template <int kThreads>
+// Synchronizes kThreads threads of the CTA on a named barrier. Barrier 0 is __syncthreads's.
+template <int kThreads, int kBarrier = 1>
 BQ_DEVICE void bar_sync() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
+// Adds to a counter in global memory, after this thread's earlier writes are visible to the GPU.
+BQ_DEVICE void red_release_add(uint32_t *counter, uint32_t value) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
 
 BQ_DEVICE void mbarrier_init(uint64_t *barrier, uint32_t arrivals) {

@@ -25,6 +25,13 @@
 static_assert(BQ_ROW_THREADS >= 32 && (BQ_ROW_THREADS & (BQ_ROW_THREADS - 1)) == 0,
               "RowGrid splits a CTA by shifts");
 
+// ---- The resident kernel, which keeps all of x in shared memory ----
+
+// A CTA has from the first to the second number of threads, and an SM has at most one CTA.
+#define BQ_RESIDENT_MIN_THREADS 256
+#define BQ_RESIDENT_THREADS 1024
+#define BQ_RESIDENT_STATIC_BYTES 1024  // of shared memory, with the alignment of the dynamic part
+
 // ---- Dequantization down columns ----
 
 // A CTA is a square of this many threads on a side, and each writes a chunk of this many rows.
@@ -69,6 +76,17 @@ static_assert(BQ_TILE_THREADS * BQ_TILE_CTAS_PER_SM <= 1536, "an SM of sm_86 hol
 
 // The one CTA that turns a group's sizes into its member table.
 #define BQ_GROUP_SETUP_THREADS 256
+
+// ---- The direct kernel, which has a CTA for each tile ----
+
+#define BQ_DIRECT_THREADS 128  // for each direction
+#define BQ_DIRECT_CTAS_PER_SM 4
+// CTAs go down bands of this many tiles, so that transposed codes are written in long stretches.
+#define BQ_DIRECT_BAND 4
+// Rows, columns and members are limited so that the grid's sides fit, and indices have 32 bits.
+#define BQ_DIRECT_MAX_TILES 65535
+// FP8 encodes so fast that the pipeline is ahead once there are more tiles than this for each SM.
+#define BQ_DIRECT_FP8_TILES_PER_SM 8
 
 // ---- Fused quantization ----
 

@@ -8,6 +8,11 @@ enum { CHUNK = 16 };  // bytes
 // Starts call->plan as a copy of the caller's plan, whose zero fields are still open.
 bq_status bq_read_plan(const bq_call *call);
 
+static inline const char *name_of_kernel(const bq_plan *plan) {
+  static const char *const names[] = {"open", "rows", "tiles", "gather", "direct", "resident"};
+  return names[plan->kernel];
+}
+
 // Whether a plan that leaves the kernel open sets a field that only a tile kernel has.
 static inline bool asks_for_tiles(const bq_plan *plan) {
   return plan->tile_rows || plan->tile_cols || plan->tma_load == BQ_SWITCH_ON ||
@@ -50,10 +55,14 @@ static inline bq_status resolve_tma(const char *name, int32_t *field, bool helps
   return BQ_OK;
 }
 
-static inline bq_status clear_tile_fields(const bq_card *card, bq_plan *plan) {
-  BQ_TRY(require_tile(plan, 0));
+static inline bq_status refuse_tma(const bq_card *card, bq_plan *plan) {
   BQ_TRY(resolve_tma("tma_load", &plan->tma_load, false, card, "only the tile kernel uses TMA"));
   return resolve_tma("tma_store", &plan->tma_store, false, card, "only the tile kernel uses TMA");
+}
+
+static inline bq_status clear_tile_fields(const bq_card *card, bq_plan *plan) {
+  BQ_TRY(require_tile(plan, 0));
+  return refuse_tma(card, plan);
 }
 
 static inline bq_status resolve_vector_bytes(bq_plan *plan, int32_t element_bytes) {

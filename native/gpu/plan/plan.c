@@ -9,7 +9,7 @@ bq_status bq_read_plan(const bq_call *call) {
   bq_plan *plan = &resolved->plan;
   BQ_TRY(bq_read_struct("plan", wanted, plan, sizeof *plan, BQ_SIZE_THROUGH(bq_plan, tma_store)));
   plan->size = sizeof *plan;
-  BQ_TRY(bq_require_range("plan.kernel", plan->kernel, 0, BQ_PLAN_GATHER));
+  BQ_TRY(bq_require_range("plan.kernel", plan->kernel, 0, BQ_PLAN_RESIDENT));
   BQ_TRY(bq_require_range("plan.tma_load", plan->tma_load, 0, BQ_SWITCH_ON));
   return bq_require_range("plan.tma_store", plan->tma_store, 0, BQ_SWITCH_ON);
 }

@@ -7,6 +7,11 @@
 #include "core/status.h"
 #include "gpu/plan/config.h"
 
+// The launch of the resident kernel. Each thread takes `passes` runs.
+typedef struct bq_resident_shape {
+  int32_t ctas, threads, passes, shared_bytes;
+} bq_resident_shape;
+
 // A plan with no field left open, and the decisions that follow from it. Launchers obey these, and
 // do not work them out again.
 typedef struct bq_resolved_plan {
@@ -19,6 +24,7 @@ typedef struct bq_resolved_plan {
   bool tma_stores[2];  // whether TMA stores each output's codes
   bool amax_tma_load;  // whether TMA loads the tiles of the amax pass, if that uses tiles
   bool whole_runs;     // if fused, no run of 16 elements is cut short by the end of a row
+  bq_resident_shape resident;
 } bq_resolved_plan;
 
 // The `detail` of a CUDA row of quantize: what forcing that row does to the plan.
@@ -39,6 +45,24 @@ BQ_EXTERN bq_status bq_report_plan(const bq_call *call);
 BQ_INLINE bool bq_fits_row_kernel(const bq_cast_job *job) {
   return !job->grouped && job->quantized_count == 1 && job->quantized[0].direction == BQ_ROW &&
          !job->recipe.square;
+}
+
+// What the resident and direct kernels take, in words and as tests.
+#define BQ_RESIDENT_LIMITS \
+  "the row direction of one aligned matrix in nvfp4, whose amax is to be found, with no transform"
+#define BQ_DIRECT_LIMITS                                                                      \
+  "mxfp8, mxfp4 or nvfp4, from one matrix or a stack, of 16-bit rows that are whole aligned " \
+  "chunks, "                                                                                  \
+  "with sides below 8 million, and in the col direction only mxfp8"
+BQ_EXTERN bool bq_fits_resident_kernel(const void *job);
+BQ_EXTERN bool bq_fits_direct_kernel(const void *job);
+
+// Returns the rows of tiles in the direct kernel's grid, which are enough for any sizes of a group.
+BQ_INLINE int64_t bq_direct_tile_rows(const bq_cast_job *job) {
+  const bq_groups *groups = &job->groups;
+  if (!job->grouped) return bq_ceil_div(job->x.rows, BQ_TILE_SIZE);
+  if (!groups->row_sizes) return groups->members * bq_ceil_div(groups->rows, BQ_TILE_SIZE);
+  return job->x.rows / BQ_TILE_SIZE + groups->members;
 }
 
 // Whether a job's amax pass needs the tile kernel, because the row kernel finds only one amax, and

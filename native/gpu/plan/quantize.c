@@ -1,4 +1,5 @@
 // The planners of quantization, fused or not, and of amax.
+#include "core/recipes.h"
 #include "gpu/plan/fields.h"
 
 static const char NO_ONE_PITCH[] = "packed members have no one pitch";
@@ -30,6 +31,8 @@ static bq_status plan_cast(const bq_card *card, const bq_cast_job *job, bool nee
     plan->kernel = fits_rows && !asks_for_tiles(plan) ? BQ_PLAN_ROWS : BQ_PLAN_TILES;
   BQ_REQUIRE(plan->kernel != BQ_PLAN_GATHER,
              "plan.kernel is gather; for quantization expected rows or tiles");
+  BQ_REQUIRE(plan->kernel <= BQ_PLAN_TILES,
+             "plan.kernel is %s; for a fused call expected rows or tiles", name_of_kernel(plan));
   if (plan->kernel == BQ_PLAN_ROWS) {
     BQ_REQUIRE(fits_rows,
                "plan.kernel is rows, which takes only the row direction of one matrix, in blocks "
@@ -47,6 +50,82 @@ static bq_status plan_cast(const bq_card *card, const bq_cast_job *job, bool nee
         plan->tma_store == BQ_SWITCH_ON && bq_has_aligned_codes(job, output);
   }
   return BQ_OK;
+}
+
+static const bq_recipe MXFP8 = BQ_RECIPE_MXFP8, MXFP4 = BQ_RECIPE_MXFP4, NVFP4 = BQ_RECIPE_NVFP4;
+
+static bool has_recipe(const bq_cast_job *job, const bq_recipe *recipe) {
+  return memcmp(&job->recipe, recipe, sizeof *recipe) == 0;
+}
+
+bool bq_fits_resident_kernel(const void *given) {
+  const bq_cast_job *job = given;
+  return bq_fits_row_kernel(job) && has_recipe(job, &NVFP4) && bq_needs_amax(job, 0) &&
+         !job->quantized[0].hadamard && job->x.rows && job->x.cols &&
+         is_aligned(job->x.data, job->x.pitch);
+}
+
+bool bq_fits_direct_kernel(const void *given) {
+  const bq_cast_job *job = given;
+  const bool is_fp8 = has_recipe(job, &MXFP8);
+  for (const bq_quantized *q = job->quantized; q < job->quantized + job->quantized_count; q++) {
+    if (q->direction == BQ_COL && !(is_fp8 && (uintptr_t)q->data % 2 == 0)) return false;
+  }
+  const int64_t down = bq_direct_tile_rows(job), across = bq_ceil_div(job->x.cols, BQ_TILE_SIZE);
+  return (is_fp8 || has_recipe(job, &MXFP4) || has_recipe(job, &NVFP4)) &&
+         (!job->grouped || job->groups.arrangement == BQ_STACKED) && job->x.dtype != BQ_FLOAT32 &&
+         job->x.cols % 8 == 0 && is_aligned(job->x.data, job->x.pitch) &&
+         bq_min(down, across) > 0 && bq_max(down, across) <= BQ_DIRECT_MAX_TILES &&
+         (!job->grouped || job->groups.members > 0);
+}
+
+// Spreads the runs evenly over the SMs. Returns a shape with no CTAs if they do not fit there.
+static bq_resident_shape resident_shape(const bq_card *card, const bq_cast_job *job) {
+  const bq_geometry g = bq_geometry_of(&job->recipe, job->quantized, job->x.rows, job->x.cols);
+  const int64_t runs = bq_scale_count(&g), of_each_sm = bq_ceil_div(runs, card->multiprocessors);
+  const int64_t passes = bq_ceil_div(of_each_sm, BQ_RESIDENT_THREADS);
+  const int64_t threads =
+      bq_max(bq_round_up(bq_ceil_div(of_each_sm, passes), 32), BQ_RESIDENT_MIN_THREADS);
+  const int64_t most_runs =
+      (card->shared_per_block - BQ_RESIDENT_STATIC_BYTES) / (BQ_RUN * bq_dtype_bytes(job->x.dtype));
+  if (passes * threads > most_runs || runs > INT32_MAX / 4) return (bq_resident_shape){0};
+  return (bq_resident_shape){bq_ceil_div(runs, passes * threads), threads, passes,
+                             passes * threads * BQ_RUN * bq_dtype_bytes(job->x.dtype)};
+}
+
+static bool is_faster_direct(const bq_card *card, const bq_cast_job *job) {
+  const int64_t tiles = bq_direct_tile_rows(job) * bq_ceil_div(job->x.cols, BQ_TILE_SIZE);
+  return job->recipe.element == BQ_E2M1 ||
+         tiles <= BQ_DIRECT_FP8_TILES_PER_SM * card->multiprocessors;
+}
+
+// Returns the resident or the direct kernel if it is the fastest for a job, and else leaves the
+// choice open.
+static bq_plan_kernel special_kernel(const bq_card *card, const bq_cast_job *job) {
+  if (bq_fits_resident_kernel(job) && resident_shape(card, job).ctas) return BQ_PLAN_RESIDENT;
+  const bool suits = !bq_fits_row_kernel(job) && bq_fits_direct_kernel(job);
+  return suits && is_faster_direct(card, job) ? BQ_PLAN_DIRECT : BQ_PLAN_AUTO;
+}
+
+static bq_status plan_resident(const bq_card *card, const bq_call *call) {
+  bq_resolved_plan *resolved = call->plan;
+  BQ_REQUIRE(bq_fits_resident_kernel(call->job),
+             "plan.kernel is resident, which takes only " BQ_RESIDENT_LIMITS);
+  resolved->resident = resident_shape(card, call->job);
+  if (!resolved->resident.ctas) {
+    return bq_fail(BQ_UNSUPPORTED, "the resident kernel takes only " BQ_RESIDENT_LIMITS
+                                   ", and only if the card's shared memory holds it");
+  }
+  BQ_TRY(require_field("threads", &resolved->plan.threads, resolved->resident.threads));
+  return clear_tile_fields(card, &resolved->plan);
+}
+
+static bq_status plan_direct(const bq_card *card, const bq_cast_job *job, bq_plan *plan) {
+  BQ_REQUIRE(bq_fits_direct_kernel(job),
+             "plan.kernel is direct, which takes only " BQ_DIRECT_LIMITS);
+  BQ_TRY(require_tile(plan, BQ_TILE_SIZE));
+  BQ_TRY(require_field("threads", &plan->threads, BQ_DIRECT_THREADS * job->quantized_count));
+  return refuse_tma(card, plan);
 }
 
 // A forced row decides the kernel, and the row without TMA turns it off whatever the plan says.
@@ -68,7 +147,12 @@ bq_status bq_plan_quantize(const bq_card *card, const bq_call *call) {
   // The amax pass may use TMA even where the row kernel, which has none, quantizes.
   const char *load_reason = tma_load_unsupported_reason(job);
   resolved->amax_tma_load = card->has_tma && !load_reason && plan->tma_load != BQ_SWITCH_OFF;
-  BQ_TRY(plan_cast(card, job, false, load_reason, resolved));
+  // A plan that sets a field and names no kernel is for the row or the tile kernel.
+  const bq_plan open = {.size = sizeof open};
+  if (memcmp(plan, &open, sizeof open) == 0) plan->kernel = special_kernel(card, job);
+  BQ_TRY(plan->kernel == BQ_PLAN_RESIDENT ? plan_resident(card, call)
+         : plan->kernel == BQ_PLAN_DIRECT ? plan_direct(card, job, plan)
+                                          : plan_cast(card, job, false, load_reason, resolved));
   BQ_TRY(require_field("chunks_per_thread", &plan->chunks_per_thread, 0));
   const bool aligned = is_aligned(job->x.data, job->x.pitch);
   return require_field("vector_bytes", &plan->vector_bytes,

@@ -114,8 +114,8 @@ bq_status bq_plan_transpose(const bq_card *card, const bq_call *call) {
   const bq_sources *sources = &job->sources;
   bq_plan *plan = &resolved->plan;
   BQ_TRY(bq_read_plan(call));
-  BQ_REQUIRE(plan->kernel != BQ_PLAN_ROWS,
-             "plan.kernel is rows; for a transpose expected tiles or gather");
+  BQ_REQUIRE(!plan->kernel || plan->kernel == BQ_PLAN_TILES || plan->kernel == BQ_PLAN_GATHER,
+             "plan.kernel is %s; for a transpose expected tiles or gather", name_of_kernel(plan));
   BQ_TRY(resolve_vector_bytes(plan, job->element_bytes));
 
   const int last = sources->rank - 1;

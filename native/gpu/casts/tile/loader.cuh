@@ -250,8 +250,10 @@ class FragmentReader {
   static constexpr int kChunks = Fragment<kDtype>::kChunks;
 
  public:
-  BQ_DEVICE FragmentReader() {
-    const uint32_t lane = threadIdx.x % 32, line = first_line(), quarter = lane % 4;
+  // `line` is the lane's line in its warp's first subtile. A warp's subtiles must lie within an
+  // aligned 32 lines.
+  BQ_DEVICE explicit FragmentReader(uint32_t line = first_line()) {
+    const uint32_t lane = threadIdx.x % 32, quarter = lane % 4;
     along_row_ = ptx::opaque(Layout::chunk_offset(line, 2 * kChunks * quarter));
     // For 16-bit elements, each of ldmatrix's 8 x 8 matrices is two rows from each quarter of the
     // tile.
@@ -261,7 +263,7 @@ class FragmentReader {
             : Layout::chunk_offset(quarter * kLaneElements, line / 4) + line % 4 * 4);
   }
 
-  // Returns the lane's line in its warp's first subtile. In each later subtile it is 8 further.
+  // Returns that line for an encoder warp of the ring. In each later subtile it is 8 further.
   static BQ_DEVICE int first_line() {
     return threadIdx.x / 32 * BQ_SUBTILES_PER_WARP * 8 + threadIdx.x % 32 / 4;
   }

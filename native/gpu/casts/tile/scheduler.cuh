@@ -62,20 +62,25 @@ BQ_DEVICE void prefetch_member_table(const bq_cast_job &job) {
   ptx::keep_alive(any);
 }
 
+// Returns the last member of a group that starts at or before a tile. That is the tile's owner, and
+// never an empty member, unless the tile is past the last.
+BQ_DEVICE int owner_of_tile(const bq_cast_job &job, int64_t index) {
+  const bq_member *table = bq_member_table(&job);
+  int owner = 0;
+  for (int end = job.groups.members; end - owner > 1;) {
+    const int middle = (owner + end) / 2;
+    (table[middle].start.work <= index ? owner : end) = middle;
+  }
+  return owner;
+}
+
 // Finds a tile by its number. Within a member, tiles go down a band of `band` tile rows, then
 // across it, then to the next band.
 BQ_DEVICE TileCoord locate_tile(const bq_cast_job &job, int64_t index, int band) {
   TileCoord place = {0, bq_whole_member(&job), 0, 0, 0, 0};
   if (job.grouped) {
-    // The owner is the last member that starts at or before the tile, so never an empty one.
-    const bq_member *table = bq_member_table(&job);
-    int owner = 0;
-    for (int end = job.groups.members; end - owner > 1;) {
-      const int middle = (owner + end) / 2;
-      (table[middle].start.work <= index ? owner : end) = middle;
-    }
-    place.member_index = owner;
-    place.member = table[owner];
+    place.member_index = owner_of_tile(job, index);
+    place.member = bq_member_table(&job)[place.member_index];
     index -= place.member.start.work;
   }
   const int64_t per_band = band * bq_ceil_div(place.member.cols, kTile);

@@ -15,9 +15,12 @@ BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_cast_job &
   const int64_t scale_line = line >> g.scale_line_shift,
                 block = position >> bq_block_shift(&encoder.recipe);
 
+  // A run-time index into the member would put it in local memory.
+  const auto of_output = [&](const int64_t (&pair)[2]) { return output ? pair[1] : pair[0]; };
+
   TileTarget target;
   target.data_pitch = g.data_pitch;
-  target.data = static_cast<uint8_t *>(q.data) + place.member.start.data_bytes[output] +
+  target.data = static_cast<uint8_t *>(q.data) + of_output(place.member.start.data_bytes) +
                 bq_code_offset(&g, &q, encoder.format.bits, place.row, place.col);
   const bool transposed = q.direction == BQ_TRANSPOSE;
   target.data_rows = transposed ? place.cols : place.rows;
@@ -32,7 +35,7 @@ BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_cast_job &
         q.direction == BQ_COL ? Route::kUnalignedByStoreWarp : Route::kUnalignedByEncoders;
   }
   target.block_in_atom = block & (bq_block_multiple(q.scale_layout) - 1);
-  target.scales = static_cast<uint8_t *>(q.scales) + place.member.start.scales_bytes[output] +
+  target.scales = static_cast<uint8_t *>(q.scales) + of_output(place.member.start.scales_bytes) +
                   bq_scale_index(&g, scale_line, block - target.block_in_atom) *
                       bq_scale_bytes(&encoder.recipe);
   target.block_major = g.block_major;
