@@ -76,31 +76,35 @@ def replayed_milliseconds(step: Callable[[], Any]) -> float:
     return float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])))
 
 
+def random_llama(layers: int) -> Any:
+    config = transformers.LlamaConfig(num_hidden_layers=layers, **LLAMA_3_8B)
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def tokens_a_second(model: Any, batch: int, compiles: bool) -> float:
+    run = torch.compile(model, fullgraph=True, dynamic=False) if compiles else model
+    cache = transformers.StaticCache(model.config, max_cache_len=CACHE)
+    tokens = torch.randint(model.config.vocab_size, (batch, PROMPT), device="cuda")
+    model(tokens, past_key_values=cache)
+    last = tokens[:, -1:].contiguous()
+
+    def step() -> None:
+        last.copy_(run(last, past_key_values=cache).logits.argmax(-1))
+
+    return 1e3 * batch / replayed_milliseconds(step)
+
+
 def decode(options: argparse.Namespace) -> None:
     """A captured step of a random model with a static cache, before and after `quantize_model`."""
-    config = transformers.LlamaConfig(num_hidden_layers=options.layers, **LLAMA_3_8B)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    run = torch.compile(model, fullgraph=True, dynamic=False) if options.compile else model
-
-    @torch.no_grad()  # type: ignore[untyped-decorator]
-    def tokens_a_second(batch: int) -> float:
-        cache = transformers.StaticCache(config, max_cache_len=CACHE)
-        tokens = torch.randint(config.vocab_size, (batch, PROMPT), device="cuda")
-        model(tokens, past_key_values=cache)
-        last = tokens[:, -1:].contiguous()
-
-        def step() -> None:
-            last.copy_(run(last, past_key_values=cache).logits.argmax(-1))
-
-        return 1e3 * batch / replayed_milliseconds(step)
-
-    dense = [tokens_a_second(batch) for batch in (1, 16)]
+    model = random_llama(options.layers)
+    dense = [tokens_a_second(model, batch, options.compile) for batch in (1, 16)]
     bt.quantize_model(model, "nvfp4")
     print(f"\n| Tokens a second, {options.layers} layers | bfloat16 | NVFP4 | Ratio |")
     print("|---|--:|--:|--:|")
     for batch, theirs in zip((1, 16), dense, strict=True):
-        ours = tokens_a_second(batch)
+        ours = tokens_a_second(model, batch, options.compile)
         print(f"| Batch {batch} | {theirs:.0f} | {ours:.0f} | {ours / theirs:.2f} |", flush=True)
 
 

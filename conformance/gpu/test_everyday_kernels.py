@@ -16,7 +16,9 @@ from support.devices import captured
 from support.harness import assert_same_result, check_quantize, check_quantize_grouped
 
 PAIR = ("row", "transpose")
-each_direct_recipe = pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4"])
+each_direct_recipe = pytest.mark.parametrize(
+    "name", ["mxfp8", "mxfp4", "nvfp4", "nvfp4:4over6", "nvfp4:4over6-mse-448"]
+)
 sixteen_bits = st.sampled_from([cases.BFLOAT16, cases.FLOAT16])
 widths = st.integers(1, 50).map(lambda chunks: 8 * chunks)
 
@@ -32,12 +34,15 @@ def plan_of(shape, name, dtype=cases.BFLOAT16, card=Card.H100, **options):
         ((2048, 4096), "nvfp4", {"scale_layout": "128x4"}, "resident"),
         ((8192, 4096), "nvfp4", {}, "rows"),
         ((128, 4096), "nvfp4", {"amax": 1.0}, "rows"),
-        ((128, 4095), "nvfp4", {}, "rows"),
+        ((128, 4080), "nvfp4", {}, "rows"),
+        ((128, 4064), "nvfp4", {"scale_layout": "128x4"}, "rows"),
+        ((128, 4096), "nvfp4:4over6", {}, "rows"),
+        ((4096, 4096), "nvfp4:4over6", {}, "direct"),
         ((128, 4096), "nvfp4", {"hadamard": "row"}, "rows"),
         ((128, 4096), "nvfp4", {"plan": Plan(threads=256)}, "rows"),
         ((128, 4096), "nvfp4", {"direction": PAIR}, "direct"),
         ((128, 4096), "mxfp8", {"direction": ("row", "col")}, "direct"),
-        ((16384, 4096), "mxfp8", {"direction": ("row", "col")}, "tiles"),
+        ((32768, 4096), "mxfp8", {"direction": ("row", "col")}, "tiles"),
         ((128, 4096), "nvfp4", {"direction": "col"}, "tiles"),
         ((128, 4096), "nvfp4", {"direction": PAIR, "dtype": cases.FLOAT32}, "tiles"),
         ((128, 4096), "nvfp4", {"direction": PAIR, "plan": Plan(tma_load=False)}, "tiles"),
@@ -98,20 +103,45 @@ def test_direct_with_any_stack_of_members(gpu, name, data):
     check_quantize_grouped(gpu, x, name, group_rows=np.array(rows), **options)
 
 
+@each_direct_recipe
+@pytest.mark.parametrize("hadamard", [None, "transpose"])
+def test_direct_on_more_tiles_than_multiprocessors(gpu, name, hadamard):
+    """Only such a grid has both directions in one CTA. The CPU stands in for the slower spec."""
+    x = cases.random_values((2000, 1288), cases.BFLOAT16, 0)
+    rows = np.random.default_rng(0).multinomial(125, np.ones(1100) / 1100) * 16
+    if not hadamard:
+        rows = np.maximum(rows - np.arange(len(rows)) % 7, 0)
+    for rounding in ("nearest", "stochastic")[: 1 if ":" in name else 2]:
+        options = {"direction": PAIR, "hadamard": hadamard, "rounding": rounding}
+        for function, sizes in ((bq.quantize, {}), (bq.quantize_grouped, {"group_rows": rows})):
+            results = function(gpu.put(x), name, **options, **sizes)
+            assert bq.last_kernel() == "quantize_cuda_direct"
+            for got, want in zip(results, function(x, name, **options, **sizes), strict=True):
+                for pair in zip(got, want, strict=True) if sizes else [(got, want)]:
+                    assert_same_result(gpu, *pair)
+
+
+@each_direct_recipe
+def test_a_transform_may_overflow_before_it_divides(gpu, name):
+    x = np.zeros((32, 16), cases.BFLOAT16)
+    x[:, :2] = np.exp2(np.linspace(124, 127.9, 32))[:, np.newaxis]
+    options = {"amax": 3e38} if name.startswith("nvfp4") else {}
+    check_quantize(gpu, x, name, hadamard="row", **options)
+
+
 @given(st.data())
 def test_resident_with_any_options(gpu, data):
     options = {
         "scale_layout": data.draw(st.sampled_from(strategies.scale_layouts(spec.recipe("nvfp4")))),
-        "out_offset": data.draw(strategies.offsets),
     }
     if data.draw(st.booleans()):
         options |= {"rounding": "stochastic", "seed": 5, "origin": (3, 4096)}
-    shape = data.draw(strategies.sizes), data.draw(strategies.sizes)
+    shape = data.draw(strategies.sizes), 32 * data.draw(st.sampled_from([1, 3, 2, 4, 12, 40]))
     dtype, seed, flavour = map(
         data.draw, (strategies.dtypes, strategies.seeds, strategies.flavours)
     )
     x = cases.random_values(shape, dtype, seed, flavour)
-    check_quantize(gpu, x, "nvfp4", gap=-shape[1] % 8, **options)
+    check_quantize(gpu, x, "nvfp4", **options)
 
 
 @pytest.mark.parametrize("dtype", [cases.BFLOAT16, cases.FLOAT32], ids=str)

@@ -104,7 +104,7 @@ def test_four_over_six_where_rounding_errors_decide(device, name, dtype):
     ],
 )
 def test_four_over_six_on_enough_blocks_for_near_ties(gpu, name, size):
-    """A GPU decides from estimates where it can, and the CPU, which the spec checks, never does."""
+    """A GPU divides by two products where it can. The CPU, which the spec checks, never does."""
     torch = gpu.torch
     x = size * torch.randn(4096, 4096, generator=torch.Generator().manual_seed(0))
     for direction in ("row", "transpose"):

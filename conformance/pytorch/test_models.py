@@ -85,7 +85,17 @@ def loaded_without_decoding(folder, monkeypatch, *arguments):
 def assert_loads(name, folder, device, monkeypatch):
     model = loaded_without_decoding(folder, monkeypatch, device.name, "float32")
     assert packed_bytes(model) and not model.training
-    assert_near(logits(model), logits(decoded(name, folder)), device.name == "cuda")
+    if device.name == "cpu":
+        return assert_near(logits(model), logits(decoded(name, folder)), False)
+    # A GPU rounds x to 16 bits, which can send a token to another expert than the dense model does.
+    # So its reference is the CPU's model, which is checked above, with the GPU's arithmetic.
+    got, matmul, recipe = logits(model), bq.matmul, bq.matmul_recipe(device.put([1.0]))
+
+    def with_recipe(x, w, bias=None, dtype=None, _=None, *rest):
+        return matmul(x, w, bias, dtype, recipe, *rest)
+
+    monkeypatch.setattr(bq, "matmul", with_recipe)
+    assert_near(got, logits(bt.load(folder, "cpu", "float32")), True)
 
 
 @pytest.mark.parametrize("name", swept(architectures.ARCHITECTURES))

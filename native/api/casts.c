@@ -15,6 +15,12 @@ static bq_status quantize(const bq_context *context, const bq_recipe *recipe, co
   BQ_TRY(bq_read_matrix("x", x, &job.x, job.decodes, &buffers));
   if (groups) BQ_TRY(bq_read_groups(groups, &job, &buffers));
   BQ_TRY(bq_read_outputs(first, second, options, &job, &buffers));
+  // The resident kernel writes more of the workspace than has been listed.
+  if (bq_fits_resident_kernel(&job)) {
+    const int64_t listed = bq_workspace_bytes(0);
+    bq_add_buffer(&buffers, "workspace", (void *)((uintptr_t)job.options.workspace + listed),
+                  BQ_AMAX_SLOTS_BYTES - listed, 4, true);
+  }
   bq_resolved_plan plan;
   bq_call call = {
       .op = &bq_op_quantize, .job = &job, .wanted_plan = job.options.plan, .plan = &plan};

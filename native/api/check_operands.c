@@ -257,7 +257,8 @@ bq_status bq_read_options(const bq_options *given, bq_cast_job *job, bq_buffers 
     BQ_REQUIRE(options->workspace_bytes >= needed && (uintptr_t)options->workspace % 8 == 0,
                "options->workspace has %" PRId64 " bytes at %p; expected the %" PRId64
                " that bq_workspace_size gives, aligned to 8",
-               options->workspace_bytes, options->workspace, needed);
+               options->workspace_bytes, options->workspace,
+               bq_workspace_size(job->groups.members));
     bq_add_buffer(buffers, "workspace", options->workspace, needed, 8, true);
   }
   return BQ_OK;

@@ -31,7 +31,8 @@ bq_status bq_quantized_size(const bq_recipe *recipe, int64_t rows, int64_t cols,
 }
 
 int64_t bq_workspace_size(int64_t members) {
-  return members < 0 || members > BQ_MAX_MEMBERS ? -1 : bq_workspace_bytes(members);
+  if (members < 0 || members > BQ_MAX_MEMBERS) return -1;
+  return bq_max(bq_workspace_bytes(members), BQ_AMAX_SLOTS_BYTES);
 }
 
 // Bounds the sizes when both sides of the members vary. The worst members are one element wide:

@@ -26,6 +26,10 @@ BQ_INLINE int64_t bq_workspace_bytes(int64_t members) {
   return 8 * members + (members + 1) * (int64_t)sizeof(bq_member);
 }
 
+// An ungrouped call that has room for this many amaxes, one for each of a GPU's CTAs, can measure
+// and quantize in one launch. It still accepts the smaller workspace that version 1 asked for.
+enum { BQ_AMAX_SLOTS = 160, BQ_AMAX_SLOTS_BYTES = 4 * BQ_AMAX_SLOTS };
+
 BQ_INLINE float *bq_measured_amax(const bq_cast_job *job, int64_t member, int output) {
   return (float *)job->options.workspace + 2 * member + output;
 }

@@ -10,11 +10,10 @@ BQ_INLINE void bq_flip_signs(bq_f32 run[BQ_RUN], uint32_t signs) {
   }
 }
 
-// Applies the butterflies of strides 1, 2, 4 and 8, in that order, and divides by 4. The signs are
-// flipped before it, or after it in the inverse.
-BQ_INLINE void bq_butterfly(bq_f32 run[BQ_RUN]) {
+// Applies the butterflies of strides 2^first_level to 8, in that order.
+BQ_INLINE void bq_butterflies_from(int first_level, bq_f32 run[BQ_RUN]) {
   BQ_UNROLL
-  for (int level = 0; level < 4; level++) {
+  for (int level = first_level; level < 4; level++) {
     BQ_UNROLL
     for (int i = 0; i < BQ_RUN; i++) {
       const int partner = i ^ 1 << level;
@@ -24,6 +23,12 @@ BQ_INLINE void bq_butterfly(bq_f32 run[BQ_RUN]) {
       run[partner] = first - second;
     }
   }
+}
+
+// Applies all the butterflies, and divides by 4. The signs are flipped before it, or after it in
+// the inverse.
+BQ_INLINE void bq_butterfly(bq_f32 run[BQ_RUN]) {
+  bq_butterflies_from(0, run);
   BQ_UNROLL
   for (int i = 0; i < BQ_RUN; i++) run[i] = run[i] * 0.25f;
 }

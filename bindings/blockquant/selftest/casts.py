@@ -76,11 +76,12 @@ def _quantize_paths() -> Iterator[Case]:
         ((152, 136), "nvfp4_2d:4over6", {"direction": row_transpose}),
         # Enough tiles that each thread block's rings wrap.
         ((128 * 1600, 8), "nvfp4", {"direction": row_transpose}),
-        # These have 16-bit inputs but for the second, so that the direct kernel takes them.
+        # The resident kernel takes the second of these, and the direct kernel the others.
         ((440, 136), "mxfp8", {"direction": row_col, "rounding": "stochastic", **RAGGED_ROWS}),
-        ((1100, 2052), "nvfp4", {"scale_layout": "8x4"}),
+        ((1100, 2048), "nvfp4", {"scale_layout": "8x4"}),
         ((440, 264), "nvfp4", {"direction": row_transpose, "scale_layout": "128x4", **RAGGED_ROWS}),
         ((259, 136), "mxfp4", {"direction": "transpose", "scale_layout": "amd"}),
+        ((1100, 1160), "nvfp4:4over6", {"direction": row_transpose}),
     ]
     dtypes = itertools.cycle(("bfloat16", "float32", "bfloat16", "float16"))
     for (shape, name, options), dtype in zip(table, dtypes, strict=False):

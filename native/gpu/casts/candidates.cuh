@@ -29,12 +29,46 @@ struct RunWeights {
   }
 };
 
-// Returns a run's error under one candidate. `weights` is read only in a search.
-template <int kDtype>
+// Gives four-over-six's error with no clamp and no division. The range is 3 or 21 times a power of
+// two, so a quotient by it is never near a tie, and two products with parts of its reciprocal round
+// as the division would.
+template <bool kSquared>
+BQ_DEVICE float quick_four_over_six_error(const bq_recipe &recipe, bq_scoring scoring,
+                                          const float (&values)[BQ_RUN]) {
+  constexpr auto low_part = [](double range) { return float(1 / range - float(1 / range)); };
+  constexpr float kLow256 = low_part(256 * 6), kLow448 = low_part(448 * 6);
+  const float high = bq_reciprocal_of_range(&recipe, bq_format_of(BQ_E2M1)),
+              low = recipe.bound == BQ_BOUND_256 ? kLow256 : kLow448;
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < BQ_RUN; i++) {
+    const float a = fabsf(values[i]);
+    const float product = nearest_e2m1(a * scoring.factor) * scoring.scale * scoring.multiplier;
+    const float difference = __fmaf_rn(product, high, product * low) - a;
+    const float term = kSquared ? difference * difference : fabsf(difference);
+    sum = i ? sum + term : term;
+  }
+  return sum;
+}
+
+BQ_DEVICE bool can_score_quickly(const bq_recipe &recipe, bq_scoring scoring, uint32_t block_amax) {
+  return !bq_searches(&recipe) && !bq_divides(&recipe) &&
+         __uint_as_float(block_amax) * scoring.factor < 7.0f && scoring.multiplier >= 0x1p-60f &&
+         scoring.multiplier <= 0x1p100f;
+}
+
+// Returns a run's error under one candidate. `weights` is read only in a search. With kIsTuned, the
+// recipe is mostly constant, which leaves room for a second, quicker path.
+template <bool kIsTuned, int kDtype>
 BQ_DEVICE float run_error(const bq_recipe &recipe, bq_scoring scoring, const Fragment<kDtype> &run,
-                          const RunWeights &weights) {
+                          uint32_t block_amax, const RunWeights &weights) {
   float values[BQ_RUN];
   run.widen(values);
+  if (kIsTuned && can_score_quickly(recipe, scoring, block_amax)) {
+    return recipe.norm == BQ_NORM_SQUARED
+               ? quick_four_over_six_error<true>(recipe, scoring, values)
+               : quick_four_over_six_error<false>(recipe, scoring, values);
+  }
   float sum = 0.0f;
 #pragma unroll
   for (int i = 0; i < BQ_RUN; i++) {
@@ -44,88 +78,35 @@ BQ_DEVICE float run_error(const bq_recipe &recipe, bq_scoring scoring, const Fra
   return sum;
 }
 
-// Estimates that error from the distances of the scaled elements to their codes. The scaled
-// elements must be below 7. The result is in units of the tensor's decode factor, or of its square.
-template <bool kSquared, int kDtype>
-BQ_DEVICE float estimated_error(bq_scoring scoring, const Fragment<kDtype> &run) {
-  float values[BQ_RUN];
-  run.widen(values);
-  float sum = 0.0f;
-#pragma unroll
-  for (int i = 0; i < BQ_RUN; i++) {
-    const float scaled = fabsf(values[i]) * scoring.factor,
-                distance = nearest_e2m1(scaled) - scaled;
-    sum = kSquared ? __fmaf_rn(distance, distance, sum) : sum + fabsf(distance);
+// Makes four-over-six's choice for a block of one run, with both candidates scored side by side.
+template <int kDtype>
+BQ_DEVICE bool is_four_better(const bq_recipe &recipe, bq_scoring six, bq_scoring four,
+                              const Fragment<kDtype> &run, uint32_t block_amax) {
+  // Four's scale is no smaller than six's, so its scaled elements are in range too.
+  if (can_score_quickly(recipe, six, block_amax)) {
+    float values[BQ_RUN];
+    run.widen(values);
+    const auto compare = [&](auto squared) {
+      return quick_four_over_six_error<decltype(squared)::value>(recipe, four, values) <
+             quick_four_over_six_error<decltype(squared)::value>(recipe, six, values);
+    };
+    return recipe.norm == BQ_NORM_SQUARED ? compare(Constant<true>()) : compare(Constant<false>());
   }
-  return sum * (kSquared ? scoring.scale * scoring.scale : scoring.scale);
+  float last = 0.0f, before = 0.0f;
+#pragma unroll 1
+  for (int index = 0; index < 2; index++) {
+    before = last;
+    last = run_error<false>(recipe, index ? four : six, run, block_amax, {});
+  }
+  return last < before;
 }
 
-// Makes four-over-six's choice from estimates, and returns false if any of the warp's is in doubt.
-//
-// In units of a candidate's scale, a scaled element is below 7 and a distance below 1. The spec's
-// term and ours take nine roundings of 2^-24 between them, so the distances differ by under
-// 48 * 2^-24. With the roundings of the sums, a run's two errors differ by under 2^-13, in either
-// norm. So estimates that are 2^-11 of the larger scale apart are in the spec's order. The bounds
-// on the tensor's amax keep the spec's own terms from overflowing or underflowing.
-template <bool kSquared, int kDtype, int kRuns, class Score>
-BQ_DEVICE bool try_to_estimate(const bq_recipe &recipe, bq_tensor_scale tensor,
-                               const uint32_t (&amaxes)[kRuns], bq_block_scale (&scales)[kRuns],
-                               Score score) {
-  bq_block_scale fours[kRuns];
-  bq_scoring of_six[kRuns], of_four[kRuns];
-#pragma unroll
-  for (int i = 0; i < kRuns; i++) {
-    const float amax = __uint_as_float(amaxes[i]);
-    fours[i] = bq_later_candidate(&recipe, kDtype, tensor, amax, scales[i], 1);
-    of_six[i] = bq_scoring_of(&recipe, tensor, amax, scales[i]);
-    of_four[i] = bq_scoring_of(&recipe, tensor, amax, fours[i]);
-  }
-  const auto estimate = [](bq_scoring scoring, const Fragment<kDtype> &run, const RunWeights &) {
-    return estimated_error<kSquared>(scoring, run);
-  };
-  float six_errors[kRuns], four_errors[kRuns];
-  score(of_six, six_errors, estimate);
-  score(of_four, four_errors, estimate);
-
-  const bool is_bounded = tensor.stored >= 0x1p-30f && tensor.stored <= 0x1p50f;
-  bool is_sure = true;
-#pragma unroll
-  for (int i = 0; i < kRuns; i++) {
-    const float unit = kSquared ? of_four[i].scale * of_four[i].scale : of_four[i].scale;
-    const float margin = (recipe.square ? BQ_RUN * 0x1p-11f : 0x1p-11f) * unit;
-    const bool is_valid = is_bounded & (of_six[i].scale > 0.0f) &
-                          (__uint_as_float(amaxes[i]) * of_six[i].factor < 7.0f);
-    // Two candidates with one code are the same candidate.
-    is_sure &= (fours[i].stored == scales[i].stored) |
-               (is_valid & (fabsf(four_errors[i] - six_errors[i]) > margin));
-  }
-  if (!__all_sync(kFullMask, is_sure)) return false;
-#pragma unroll
-  for (int i = 0; i < kRuns; i++) {
-    if (four_errors[i] < six_errors[i]) scales[i] = fours[i];
-  }
-  return true;
-}
-
-// Replaces the scale rule's `scales` by the best candidates. `score(scorings, errors, error_of)`
-// adds up `error_of` over each run's whole block, and all lanes of a warp call it together. With
-// kIsTuned, the recipe is mostly constant, which leaves room for a second, quicker path.
-template <bool kIsTuned, int kDtype, int kRuns, class Score>
+// Replaces the scale rule's `scales` by the best candidates. `score(scorings, errors)` gives the
+// error of each run's whole block, and all lanes of a warp call it together.
+template <int kDtype, int kRuns, class Score>
 BQ_DEVICE void choose_candidates(const bq_recipe &recipe, bq_tensor_scale tensor,
                                  const uint32_t (&amaxes)[kRuns], bq_block_scale (&scales)[kRuns],
                                  Score score) {
-  const bool can_estimate = recipe.candidates == BQ_CANDIDATES_FOUR_OVER_SIX &&
-                            recipe.apply == BQ_APPLY_RECIPROCAL && recipe.block == BQ_RUN &&
-                            recipe.zero_scale == BQ_ZERO_SCALE_KEEP;
-  if (kIsTuned && can_estimate &&
-      (recipe.norm == BQ_NORM_SQUARED
-           ? try_to_estimate<true, kDtype>(recipe, tensor, amaxes, scales, score)
-           : try_to_estimate<false, kDtype>(recipe, tensor, amaxes, scales, score)))
-    return;
-  const auto exact = [&](bq_scoring scoring, const Fragment<kDtype> &run,
-                         const RunWeights &weights) {
-    return run_error(recipe, scoring, run, weights);
-  };
   bq_block_scale firsts[kRuns], candidates[kRuns];
   float least[kRuns] = {};
 #pragma unroll
@@ -141,7 +122,7 @@ BQ_DEVICE void choose_candidates(const bq_recipe &recipe, bq_tensor_scale tensor
       scorings[i] = bq_scoring_of(&recipe, tensor, amax, candidates[i]);
     }
     float errors[kRuns];
-    score(scorings, errors, exact);
+    score(scorings, errors);
 #pragma unroll
     for (int i = 0; i < kRuns; i++) {
       if (index == 0 || errors[i] < least[i]) {

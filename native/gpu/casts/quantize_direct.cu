@@ -1,6 +1,11 @@
 // Quantization with a CTA for each tile, and no pipeline. The CTA copies its tile to shared memory,
 // four warps encode each direction, and codes go directly from their registers to global memory.
 // Loads overlap with encoding because an SM holds several such CTAs.
+//
+// The grid's x goes down a band of tiles, y across the matrix, and z to the next band. The rows of
+// tiles are numbered through all the members of a group, and threadIdx.y is the output. If that
+// would leave SMs idle, the grid is spread: x is the output, and a CTA gives it eight warps.
+#include "gpu/casts/factor_table.cuh"
 #include "gpu/casts/launchers.h"
 #include "gpu/casts/tile/loader.cuh"
 #include "gpu/casts/tile/writer.cuh"
@@ -8,9 +13,19 @@
 namespace bq {
 namespace {
 
-constexpr int kThreads = BQ_DIRECT_THREADS;  // of one direction; threadIdx.y is the output
-constexpr int kWarps = kThreads / 32, kWarpLines = kTile / kWarps;
-constexpr int kScaleCodes = 128;  // of E4M3, without a sign
+constexpr int kThreads = BQ_DIRECT_THREADS;
+
+struct DirectArguments : EncoderArguments {
+  float signed_quarters[2][BQ_RUN];  // each output's Hadamard signs, divided by 4
+  float reciprocal_of_across;        // of the grid's y
+  bool triggers_early;
+};
+
+BQ_DEVICE bool is_spread() { return blockDim.x > kThreads; }
+BQ_DEVICE uint32_t output_of_thread() { return is_spread() ? blockIdx.x : threadIdx.y; }
+BQ_DEVICE uint32_t tile_row_of_cta() {
+  return is_spread() ? blockIdx.z : blockIdx.z * gridDim.x + blockIdx.x;
+}
 
 // Tells the compiler that a warp's lanes agree on a value. It can then keep that value, and
 // whatever follows from it, in the uniform registers.
@@ -19,22 +34,26 @@ BQ_DEVICE uint32_t warp_uniform(uint32_t value) { return __shfl_sync(kFullMask, 
 // One direction of the CTA's tile.
 template <int kDtype, int kPreset, bool kStochastic>
 class DirectPass {
-  static constexpr int kBits = kPreset == kMxfp8 ? 8 : 4, kBlock = kPreset == kNvfp4 ? 16 : 32;
+ public:
+  static constexpr bool kIsTwoLevel = kPreset == kNvfp4 || kPreset == kFourOverSix;
+  static constexpr int kBits = kPreset == kMxfp8 ? 8 : 4, kBlock = kIsTwoLevel ? 16 : 32;
   static constexpr int kLineBytes = kTile * kBits / 8;
 
- public:
+  // What the warps of one direction share.
   struct Scratch {
     TileTarget target;
-    float factors[kScaleCodes];
-    bq_random random;                                  // counted from the tile's corner
-    alignas(16) uint8_t codes[kWarps][8][kLineBytes];  // of each warp's subtile
-    uint8_t scales[kTile * (kTile / kBlock + 1)];      // as in an OutputLayout
+    FactorTable factors;
+    bq_random random;                                         // counted from the tile's corner
+    alignas(8) uint8_t scales[kTile * (kTile / kBlock + 1)];  // as in an OutputLayout
   };
 
-  BQ_DEVICE DirectPass(const EncoderArguments &arguments, const TileCoord &place, uint32_t stage,
+  BQ_DEVICE DirectPass(const DirectArguments &arguments, const TileCoord &place, uint32_t stage,
                        Scratch &scratch)
       : encoder_(arguments),
-        q_(arguments.job.quantized[warp_uniform(threadIdx.y)]),
+        output_(warp_uniform(output_of_thread())),
+        warp_(warp_uniform(threadIdx.x / 32)),
+        q_(arguments.job.quantized[output_]),
+        signed_quarters_(arguments.signed_quarters[output_]),
         by_column_(q_.direction != BQ_ROW),
         lines_(by_column_ ? place.cols : place.rows),
         length_(by_column_ ? place.rows : place.cols),
@@ -44,7 +63,7 @@ class DirectPass {
         buffer_(ptx::cvta_to_shared(scratch.scales) - layout_.scale_offset(0)) {
     // One warp prepares for the others, while the tile is on its way. The two outputs take
     // different warps, and so different schedulers.
-    if (threadIdx.x / 32 == threadIdx.y) prepare(arguments.job, place);
+    if (warp_ == output_) prepare(arguments.job, place);
   }
 
   BQ_DEVICE void run() const {
@@ -53,36 +72,60 @@ class DirectPass {
     } else {
       encode_along_rows();
     }
-    threadIdx.y ? ptx::bar_sync<kThreads, 2>() : ptx::bar_sync<kThreads, 1>();
-    if (threadIdx.x / 32 == 2 + threadIdx.y)
+    threadIdx.y ? ptx::bar_sync<2>(blockDim.x) : ptx::bar_sync<1>(blockDim.x);
+    if (warp_ == 2 + output_)
       copy_scales_out(encoder_, buffer_, scratch_.target, q_.scale_layout, lines_, length_);
   }
 
  private:
-  BQ_DEVICE void prepare(const bq_cast_job &job, const TileCoord &place) const {
-    const TileTarget target = describe_target(encoder_, job, threadIdx.y, place, false);
-    const int lane = threadIdx.x % 32;
-    if (lane == 0) scratch_.target = target;
-    if constexpr (kPreset == kNvfp4) {
-#pragma unroll
-      for (int code = lane; code < lane + kScaleCodes; code += 32)
-        scratch_.factors[code] =
-            bq_two_level_factor(&encoder_.recipe, target.tensor, BQ_CHOSEN_SCALE_VALUE(code));
+  BQ_DEVICE void prepare(const bq_cast_job &job, TileCoord place) const {
+    place.member = member_of(job, place.member_index);
+    // The sides are known to fit in these bits, which spares some 64-bit arithmetic.
+    place.member.rows &= INT32_MAX / 16;
+    place.member.cols &= INT32_MAX / 16;
+    const TileTarget target = describe_target(encoder_, job, output_, place, false);
+    if constexpr (kIsTwoLevel) scratch_.factors.fill(encoder_.recipe, target.tensor);
+    if (threadIdx.x % 32) return;
+    scratch_.target = target;
+    if constexpr (kStochastic) {
+      const bq_options &options = job.options;
+      bq_random random = bq_random_of(&options, bq_seed(&options), bq_offset(&options),
+                                      q_.direction, place.member_index);
+      random.first_line += by_column_ ? place.col : place.row;
+      random.first_run += uint32_t(by_column_ ? place.row : place.col) / BQ_RUN;
+      scratch_.random = random;
     }
-    if (!kStochastic || lane) return;
-    const bq_options &options = job.options;
-    bq_random random = bq_random_of(&options, bq_seed(&options), bq_offset(&options), q_.direction,
-                                    place.member_index);
-    random.first_line += by_column_ ? place.col : place.row;
-    random.first_run += uint32_t(by_column_ ? place.row : place.col) / BQ_RUN;
-    scratch_.random = random;
   }
 
-  // NVFP4's factor takes a reciprocal, so it is looked up by the scale's code.
-  BQ_DEVICE bq_block_scale scale_of(bq_tensor_scale tensor, uint32_t amax) const {
-    bq_block_scale scale = encoder_.scale(tensor, amax);
-    if constexpr (kPreset == kNvfp4) scale.factor = scratch_.factors[scale.stored];
-    return scale;
+  // Reads and transforms the lane's two runs of a subtile, and finds their amaxes.
+  BQ_DEVICE void read(const FragmentReader<kDtype> &reader, int subtile, bool transforms,
+                      Fragment<kDtype> (&runs)[2], uint32_t (&amaxes)[2]) const {
+    const auto read_with = [&](auto transform) {
+      reader.read(stage_, by_column_, subtile, runs);
+#pragma unroll
+      for (int i = 0; i < 2; i++) transform(runs[i]);
+#pragma unroll
+      for (int i = 0; i < 2; i++) amaxes[i] = encoder_.amax(runs[i]);
+    };
+    if (!transforms) return read_with([](Fragment<kDtype> &) {});
+    read_with([&](Fragment<kDtype> &run) { run.transform_without_overflow(signed_quarters_); });
+    if (__any_sync(kFullMask, max(amaxes[0], amaxes[1]) >= __float_as_uint(0x1p125f)))
+      read_with([&](Fragment<kDtype> &run) { run.transform(q_.hadamard_signs); });
+  }
+
+  BQ_DEVICE bq_block_scale scale_of(bq_tensor_scale tensor, const Fragment<kDtype> &run,
+                                    uint32_t amax) const {
+    if constexpr (!kIsTwoLevel) return encoder_.scale(tensor, amax);
+    const bq_block_scale six = scratch_.factors(encoder_.scale(tensor, amax));
+    if constexpr (kPreset == kNvfp4) return six;
+    const bq_recipe &recipe = encoder_.recipe;
+    const float largest = __uint_as_float(amax);
+    const bq_block_scale four =
+        scratch_.factors(bq_later_candidate(&recipe, kDtype, tensor, largest, six, 1));
+    return is_four_better(recipe, bq_scoring_of(&recipe, tensor, largest, six),
+                          bq_scoring_of(&recipe, tensor, largest, four), run, amax)
+               ? four
+               : six;
   }
 
   // Philox's 20 round keys would otherwise take a third of a thread's registers.
@@ -105,14 +148,15 @@ class DirectPass {
 
   // Encodes BQ_ROW or BQ_TRANSPOSE, whose lines are stored as rows, a subtile at a time.
   BQ_DEVICE void encode_along_rows() const {
-    const int top = warp_uniform(threadIdx.x / 32) * kWarpLines, quarter = threadIdx.x % 4;
+    const int warp_lines = kTile * 32 / (is_spread() ? 2 * kThreads : kThreads);
+    const int top = warp_ * warp_lines, quarter = threadIdx.x % 4;
     const int first_line = top + threadIdx.x % 32 / 4, lane_byte = quarter * kLineBytes / 4;
-    const int subtiles = warp_uniform((min(lines_ - top, kWarpLines) + 7) >> 3);
+    const int subtiles = warp_uniform((min(lines_ - top, warp_lines) + 7) >> 3);
     const FragmentReader<kDtype> reader(first_line);
     const CodeWriter writer(encoder_.recipe, kBits, first_line);
     const bq_tensor_scale tensor = scratch_.target.tensor;
     const bq_random random = uniform_random();
-    const uint32_t transforms = ptx::opaque(q_.hadamard), signs = q_.hadamard_signs;
+    const uint32_t transforms = ptx::opaque(q_.hadamard);
     const bool is_aligned =
         warp_uniform(scratch_.target.route == Route::kAligned && length_ % kLaneElements == 0);
     const int stored_lines = quarter * kLaneElements < length_ ? lines_ : 0;
@@ -122,21 +166,18 @@ class DirectPass {
     for (int subtile = 0; subtile < subtiles; subtile++) {
       const int line = first_line + 8 * subtile;
       Fragment<kDtype> runs[2];
-      reader.read(stage_, by_column_, subtile, runs);
-      if (transforms) {
-#pragma unroll
-        for (Fragment<kDtype> &run : runs) run.transform(signs);
-      }
-      uint32_t amaxes[2] = {encoder_.amax(runs[0]), encoder_.amax(runs[1])};
+      uint32_t amaxes[2];
+      read(reader, subtile, transforms, runs, amaxes);
       if (kBlock > BQ_RUN) amaxes[0] = amaxes[1] = max(amaxes[0], amaxes[1]);
-      const bq_block_scale scales[2] = {scale_of(tensor, amaxes[0]), scale_of(tensor, amaxes[1])};
+      const bq_block_scale scales[2] = {scale_of(tensor, runs[0], amaxes[0]),
+                                        scale_of(tensor, runs[1], amaxes[1])};
       writer.write_scales(buffer_, subtile, scales[0].stored, scales[1].stored);
       Codes codes[2];
 #pragma unroll
       for (int i = 0; i < 2; i++)
         codes[i] = encode(runs[i], amaxes[i], scales[i].factor, random, line, 2 * quarter + i);
       if (!is_aligned) {
-        put_chunks(scratch_.codes[threadIdx.x / 32][line % 8] + lane_byte, codes,
+        put_chunks(subtile_codes() + line % 8 * kLineBytes + lane_byte, codes,
                    [](uint4 *address, uint4 chunk) { *address = chunk; });
         copy_bytes(top + 8 * subtile, pitch);
       } else if (line < stored_lines) {
@@ -155,12 +196,18 @@ class DirectPass {
     put(chunks + 1, {b[0], b[1], b[2], b[3]});
   }
 
+  // Where the warp gathers a subtile whose rows it cannot store as aligned chunks.
+  BQ_DEVICE uint8_t *subtile_codes() const {
+    __shared__ alignas(16) uint8_t of_warps[2 * kThreads / 32][8 * kLineBytes];
+    return of_warps[threadIdx.y * kThreads / 32 + warp_];
+  }
+
   // A warp copies its subtile of codes to rows of any alignment. Its lanes take neighbouring bytes,
   // so that each store touches at most two sectors.
   BQ_DEVICE void copy_bytes(uint32_t top, uint32_t pitch) const {
     const int lane = threadIdx.x % 32, bytes = (length_ * kBits + 7) >> 3, lines = lines_ - top;
     uint8_t *target = scratch_.target.data + uint64_t{pitch} * top + lane;
-    const uint8_t *source = scratch_.codes[threadIdx.x / 32][0] + lane;
+    const uint8_t *source = subtile_codes() + lane;
     __syncwarp();
 #pragma unroll
     for (int line = 0; line < 8; line++, target += pitch) {
@@ -176,11 +223,12 @@ class DirectPass {
   // Encodes BQ_COL in 8 bits. A warp has 32 rows, which are one block, and each half of it has one
   // run of them. A lane takes two neighbouring columns at a time.
   BQ_DEVICE void encode_down_columns() const {
-    const int run = threadIdx.x / 16, top = run * BQ_RUN;
+    const int run = threadIdx.x % kThreads / 16, top = run * BQ_RUN;
     const uint32_t pitch = scratch_.target.data_pitch;
     const bq_random random = uniform_random();
 #pragma unroll 1
-    for (int left = 0; left < lines_; left += 32) {
+    for (int left = threadIdx.x / kThreads * 32; left < lines_;
+         left += blockDim.x / kThreads * 32) {
       const int col = left + threadIdx.x % 16 * 2;
       const uint32_t first = stage_ + InputLayout<kDtype>::chunk_offset(top, col / 8) + col % 8 * 2;
       const auto pair_at = [&](int row) {
@@ -217,7 +265,9 @@ class DirectPass {
   }
 
   const Encoder<kDtype, kPreset> encoder_;
+  const uint32_t output_, warp_;
   const bq_quantized &q_;
+  const float (&signed_quarters_)[BQ_RUN];
   const bool by_column_;
   const int lines_, length_;
   const uint32_t stage_;
@@ -226,27 +276,41 @@ class DirectPass {
   const uint32_t buffer_;  // where an output buffer would start that had its scales in `scratch_`
 };
 
-// The grid's x goes down a band of tiles, y across the matrix, and z to the next band. The rows of
-// tiles are numbered through all the members of a group.
-BQ_DEVICE uint32_t tile_row_of_cta() { return blockIdx.z * gridDim.x + blockIdx.x; }
+// Does what owner_of_tile does, with the lanes of a warp probing 32 members at once.
+BQ_DEVICE int owner_of_tile_by_warp(const bq_cast_job &job, uint32_t index) {
+  const bq_member *table = bq_member_table(&job);
+  uint32_t owner = 0;
+  for (uint32_t span = job.groups.members; span > 1;) {
+    span = (span + 31) / 32;
+    const uint32_t probe = min(owner + threadIdx.x % 32 * span, job.groups.members);
+    owner +=
+        (__popc(__ballot_sync(kFullMask, uint32_t(table[probe].start.work) <= index)) - 1) * span;
+  }
+  return owner;
+}
 
-// Returns the CTA's tile, whose rows are not positive if it is past the last.
-BQ_DEVICE TileCoord tile_of_cta(const bq_cast_job &job) {
-  TileCoord place = {0, bq_whole_member(&job), 0, 0, 0, 0};
+// Returns the CTA's tile, whose rows are not positive if it is past the last. Of its member, only
+// the start in x is filled in.
+BQ_DEVICE TileCoord tile_of_cta(const DirectArguments &arguments) {
+  const bq_cast_job &job = arguments.job;
+  TileCoord place = {};
   uint32_t tile_row = tile_row_of_cta();
+  int rows = job.x.rows;
   if (job.grouped) {
     const uint32_t index = tile_row * gridDim.y;
-    place.member_index = owner_of_tile(job, index);
-    place.member = bq_member_table(&job)[place.member_index];
-    tile_row = (index - uint32_t(place.member.start.work)) / gridDim.y;
+    if (index >= uint32_t(tile_count(job))) return place;
+    place.member_index = owner_of_tile_by_warp(job, index);
+    const bq_member &member = bq_member_table(&job)[place.member_index];
+    place.member.start.input = member.start.input;
+    rows = member.rows;
+    // The quotient is a whole number below 2^16, so rounding gives it exactly.
+    tile_row =
+        __float2uint_rn((index - uint32_t(member.start.work)) * arguments.reciprocal_of_across);
   }
   place.row = tile_row * kTile;
   place.col = blockIdx.y * kTile;
-  // These sizes are known to fit in 32 bits, which spares the 64-bit arithmetic that would follow.
-  place.member.rows = uint32_t(place.member.rows) & INT32_MAX / 16;
-  place.member.cols = uint32_t(place.member.cols) & INT32_MAX / 16;
-  place.rows = min(int(place.member.rows - place.row), kTile);
-  place.cols = min(int(place.member.cols - place.col), kTile);
+  place.rows = min(rows - int(place.row), kTile);
+  place.cols = min(int(job.x.cols - place.col), kTile);
   return place;
 }
 
@@ -254,16 +318,20 @@ BQ_DEVICE TileCoord tile_of_cta(const bq_cast_job &job) {
 template <int kDtype>
 BQ_DEVICE void load_tile(const bq_cast_job &job, const TileCoord &place, uint32_t stage) {
   using Layout = InputLayout<kDtype>;
-  const uint32_t chunk = threadIdx.x % Layout::kChunksPerRow,
-                 first_row = threadIdx.x / Layout::kChunksPerRow;
+  const uint32_t thread = threadIdx.y * kThreads + threadIdx.x,
+                 chunk = thread % Layout::kChunksPerRow;
+  const uint32_t first_row =
+      thread / kThreads * kBoxRows + thread % kThreads / Layout::kChunksPerRow;
+  const uint32_t step = blockDim.x * blockDim.y / kThreads * kBoxRows;
   const int64_t pitch = job.x.pitch;
   const char *const corner = static_cast<const char *>(job.x.data) +
-                             (place.member.start.input + place.row) * pitch + 2 * place.col;
+                             uint32_t(place.member.start.input + place.row) * pitch + 2 * place.col;
+  const int rows = 8 * chunk < place.cols ? place.rows : 0;
 #pragma unroll 1
-  for (int top = threadIdx.y * kBoxRows; top < place.rows; top += blockDim.y * kBoxRows) {
-    const uint32_t row = top + first_row, address = stage + Layout::chunk_offset(row, chunk);
-    const char *source = corner + row * pitch + 16 * chunk;
-    if (top + kBoxRows <= place.rows && place.cols == kTile) {
+  for (int row = first_row; (row & -kBoxRows) < place.rows; row += step) {
+    const uint32_t address = stage + Layout::chunk_offset(uint32_t(row), chunk);
+    const char *source = corner + uint32_t(row) * pitch + 16 * chunk;
+    if (row + kBoxRows - 8 < rows) {
 #pragma unroll
       for (int i = 0; i < kBoxRows / 8; i++, source += 8 * pitch)
         ptx::cp_async(address + i * kSwizzlePeriod, source, 16);
@@ -271,35 +339,34 @@ BQ_DEVICE void load_tile(const bq_cast_job &job, const TileCoord &place, uint32_
     }
 #pragma unroll 1
     for (int i = 0; i < kBoxRows / 8; i++, source += 8 * pitch) {
-      const bool exists = row + 8 * i < place.rows && 8 * chunk < place.cols;
+      const bool exists = row + 8 * i < rows;
       ptx::cp_async(address + i * kSwizzlePeriod, exists ? source : corner, exists ? 16 : 0);
     }
   }
 }
 
-#ifndef DIRECT_CTAS
-#define DIRECT_CTAS BQ_DIRECT_CTAS_PER_SM
-#endif
+// Scoring four-over-six's candidates takes more registers than four CTAs would leave.
 template <int kDtype, int kPreset, bool kStochastic>
-__global__ void __launch_bounds__(2 * kThreads, DIRECT_CTAS)
-    quantize_direct_kernel(const __grid_constant__ EncoderArguments arguments) {
+__global__ void __launch_bounds__(2 * kThreads, BQ_DIRECT_CTAS_PER_SM - (kPreset == kFourOverSix))
+    quantize_direct_kernel(const __grid_constant__ DirectArguments arguments) {
   using Pass = DirectPass<kDtype, kPreset, kStochastic>;
   __shared__ alignas(kSwizzlePeriod) uint8_t tile[InputLayout<kDtype>::kBytes];
   __shared__ typename Pass::Scratch scratch[2];
   const bq_cast_job &job = arguments.job;
-  ptx::pdl_launch_dependents();
+  if (arguments.triggers_early) ptx::pdl_launch_dependents();
   ptx::pdl_wait();
   if (bq_is_noop(&job.options)) return;
 
-  const TileCoord place = tile_of_cta(job);
+  const TileCoord place = tile_of_cta(arguments);
   const uint32_t stage = ptx::cvta_to_shared(tile);
   load_tile<kDtype>(job, place, stage);
   // The grid has a row of tiles for each member at least, though an empty member has none itself.
-  const uint32_t member = tile_row_of_cta();
-  if (kPreset == kNvfp4 && blockIdx.y == 0 && threadIdx.x == kThreads - 1 &&
-      member < (job.grouped ? job.groups.members : 1) && !sizes_were_refused(job)) {
-    job.quantized[threadIdx.y].tensor_scale[member] =
-        Encoder<kDtype, kPreset>(arguments).tensor_scale(job, threadIdx.y, member).stored;
+  if (Pass::kIsTwoLevel && blockIdx.y == 0 && threadIdx.x == kThreads - 1) {
+    const uint32_t member = tile_row_of_cta(), output = output_of_thread();
+    if (member < (job.grouped ? job.groups.members : 1) && !sizes_were_refused(job)) {
+      job.quantized[output].tensor_scale[member] =
+          Encoder<kDtype, kPreset>(arguments).tensor_scale(job, output, member).stored;
+    }
   }
   if (place.rows <= 0) return;
 
@@ -312,24 +379,37 @@ __global__ void __launch_bounds__(2 * kThreads, DIRECT_CTAS)
 }  // namespace
 
 bq_status quantize_direct(const bq_context &context, const bq_cast_job &job) {
-  const bool transposes = job.quantized[0].direction == BQ_TRANSPOSE ||
-                          job.quantized[job.quantized_count - 1].direction == BQ_TRANSPOSE;
-  const int64_t down = bq_direct_tile_rows(&job);
-  int band = transposes ? bq_min(BQ_DIRECT_BAND, down) : 1;
-  if (getenv("BAND")) band = bq_min(atoi(getenv("BAND")), down);
-  const dim3 grid(band, bq_ceil_div(job.x.cols, kTile), bq_ceil_div(down, band));
-  const auto launch_for = [&](auto dtype) {
+  const int64_t down = bq_direct_tile_rows(&job), across = bq_ceil_div(job.x.cols, kTile);
+  DirectArguments arguments = {EncoderArguments(job), {}, 1.0f / across, !getenv("LATE")};
+  int band = 1;
+  for (int output = 0; output < job.quantized_count; output++) {
+    const bq_quantized &q = job.quantized[output];
+    if (q.direction == BQ_TRANSPOSE)
+      band = bq_min(getenv("BAND") ? atoi(getenv("BAND")) : BQ_DIRECT_BAND, down);
+    for (int i = 0; i < BQ_RUN; i++)
+      arguments.signed_quarters[output][i] = q.hadamard_signs >> i & 1 ? -0.25f : 0.25f;
+  }
+  const bool spreads =
+      bq_direct_spreads(&job, card(context.device).multiprocessors) && !getenv("NOSPREAD");
+  const dim3 grid = spreads ? dim3(job.quantized_count, across, down)
+                            : dim3(band, across, bq_ceil_div(down, band));
+  const dim3 cta = spreads ? dim3(2 * kThreads) : dim3(kThreads, job.quantized_count);
+  const auto run = [&](auto kernel) {
+    return launch(kernel, context, grid, cta, arguments, 0,
+                  card(context.device).has_tma && !getenv("NOPDL"));
+  };
+  const auto run_for = [&](auto dtype) {
+    constexpr int kDtype = decltype(dtype)::value;
+    if (job.recipe.candidates) return run(quantize_direct_kernel<kDtype, kFourOverSix, false>);
     return with_first_fitting<kMxfp8, kMxfp4, kNvfp4>(job.recipe, [&](auto preset) {
-      constexpr int kDtype = decltype(dtype)::value, kPreset = decltype(preset)::value;
-      return launch(job.options.rounding == BQ_STOCHASTIC
-                        ? quantize_direct_kernel<kDtype, kPreset, true>
-                        : quantize_direct_kernel<kDtype, kPreset, false>,
-                    context, grid, dim3(kThreads, job.quantized_count), EncoderArguments(job), 0,
-                    card(context.device).has_tma && !getenv("NOPDL"));
+      constexpr int kPreset = decltype(preset)::value;
+      return run(job.options.rounding == BQ_STOCHASTIC
+                     ? quantize_direct_kernel<kDtype, kPreset, true>
+                     : quantize_direct_kernel<kDtype, kPreset, false>);
     });
   };
-  return job.x.dtype == BQ_BFLOAT16 ? launch_for(Constant<BQ_BFLOAT16>())
-                                    : launch_for(Constant<BQ_FLOAT16>());
+  return job.x.dtype == BQ_BFLOAT16 ? run_for(Constant<BQ_BFLOAT16>())
+                                    : run_for(Constant<BQ_FLOAT16>());
 }
 
 }  // namespace bq

@@ -54,10 +54,10 @@ BQ_DEVICE bq_block_scale scale_of_run(const Encoder<kDtype, kPreset> &encoder,
   bq_block_scale scales[1] = {encoder.scale(tensor, amax)};
   if (recipe.candidates == BQ_CANDIDATES_ONE) return scales[0];
   const uint32_t amaxes[1] = {amax};
-  choose_candidates<Encoder<kDtype, kPreset>::kIsTuned, kDtype>(
-      recipe, tensor, amaxes, scales,
-      [&](const bq_scoring *scorings, float *errors, auto error_of) {
-        *errors = error_of(*scorings, run, weights);
+  choose_candidates<kDtype>(
+      recipe, tensor, amaxes, scales, [&](const bq_scoring *scorings, float *errors) {
+        *errors =
+            run_error<Encoder<kDtype, kPreset>::kIsTuned>(recipe, *scorings, run, amax, weights);
         if (recipe.block > BQ_RUN) *errors += __shfl_xor_sync(kFullMask, *errors, 1);
       });
   return scales[0];

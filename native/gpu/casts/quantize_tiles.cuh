@@ -130,9 +130,8 @@ class TilePass {
     const bq_recipe &recipe = encoder_.recipe;
     RunWeights weights[2] = {};
     if (bq_searches(&recipe)) load_weights(weights);
-    choose_candidates<Encoder<kDtype, kPreset>::kIsTuned, kDtype>(
-        recipe, tensor, amaxes, scales,
-        [&](const bq_scoring *scorings, float *errors, auto error_of) {
+    choose_candidates<kDtype>(
+        recipe, tensor, amaxes, scales, [&](const bq_scoring *scorings, float *errors) {
           errors[0] = errors[1] = 0.0f;
 #pragma unroll 1
           for (int subtile = first_subtile; subtile <= first_subtile + recipe.square; subtile++) {
@@ -140,7 +139,8 @@ class TilePass {
             read(subtile, runs);
 #pragma unroll
             for (int i = 0; i < 2; i++) {
-              const float error = error_of(scorings[i], runs[i], weights[i]);
+              const float error = run_error<Encoder<kDtype, kPreset>::kIsTuned>(
+                  recipe, scorings[i], runs[i], amaxes[i], weights[i]);
               if (reader_.first_line() + 8 * subtile < lines) errors[i] += error;
             }
           }
@@ -157,7 +157,7 @@ class TilePass {
   BQ_DEVICE void reduce_squares() const {
     const int lane = threadIdx.x % 32;
     // Wait until the previous pass has read the table.
-    ptx::bar_sync<BQ_ENCODER_THREADS>();
+    ptx::bar_sync(BQ_ENCODER_THREADS);
 #pragma unroll 1
     for (int subtile = 0; subtile < BQ_SUBTILES_PER_WARP; subtile++) {
       uint32_t amaxes[2] = {};
@@ -173,7 +173,7 @@ class TilePass {
         if (lane < 4) control_.square_amaxes[in_tile(subtile)][2 * lane + i] = amaxes[i];
       }
     }
-    ptx::bar_sync<BQ_ENCODER_THREADS>();
+    ptx::bar_sync(BQ_ENCODER_THREADS);
   }
 
   BQ_DEVICE void square_amaxes(int subtile, uint32_t (&amaxes)[2]) const {

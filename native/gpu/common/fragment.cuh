@@ -93,6 +93,23 @@ struct Fragment {
     for (int i = 0; i < kWords; i++) words[i] = word_of(values, i);
   }
 
+  // Does the same to 16-bit elements with the signs and the division by 4 taken first, which rounds
+  // nothing. The results differ only where `transform` overflows, and then one is at least 2^125.
+  BQ_DEVICE void transform_without_overflow(const float (&signed_quarters)[BQ_RUN]) {
+    static_assert(kElementBytes == 2);
+    float values[BQ_RUN];
+    widen(values);
+#pragma unroll
+    for (int i = 0; i < BQ_RUN; i += 2) {
+      const float first = values[i], second = values[i + 1] * signed_quarters[i + 1];
+      values[i] = __fmaf_rn(first, signed_quarters[i], second);
+      values[i + 1] = __fmaf_rn(first, signed_quarters[i], -second);
+    }
+    bq_butterflies_from(1, values);
+#pragma unroll
+    for (int i = 0; i < kWords; i++) words[i] = word_of(values, i);
+  }
+
   // Returns the float32 bits of the largest magnitude. They order as integers do, with NaN on top.
   template <bool kKeepNan>
   BQ_DEVICE uint32_t amax() const {

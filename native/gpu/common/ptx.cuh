@@ -249,15 +249,10 @@ BQ_DEVICE void pdl_wait() {
 
 // ---- Barriers ----
 
-// Synchronizes kThreads threads of the CTA on a named barrier. Barrier 0 is __syncthreads's.
-template <int kThreads, int kBarrier = 1>
-BQ_DEVICE void bar_sync() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
-}
-
-// Adds to a counter in global memory, after this thread's earlier writes are visible to the GPU.
-BQ_DEVICE void red_release_add(uint32_t *counter, uint32_t value) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+// Synchronizes this many threads of the CTA on a named barrier. Barrier 0 is __syncthreads's.
+template <int kBarrier = 1>
+BQ_DEVICE void bar_sync(uint32_t threads) {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
 }
 
 BQ_DEVICE void mbarrier_init(uint64_t *barrier, uint32_t arrivals) {

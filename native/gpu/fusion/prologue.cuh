@@ -125,11 +125,11 @@ class Prologue {
       __shared__ __align__(16) float partial_sums[kStep][kTile];
       // Wait until every warp has read the previous tile's sums. Without TMA there is only one
       // stage, and then the ring has seen to that.
-      if (kTmaInputs) ptx::bar_sync<BQ_ENCODER_THREADS>();
+      if (kTmaInputs) ptx::bar_sync(BQ_ENCODER_THREADS);
       float4 *mine = reinterpret_cast<float4 *>(partial_sums[top] + across * kCount);
       mine[0] = {sums[0], sums[1], sums[2], sums[3]};
       mine[1] = {sums[4], sums[5], sums[6], sums[7]};
-      ptx::bar_sync<BQ_ENCODER_THREADS>();
+      ptx::bar_sync(BQ_ENCODER_THREADS);
       if (threadIdx.x >= tile.cols) return;
       float sum = 0.0f;
 #pragma unroll
@@ -139,7 +139,7 @@ class Prologue {
       arguments_.band_sums[(first_band + uint64_t(tile.row) / kTile) * bq_dbias_width(&job) +
                            tile.col + threadIdx.x] = sum;
     } else {
-      ptx::bar_sync<BQ_ENCODER_THREADS>();
+      ptx::bar_sync(BQ_ENCODER_THREADS);
     }
   }
 

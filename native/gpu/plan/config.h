@@ -28,7 +28,7 @@ static_assert(BQ_ROW_THREADS >= 32 && (BQ_ROW_THREADS & (BQ_ROW_THREADS - 1)) ==
 // ---- The resident kernel, which keeps all of x in shared memory ----
 
 // A CTA has from the first to the second number of threads, and an SM has at most one CTA.
-#define BQ_RESIDENT_MIN_THREADS 256
+#define BQ_RESIDENT_MIN_THREADS 128
 #define BQ_RESIDENT_THREADS 1024
 #define BQ_RESIDENT_STATIC_BYTES 1024  // of shared memory, with the alignment of the dynamic part
 
@@ -85,8 +85,9 @@ static_assert(BQ_TILE_THREADS * BQ_TILE_CTAS_PER_SM <= 1536, "an SM of sm_86 hol
 #define BQ_DIRECT_BAND 4
 // Rows, columns and members are limited so that the grid's sides fit, and indices have 32 bits.
 #define BQ_DIRECT_MAX_TILES 65535
-// FP8 encodes so fast that the pipeline is ahead once there are more tiles than this for each SM.
-#define BQ_DIRECT_FP8_TILES_PER_SM 8
+// FP8, and the rows of a group, encode so fast that the pipeline is ahead once there are more tiles
+// than this for each SM.
+#define BQ_DIRECT_QUICK_TILES_PER_SM 32
 
 // ---- Fused quantization ----
 

@@ -4,10 +4,11 @@
 
 #include "core/dispatch.h"
 #include "core/fusion_jobs.h"
+#include "core/groups.h"
 #include "core/status.h"
 #include "gpu/plan/config.h"
 
-// The launch of the resident kernel. Each thread takes `passes` runs.
+// The launch of the resident kernel. Each thread takes `passes` pairs of runs.
 typedef struct bq_resident_shape {
   int32_t ctas, threads, passes, shared_bytes;
 } bq_resident_shape;
@@ -48,12 +49,13 @@ BQ_INLINE bool bq_fits_row_kernel(const bq_cast_job *job) {
 }
 
 // What the resident and direct kernels take, in words and as tests.
-#define BQ_RESIDENT_LIMITS \
-  "the row direction of one aligned matrix in nvfp4, whose amax is to be found, with no transform"
+#define BQ_RESIDENT_LIMITS                                                                         \
+  "the row direction of one contiguous, aligned matrix in nvfp4, whose amax is to be found, with " \
+  "no transform, and rows of a multiple of 32 elements whose scales need no padding"
 #define BQ_DIRECT_LIMITS                                                                      \
-  "mxfp8, mxfp4 or nvfp4, from one matrix or a stack, of 16-bit rows that are whole aligned " \
-  "chunks, "                                                                                  \
-  "with sides below 8 million, and in the col direction only mxfp8"
+  "mxfp8, mxfp4, nvfp4 or nvfp4:4over6, from one matrix or a stack, of 16-bit rows that are " \
+  "whole "                                                                                    \
+  "aligned chunks, with sides below 8 million, and in the col direction only mxfp8"
 BQ_EXTERN bool bq_fits_resident_kernel(const void *job);
 BQ_EXTERN bool bq_fits_direct_kernel(const void *job);
 
@@ -63,6 +65,15 @@ BQ_INLINE int64_t bq_direct_tile_rows(const bq_cast_job *job) {
   if (!job->grouped) return bq_ceil_div(job->x.rows, BQ_TILE_SIZE);
   if (!groups->row_sizes) return groups->members * bq_ceil_div(groups->rows, BQ_TILE_SIZE);
   return job->x.rows / BQ_TILE_SIZE + groups->members;
+}
+
+BQ_INLINE int64_t bq_direct_tiles(const bq_cast_job *job) {
+  return bq_direct_tile_rows(job) * bq_ceil_div(job->x.cols, BQ_TILE_SIZE);
+}
+
+// Whether the direct kernel gives each direction of a tile a CTA of its own.
+BQ_INLINE bool bq_direct_spreads(const bq_cast_job *job, int32_t multiprocessors) {
+  return bq_direct_tiles(job) * job->quantized_count <= multiprocessors;
 }
 
 // Whether a job's amax pass needs the tile kernel, because the row kernel finds only one amax, and

@@ -58,11 +58,26 @@ static bool has_recipe(const bq_cast_job *job, const bq_recipe *recipe) {
   return memcmp(&job->recipe, recipe, sizeof *recipe) == 0;
 }
 
+// Whether the job rounds to nearest in four-over-six, with any norm and bound.
+static bool has_four_over_six(const bq_cast_job *job) {
+  bq_recipe recipe = NVFP4;
+  recipe.scale_rule = BQ_SCALE_RATIO_TIMES_G;
+  recipe.candidates = BQ_CANDIDATES_FOUR_OVER_SIX;
+  recipe.norm = job->recipe.norm;
+  recipe.bound = job->recipe.bound;
+  return has_recipe(job, &recipe) && job->options.rounding == BQ_NEAREST;
+}
+
 bool bq_fits_resident_kernel(const void *given) {
   const bq_cast_job *job = given;
+  const bq_matrix *x = &job->x;
+  const bq_quantized *q = job->quantized;
+  const int32_t blocks_together = bq_max(bq_block_multiple(q->scale_layout), 2);
   return bq_fits_row_kernel(job) && has_recipe(job, &NVFP4) && bq_needs_amax(job, 0) &&
-         !job->quantized[0].hadamard && job->x.rows && job->x.cols &&
-         is_aligned(job->x.data, job->x.pitch);
+         !q->hadamard && x->rows && x->cols && x->cols % (blocks_together * BQ_RUN) == 0 &&
+         (x->rows == 1 || x->pitch == x->cols * bq_dtype_bytes(x->dtype)) &&
+         is_aligned(x->data, 0) && is_aligned(q->data, 0) &&
+         job->options.workspace_bytes >= BQ_AMAX_SLOTS_BYTES;
 }
 
 bool bq_fits_direct_kernel(const void *given) {
@@ -72,39 +87,42 @@ bool bq_fits_direct_kernel(const void *given) {
     if (q->direction == BQ_COL && !(is_fp8 && (uintptr_t)q->data % 2 == 0)) return false;
   }
   const int64_t down = bq_direct_tile_rows(job), across = bq_ceil_div(job->x.cols, BQ_TILE_SIZE);
-  return (is_fp8 || has_recipe(job, &MXFP4) || has_recipe(job, &NVFP4)) &&
+  return (is_fp8 || has_recipe(job, &MXFP4) || has_recipe(job, &NVFP4) || has_four_over_six(job)) &&
          (!job->grouped || job->groups.arrangement == BQ_STACKED) && job->x.dtype != BQ_FLOAT32 &&
          job->x.cols % 8 == 0 && is_aligned(job->x.data, job->x.pitch) &&
          bq_min(down, across) > 0 && bq_max(down, across) <= BQ_DIRECT_MAX_TILES &&
          (!job->grouped || job->groups.members > 0);
 }
 
-// Spreads the runs evenly over the SMs. Returns a shape with no CTAs if they do not fit there.
+// Shares x evenly among the SMs. Returns a shape with no CTAs if it does not fit there.
 static bq_resident_shape resident_shape(const bq_card *card, const bq_cast_job *job) {
   const bq_geometry g = bq_geometry_of(&job->recipe, job->quantized, job->x.rows, job->x.cols);
-  const int64_t runs = bq_scale_count(&g), of_each_sm = bq_ceil_div(runs, card->multiprocessors);
+  const int64_t pairs = bq_scale_count(&g) / 2;
+  const int64_t of_each_sm = bq_ceil_div(pairs, bq_min(card->multiprocessors, BQ_AMAX_SLOTS));
   const int64_t passes = bq_ceil_div(of_each_sm, BQ_RESIDENT_THREADS);
   const int64_t threads =
       bq_max(bq_round_up(bq_ceil_div(of_each_sm, passes), 32), BQ_RESIDENT_MIN_THREADS);
-  const int64_t most_runs =
-      (card->shared_per_block - BQ_RESIDENT_STATIC_BYTES) / (BQ_RUN * bq_dtype_bytes(job->x.dtype));
-  if (passes * threads > most_runs || runs > INT32_MAX / 4) return (bq_resident_shape){0};
-  return (bq_resident_shape){bq_ceil_div(runs, passes * threads), threads, passes,
-                             passes * threads * BQ_RUN * bq_dtype_bytes(job->x.dtype)};
-}
-
-static bool is_faster_direct(const bq_card *card, const bq_cast_job *job) {
-  const int64_t tiles = bq_direct_tile_rows(job) * bq_ceil_div(job->x.cols, BQ_TILE_SIZE);
-  return job->recipe.element == BQ_E2M1 ||
-         tiles <= BQ_DIRECT_FP8_TILES_PER_SM * card->multiprocessors;
+  const int32_t pair_bytes = 2 * BQ_RUN * bq_dtype_bytes(job->x.dtype);
+  if (passes * threads > (card->shared_per_block - BQ_RESIDENT_STATIC_BYTES) / pair_bytes)
+    return (bq_resident_shape){0};
+  return (bq_resident_shape){bq_ceil_div(pairs, passes * threads), threads, passes,
+                             passes * threads * pair_bytes};
 }
 
 // Returns the resident or the direct kernel if it is the fastest for a job, and else leaves the
 // choice open.
 static bq_plan_kernel special_kernel(const bq_card *card, const bq_cast_job *job) {
   if (bq_fits_resident_kernel(job) && resident_shape(card, job).ctas) return BQ_PLAN_RESIDENT;
-  const bool suits = !bq_fits_row_kernel(job) && bq_fits_direct_kernel(job);
-  return suits && is_faster_direct(card, job) ? BQ_PLAN_DIRECT : BQ_PLAN_AUTO;
+  if (!bq_fits_direct_kernel(job)) return BQ_PLAN_AUTO;
+  const bool is_small =
+      bq_direct_tiles(job) <= BQ_DIRECT_QUICK_TILES_PER_SM * card->multiprocessors;
+  if (bq_fits_row_kernel(job)) {
+    const bool fills_the_card = bq_direct_tiles(job) >= card->multiprocessors;
+    return job->recipe.candidates && fills_the_card ? BQ_PLAN_DIRECT : BQ_PLAN_AUTO;
+  }
+  const bool is_rows = job->quantized_count == 1 && job->quantized[0].direction == BQ_ROW;
+  const bool is_quick = job->recipe.element != BQ_E2M1 || (is_rows && !job->recipe.candidates);
+  return is_small || !is_quick ? BQ_PLAN_DIRECT : BQ_PLAN_AUTO;
 }
 
 static bq_status plan_resident(const bq_card *card, const bq_call *call) {
@@ -124,7 +142,8 @@ static bq_status plan_direct(const bq_card *card, const bq_cast_job *job, bq_pla
   BQ_REQUIRE(bq_fits_direct_kernel(job),
              "plan.kernel is direct, which takes only " BQ_DIRECT_LIMITS);
   BQ_TRY(require_tile(plan, BQ_TILE_SIZE));
-  BQ_TRY(require_field("threads", &plan->threads, BQ_DIRECT_THREADS * job->quantized_count));
+  const bool is_wide = job->quantized_count == 2 || bq_direct_spreads(job, card->multiprocessors);
+  BQ_TRY(require_field("threads", &plan->threads, BQ_DIRECT_THREADS * (1 + is_wide)));
   return refuse_tma(card, plan);
 }
 

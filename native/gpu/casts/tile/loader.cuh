@@ -235,7 +235,7 @@ class TileRing {
         ptx::shared<uint32_t>(stage() + offset) = words[i];
       }
     }
-    ptx::bar_sync<BQ_ENCODER_THREADS>();
+    ptx::bar_sync(BQ_ENCODER_THREADS);
   }
 
   const TileArguments &arguments_;
