@@ -21,7 +21,7 @@ from blockquant._native.recording import Recording
 from gpu_timing import Job, to_host
 
 ROUNDS = 7
-CALLS = 100  # in a round: few enough that a GPU's launch queue never fills
+CALLS = 80  # in a round: few enough that a GPU's launch queue never fills
 
 
 class Case(NamedTuple):
@@ -42,6 +42,11 @@ def cases(x: torch.Tensor) -> Iterator[Case]:
         for recipe in ("mxfp8", "nvfp4"):
             call, expected = partial(library.quantize, x, recipe), spec.quantize(values, recipe)
             yield Case(f'{prefix}.quantize(x, "{recipe}")', call, expected, target)
+    for recipe, amax in (("mxfp8", None), ("nvfp4", 6.1)):
+        given: Any = {"scale_layout": "128x4"} | ({"amax": amax} if amax else {})
+        name = f"bq.quantize, {recipe} with {' and '.join(given)}"
+        call = partial(bq.quantize, x, recipe, **given)
+        yield Case(name, call, spec.quantize(values, recipe, **given), 2.5)
     options: Any = {"direction": ("row", "col"), "scale_layout": "128x4"}
     pair = partial(bq.quantize, x, "nvfp4", **options)
     yield Case("bq.quantize, an NVFP4 pair", pair, spec.quantize(values, "nvfp4", **options))
@@ -60,14 +65,17 @@ def cases(x: torch.Tensor) -> Iterator[Case]:
     sizes = {"group_rows": torch.tensor([5, len(x) - 5], device=x.device)} if x.is_cuda else {}
     on_host = {name: to_host(tensor) for name, tensor in sizes.items()}
     group = spec.quantize_grouped(to_host(members), "mxfp8", **on_host)
-    for library, prefix, limit in ((bq, "bq", 5), (bt, "bt", None)):
+    for library, prefix in ((bq, "bq"), (bt, "bt")):
         call = partial(library.quantize_grouped, members, "mxfp8", **sizes)
-        yield Case(f"{prefix}.quantize_grouped", call, group, limit)
+        yield Case(f"{prefix}.quantize_grouped", call, group, 5)
 
     fused = spec.quantize_fused(bias_relu, (values, to_host(bias)), "mxfp8")
     for name, function in (("function", bias_relu), ("program", bq.trace(bias_relu))):
         call = partial(bq.quantize_fused, function, (x, bias), "mxfp8")
         yield Case(f"bq.quantize_fused, a {name}", call, fused, 5)
+    yield Case(
+        "bt.quantize_fused", partial(bt.quantize_fused, bias_relu, (x, bias), "mxfp8"), fused, 5
+    )
     yield Case("bq.transpose(x)", partial(bq.transpose, x), values.T)
 
 
@@ -105,6 +113,7 @@ def warmed(case: Case, **keywords: Any) -> Job:
 def print_times(all_cases: list[Case], x: torch.Tensor) -> None:
     print("| Call | us | Adds | Target | With `out=`, us | Adds |\n|---|--:|--:|--:|--:|--:|")
     adds = []
+    microseconds([lambda: x + x] * 20, x.is_cuda)  # An idle core takes a while to speed up.
     for case in all_cases:
         jobs = [warmed(case), *([warmed(case, out=case.call())] if case.takes_out else [])]
         add, *times = microseconds([lambda: x + x, *jobs], x.is_cuda)

@@ -119,9 +119,10 @@ class ArrayBackend(ABC):
         """Return the number of GPUs that the framework can use."""
         return 0
 
-    @staticmethod  # noqa: B027
-    def mark_written(arrays: Sequence[Array]) -> None:
-        """Tell the framework that a kernel has changed these arrays in place."""
+    @staticmethod
+    def write_marker() -> Callable[[Sequence[Array]], None]:
+        """Return a function that tells the framework of arrays that a kernel has overwritten."""
+        return lambda arrays: None
 
 
 def transfer(q: Quantized, move: Callable[[Array], Array]) -> Quantized:

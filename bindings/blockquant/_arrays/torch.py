@@ -53,11 +53,14 @@ class TorchBackend(ArrayBackend):
             return make(shape, dtype=getattr(torch, dtype), device=device)
 
     def allocator(self, like: Array, zeroed: bool) -> Callable[[], Array]:
+        if zeroed and self.given_stream is None:
+            empty = self.allocator(like, False)
+            return lambda: empty().zero_()
         plain = super().allocator(like, zeroed)
-        if zeroed or self.given_stream is not None:
+        if self.given_stream is not None:
             return plain
         # Inductor's code allocates with these functions, which skip the dispatcher and so take
-        # a third of the time. The one for CUDA knows only the current device.
+        # half the time. The one for CUDA knows only the current device.
         torch, device = sys.modules["torch"], self.device
         guards = torch._C._dynamo.guards
         make = guards._empty_strided_cuda if self.on_gpu else guards._empty_strided_cpu
@@ -112,6 +115,6 @@ class TorchBackend(ArrayBackend):
         return sys.modules["torch"].cuda.device_count()
 
     @staticmethod
-    def mark_written(arrays: Sequence[Array]) -> None:
+    def write_marker() -> Callable[[Sequence[Array]], None]:
         # Autograd then refuses a backward pass that needs the values that were overwritten.
-        sys.modules["torch"]._C._increment_version(arrays)
+        return sys.modules["torch"]._C._increment_version

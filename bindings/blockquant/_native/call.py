@@ -81,7 +81,7 @@ class Call:
         check(function(self.context, *arguments))
         written = self._overwritten.items() if writes and not self.overrides.card else ()
         for backend, arrays in written:
-            backend.mark_written(arrays)
+            backend.write_marker()(arrays)
         if self.recording:
             self.recording.add_step(self.backend, function, (self.context, *arguments))
             self.recording.inputs += self.inputs

@@ -5,7 +5,7 @@ call whose signature comes up again is recorded. From then on such a call only a
 own addresses and stream in the recorded structs, calls the library and wraps the results.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -20,7 +20,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _MOST_ENTRIES = 2048  # of each table, which starts afresh when it is full
 _MOST_FORMS = 32  # of one function with one list of keywords
 
-_forms: dict[tuple[Any, ...], list[Form]] = {}
+_forms: dict[object, list[Form]] = {}
 # A replay is off its list while it runs, so no two threads fill the same structs.
 _replays: dict[tuple[Any, ...], list[Replay]] = {}
 # How often each signature, by its hash, has been run in full since it was last recorded.
@@ -36,16 +36,15 @@ def repeatable(function: _Function) -> _Function:
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        key: tuple[Any, ...] = (function,)
-        values = arguments
-        if keywords:
-            key, values = key + tuple(keywords), values + tuple(keywords.values())
+        key = (function, *keywords) if keywords else function
         try:
             for form in _forms.get(key, ()):
-                if found := form.read(values):
+                if found := form.read(arguments, keywords):
                     break
             else:
-                found = (form := _new_form(key, values)).read(values)
+                form = Form(arguments, keywords)
+                _with_room(_forms)[key] = [form, *_forms.get(key, ())][:_MOST_FORMS]
+                found = form.read(arguments, keywords)
             signature, held, addresses = found
             replay = idle.pop() if (idle := _replays.get(signature)) else None
         except Exception:  # If an argument is at fault, the function says so in its own words.
@@ -59,7 +58,7 @@ def repeatable(function: _Function) -> _Function:
         with overridden(recording=(recording := Recording())):
             result = function(*arguments, **keywords)
         # A call that has changed an argument, as by giving `out` a new shape, is not repeated.
-        after = form.read(values)
+        after = form.read(arguments, keywords)
         if recording.is_repeatable and after and (after[0], after[2]) == (signature, addresses):
             with suppress(UnrepeatableError):
                 replay = replay_of(recording, form, held, addresses, result)
@@ -74,12 +73,6 @@ def forget() -> None:
     """Drop every replay, as a test must before it replaces a part of the bindings."""
     for table in (_forms, _replays, _misses):
         table.clear()
-
-
-def _new_form(key: tuple[Any, ...], values: Sequence[Any]) -> Form:
-    form = Form(values, key[1:])
-    _with_room(_forms)[key] = [form, *_forms.get(key, ())][:_MOST_FORMS]
-    return form
 
 
 def _is_worth_recording(signature: tuple[Any, ...]) -> bool:

@@ -80,7 +80,7 @@ def replay_of(
         code.line(f"if {status}: {code.constant(check)}({status})")
     for framework, written in recording.written:
         listing = ", ".join(arrays[framework.address(array)] for array in written)
-        code.line(f"{code.constant(framework.mark_written)}([{listing}])")
+        code.line(f"{code.constant(framework.write_marker())}([{listing}])")
     code.line(f"return {_rebuilt(code, result, objects)}")
     code.constant((recording.structs, recording.scratch))  # The steps point into these.
     return code.finish()

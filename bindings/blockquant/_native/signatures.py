@@ -1,13 +1,13 @@
 """The signature of a call: all that the bindings may look at, except where its arrays are.
 
 Two calls with equal signatures pass the same checks and fill the same structs, but for addresses
-and the counters of stochastic rounding, which change with each step of training.
-Whatever is not known to be immutable, or to be an array, has no signature.
+and the counters of stochastic rounding, which change with each step of training. Whatever is not
+known to be immutable, or to be an array, has no signature.
 """
 
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,25 +43,23 @@ class Form:
     """The types of a call's arguments, and of their parts.
 
     Attributes:
-        read: Takes the arguments' values, and returns None if they have another form. Otherwise it
-            returns their signature, the arrays and records among them, and the address of each,
-            which is 0 for a record or a pair of them.
+        read: Takes arguments, and keywords of the same names, and returns None if they have another
+            form. Otherwise it returns their signature, the arrays and records among them, and the
+            address of each, which is 0 for a record or a pair of them.
         bare: The positions there of the arrays that are not in a record.
         counters: The keywords whose values count only as being zero, in range or out of range.
     """
 
-    def __init__(self, values: Sequence[Any], keywords: Sequence[str]) -> None:
-        """The last of the values are those of `keywords`."""
+    def __init__(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         self.bare: list[int] = []
         self.counters: list[str] = []
-        self._code = code = FunctionWriter("values")
+        self._code = code = FunctionWriter("arguments, keywords")
         self._items = [code.constant(self), f"{code.constant(overrides.get)}()"]
         self._held: list[str] = []
         self._addresses: list[str] = []
-        code.line(f"if len(values) != {len(values)}: return None")
-        names = [""] * (len(values) - len(keywords)) + list(keywords)
-        for index, (name, value) in enumerate(zip(names, values, strict=True)):
-            self._add(f"values[{index}]", value)
+        self._add_items("arguments", arguments)
+        for name, value in keywords.items():
+            self._add(f"keywords[{code.constant(name)}]", value)
             if name in _COUNTER_LIMITS and type(value) is int:
                 number = self._items.pop()
                 self._items.append(f"None if 0 < {number} < {_COUNTER_LIMITS[name]} else {number}")
@@ -69,6 +67,11 @@ class Form:
         lists = (", ".join(names) for names in (self._items, self._held, self._addresses))
         code.line("return ({}), [{}], [{}]".format(*lists))
         self.read = code.finish()
+
+    def _add_items(self, name: str, values: Sequence[Any]) -> None:
+        self._code.line(f"if len({name}) != {len(values)}: return None")
+        for index, value in enumerate(values):
+            self._add(f"{name}[{index}]", value)
 
     def _add(self, expression: str, value: Any, is_bare: bool = True) -> None:
         code, kind = self._code, type(value)
@@ -80,9 +83,7 @@ class Form:
         if kind in (tuple, list) and len(value) <= _MOST_ITEMS:
             if value and type(value[0]) in RECORDS:  # A pair in `out` is returned as it is.
                 self._hold(name, "0")
-            code.line(f"if len({name}) != {len(value)}: return None")
-            for index, item in enumerate(value):
-                self._add(f"{name}[{index}]", item)
+            self._add_items(name, value)
         elif kind in RECORDS:
             self._hold(name, "0")
             self._items += [f"{name}.shape", _GEOMETRY.format(code.variable(f"{name}.geometry"))]
