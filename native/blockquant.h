@@ -128,6 +128,15 @@ typedef struct bq_context {
 bq_status bq_set_threads(int32_t threads);
 int32_t bq_get_threads(void);
 
+/* Whose threads help the calling one. OpenMP's workers spin between its parallel regions, and so
+ * keep the library's own from the cores. A program that alternates such regions with short calls
+ * should choose BQ_POOL_OPENMP, which runs a call as one more region of the runtime that the
+ * process has loaded, and is BQ_UNSUPPORTED if it has none. The library's own workers still take
+ * a call if OpenMP's team has one thread, or under half of those wanted. A process starts with
+ * BQ_POOL_OWN, and so does a forked child. Results never depend on it. */
+typedef enum bq_pool { BQ_POOL_OWN, BQ_POOL_OPENMP } bq_pool;
+bq_status bq_set_pool(int32_t pool);
+
 typedef struct bq_kernel_info {
   uint32_t size;
   int32_t backend; /* bq_backend */

@@ -94,6 +94,14 @@ def set_threads(threads: int | None) -> None:
     check(lib.bq_set_threads(checked_threads(threads)))
 
 
+def share_openmp_threads() -> None:
+    """Run later CPU calls on OpenMP's threads, if the process has them, as torch's usually does.
+
+    Those threads spin between torch's operators, so ours would find no free core.
+    """
+    lib.bq_set_pool(lib.BQ_POOL_OPENMP)  # If it is refused, nothing spins and nothing changes.
+
+
 def get_threads() -> int:
     """Read the default number of CPU threads.
 

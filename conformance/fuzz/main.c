@@ -17,6 +17,7 @@ static void fuzz_queries(void) {
   const int32_t threads = field32(1 + below(4));
   if (ACCEPTED(bq_set_threads(threads))) CHECK(!threads || bq_get_threads() == threads);
   bq_set_threads(1);
+  (void)ACCEPTED(bq_set_pool(field32(BQ_POOL_OWN)));
   const int64_t members = field64(draw_length());
   CHECK((bq_workspace_size(members) >= 0) == (members >= 0 && members <= BQ_MAX_MEMBERS));
 }

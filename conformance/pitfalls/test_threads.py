@@ -1,19 +1,34 @@
-"""Calls from many threads at once, and from a child that was forked while they ran."""
+"""Calls from many threads at once, from a child that was forked while they ran, and on OpenMP."""
 
+import ctypes
+import ctypes.util
 import gc
+import itertools
 import os
+import platform
 import signal
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+import blockquant as bq
+from blockquant._native.library import lib
 from support import cases
 from support.calls import CALLS, HOST
+from support.float_modes import LIBM
+from support.paths import run_python
 
 # Large enough for a call to be shared among the library's own threads.
 SHAPE = (512, 1024)
+OPENMP = ctypes.util.find_library("gomp")
+UPWARD = 0x800 if platform.machine() == "x86_64" else 0x400000  # glibc's FE_UPWARD
+
+
+def thread_count():
+    return len(os.listdir("/proc/self/task"))
 
 
 def calls_for(backend):
@@ -46,7 +61,7 @@ def check_in_a_child(calls):
         signal.alarm(60)
         for name, call in calls:
             call.check(HOST, call(threads=4), name)
-        assert len(os.listdir("/proc/self/task")) > 1, "the child started no threads"
+        assert thread_count() > 1, "the child started no threads"
         os._exit(0)
     except BaseException:
         traceback.print_exc()
@@ -73,3 +88,31 @@ def test_a_child_forked_during_other_calls():
             stop.set()
         busy.result()
     assert statuses == [0] * 4
+
+
+def check_on_openmps_threads():
+    """It needs a new process, in which no runtime is loaded and no worker has been started."""
+    assert lib.bq_set_pool(2) == lib.BQ_INVALID_ARGUMENT
+    assert lib.bq_set_pool(lib.BQ_POOL_OPENMP) == lib.BQ_UNSUPPORTED
+    openmp = ctypes.CDLL(OPENMP, os.RTLD_GLOBAL)
+    assert lib.bq_set_pool(lib.BQ_POOL_OPENMP) == lib.BQ_OK
+    openmp.omp_set_num_threads(3)
+
+    def on_the_team(function):
+        openmp.GOMP_parallel(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function), None, 0, 0)
+
+    before, calls, modes = thread_count(), calls_for("cpu")[::2], []
+    on_the_team(lambda _: openmp.omp_get_thread_num() and LIBM.fesetround(UPWARD))
+    for (name, call), threads in itertools.product(calls, (2, 6)):
+        call.check(HOST, call(threads=threads), name)
+    on_the_team(lambda _: modes.append(LIBM.fegetround()))
+    assert sorted(modes) == [0, UPWARD, UPWARD] and thread_count() == before + 2
+    assert check_in_a_child(calls) == 0
+    bq.amax(np.ones((1024, 1024), np.float32), threads=7)
+    assert thread_count() == before + 2 + 6, "our own workers did not take the larger call"
+
+
+@pytest.mark.skipif(not OPENMP, reason="needs libgomp")
+def test_openmps_threads_give_the_same_bytes_and_keep_their_rounding():
+    result = run_python("-c", f"import {__name__} as own; own.check_on_openmps_threads()")
+    assert result.returncode == 0, result.stderr

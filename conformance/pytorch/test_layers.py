@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import blockquant.torch as bt  # noqa: E402
 from blockquant.torch.records import tensor_of  # noqa: E402
+from support.paths import run_python  # noqa: E402
 from support.training import batch, network, train  # noqa: E402
 
 
@@ -357,3 +358,17 @@ def test_torchs_encoder_calls_its_quantized_layers_in_evaluation(training, is_pa
     with torch.no_grad():
         for model in encoder, reloaded(encoder, weights_only=False):
             torch.testing.assert_close(model.eval()(x, **options), want, rtol=0, atol=1e-3)
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="this torch has no OpenMP")
+def test_a_packed_layer_runs_on_torchs_own_threads():
+    script = """
+import os, torch, blockquant as bq, blockquant.torch as bt
+torch.set_num_threads(2), bq.set_threads(2)
+layer = bt.Linear.from_quantized(bq.quantize(torch.ones(1024, 1024), "mxfp4", threads=1))
+before = len(os.listdir("/proc/self/task"))
+assert (layer(torch.ones(4, 1024)) - 1024).abs().max() < 0.1
+assert len(os.listdir("/proc/self/task")) == before
+"""
+    result = run_python("-c", script)
+    assert result.returncode == 0, result.stderr

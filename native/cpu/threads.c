@@ -10,6 +10,7 @@
 
 #include "core/status.h"
 #include "cpu/float_mode.h"
+#include "cpu/openmp.h"
 
 // Waking a sleeper costs tens of microseconds, as much as a small call, so waiters poll first.
 enum { POLL_NANOSECONDS = 100000 };
@@ -43,8 +44,11 @@ typedef struct pool {
 static pool the_pool = EMPTY_POOL;
 static _Atomic int32_t default_threads;
 
-// A forked child has no workers, and may have inherited held locks.
-static void forget_pool(void) { the_pool = (pool)EMPTY_POOL; }
+// A forked child has no workers, and may have inherited held locks. OpenMP would wait for its own.
+static void forget_pool(void) {
+  the_pool = (pool)EMPTY_POOL;
+  bq_set_pool(BQ_POOL_OWN);
+}
 
 __attribute__((constructor)) static void watch_for_forks(void) {
   pthread_atfork(NULL, NULL, forget_pool);
@@ -142,21 +146,25 @@ static void grow_pool(int workers) {
   pthread_attr_destroy(&attributes);
 }
 
+static void run_on_workers(int helpers) {
+  if (the_pool.workers < helpers) grow_pool(helpers);
+  the_pool.gate = (uint64_t)helpers * VACANCY;
+  wake(&the_pool.opened, helpers);
+  run_tasks();
+  the_pool.gate &= ~VACANCIES;
+  wait_until(is_drained, &the_pool.drained);
+}
+
 void bq_parallel_for(int32_t threads, int64_t count, bq_task task, void *shared) {
   const int helpers = (int)bq_min(threads, count) - 1;
   if (helpers <= 0 || atomic_flag_test_and_set(&the_pool.in_use)) {
     for (int64_t index = 0; index < count; index++) task(shared, index);
     return;
   }
-  if (the_pool.workers < helpers) grow_pool(helpers);
   the_pool.task = task;
   the_pool.shared = shared;
   the_pool.count = count;
   the_pool.next = 0;
-  the_pool.gate = (uint64_t)helpers * VACANCY;
-  wake(&the_pool.opened, helpers);
-  run_tasks();
-  the_pool.gate &= ~VACANCIES;
-  wait_until(is_drained, &the_pool.drained);
+  if (!bq_run_on_openmp(helpers + 1, run_tasks)) run_on_workers(helpers);
   atomic_flag_clear(&the_pool.in_use);
 }

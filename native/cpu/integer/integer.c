@@ -78,9 +78,9 @@ static void multiply_panels(void *shared, int64_t index) {
 static void multiply_batch(batch *b) {
   const bq_matmul_job *job = b->member.job;
   const double inputs = (double)b->member.rows * job->x.cols;
-  const int32_t threads =
-      bq_threads_for(b->threads, inputs * job->out.cols, BQ_PRODUCTS_PER_THREAD);
-  b->panels_per_task = bq_panels_per_task(b->panels.count, threads);
+  const double work = bq_product_work(b->member.rows, job->x.cols, job->out.cols);
+  const int32_t threads = bq_threads_for(b->threads, work, BQ_PRODUCTS_PER_THREAD);
+  b->panels_per_task = bq_panels_per_task(b->panels.count, threads, work);
   b->tasks_per_block = bq_ceil_div(b->panels.count, b->panels_per_task);
   bq_parallel_for(bq_threads_for(b->threads, inputs * 4, BQ_BYTES_PER_THREAD), b->member.rows,
                   quantize_row, b);

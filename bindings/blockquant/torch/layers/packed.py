@@ -11,6 +11,7 @@ import blockquant as bq
 from blockquant_spec.records.description import Description, Record, restored, taken_apart
 
 from ..._graph.weights import product_shape, weights_from, weights_storage
+from ...dispatch import share_openmp_threads
 from ...prepacking import PackedWeights, already_packed
 from ..eager import has_tracer
 from ..operators import ops
@@ -41,6 +42,8 @@ class PackedMatrix(nn.Module):  # type: ignore[misc]
         self.register_buffer("packed", tensor_of(weights._data), persistent=False)
         self.storage, self._is_for_gpu = weights._storage, self.packed.is_cuda
         self._weights: PackedWeights | None = None
+        if not self._is_for_gpu:
+            share_openmp_threads()
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -55,10 +55,10 @@ void bq_multiply_int4(const bq_int4_kernel *kernel, const bq_int4_job *job,
   const int64_t even_share = bq_ceil_div(rows, bq_ceil_div(rows, BQ_BLOCK_ROWS));
   p.block_rows = bq_ceil_div(even_share, BLOCK_MULTIPLE) * BLOCK_MULTIPLE;
   const double inputs = (double)rows * member->job->x.cols;
-  const int32_t threads =
-      bq_threads_for(most_threads, inputs * member->job->out.cols, BQ_PRODUCTS_PER_THREAD);
+  const double work = bq_product_work(rows, member->job->x.cols, member->job->out.cols);
+  const int32_t threads = bq_threads_for(most_threads, work, BQ_PRODUCTS_PER_THREAD);
   const int64_t blocks = bq_ceil_div(rows, p.block_rows);
-  p.panels_per_task = bq_panels_per_task(job->panels / streams, threads) * streams;
+  p.panels_per_task = bq_panels_per_task(job->panels / streams, threads, work) * streams;
   p.tasks_per_block = bq_ceil_div(job->panels, p.panels_per_task);
 
   bq_parallel_for(bq_threads_for(most_threads, inputs * 4, BQ_BYTES_PER_THREAD), rows, quantize_row,
