@@ -114,8 +114,7 @@ def test_direct_on_more_tiles_than_multiprocessors(gpu, name, hadamard):
     for rounding in ("nearest", "stochastic")[: 1 if ":" in name else 2]:
         options = {"direction": PAIR, "hadamard": hadamard, "rounding": rounding}
         for function, sizes in ((bq.quantize, {}), (bq.quantize_grouped, {"group_rows": rows})):
-            results = function(gpu.put(x), name, **options, **sizes)
-            assert bq.last_kernel() == "quantize_cuda_direct"
+            results = function(gpu.put(x), name, plan=Plan(kernel="direct"), **options, **sizes)
             for got, want in zip(results, function(x, name, **options, **sizes), strict=True):
                 for pair in zip(got, want, strict=True) if sizes else [(got, want)]:
                     assert_same_result(gpu, *pair)
@@ -136,7 +135,7 @@ def test_resident_with_any_options(gpu, data):
     }
     if data.draw(st.booleans()):
         options |= {"rounding": "stochastic", "seed": 5, "origin": (3, 4096)}
-    shape = data.draw(strategies.sizes), 32 * data.draw(st.sampled_from([1, 3, 2, 4, 12, 40]))
+    shape = data.draw(strategies.sizes), 32 * data.draw(st.sampled_from([1, 3, 2, 4, 6, 12, 40]))
     dtype, seed, flavour = map(
         data.draw, (strategies.dtypes, strategies.seeds, strategies.flavours)
     )

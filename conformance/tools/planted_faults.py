@@ -152,7 +152,7 @@ FAULTS = [
           "int32_t segment = ranks() - 1; segment >= 0; segment--",
           "products/test_split_ranks.py products/test_invariance.py -m gpu"),
     Fault("four wins a tie", GPU + "casts/candidates.cuh",
-          "(recipe, four, values) <", "(recipe, four, values) <=",
+          "errors[1] < errors[0]", "errors[1] <= errors[0]",
           "operations/test_scale_choice.py -m gpu -k four_over_six"),
     Fault("a transform's overflow is lost", GPU + "casts/quantize_direct.cu",
           "__float_as_uint(0x1p125f)", "~0u",

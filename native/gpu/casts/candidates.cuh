@@ -2,6 +2,7 @@
 // the errors of the runs that share a scale.
 #pragma once
 
+#include "gpu/common/convert.cuh"
 #include "gpu/common/fragment.cuh"
 
 namespace bq {
@@ -31,19 +32,21 @@ struct RunWeights {
 
 // Gives four-over-six's error with no clamp and no division. The range is 3 or 21 times a power of
 // two, so a quotient by it is never near a tie, and two products with parts of its reciprocal round
-// as the division would.
+// as the division would. `rounded` gets the magnitudes of the codes, times kE2m1Shrink.
 template <bool kSquared>
 BQ_DEVICE float quick_four_over_six_error(const bq_recipe &recipe, bq_scoring scoring,
-                                          const float (&values)[BQ_RUN]) {
+                                          const float (&values)[BQ_RUN], float (&rounded)[BQ_RUN]) {
   constexpr auto low_part = [](double range) { return float(1 / range - float(1 / range)); };
   constexpr float kLow256 = low_part(256 * 6), kLow448 = low_part(448 * 6);
   const float high = bq_reciprocal_of_range(&recipe, bq_format_of(BQ_E2M1)),
               low = recipe.bound == BQ_BOUND_256 ? kLow256 : kLow448;
+  const float factor = scoring.factor * kE2m1Shrink, scale = scoring.scale * (1 / kE2m1Shrink);
   float sum = 0.0f;
 #pragma unroll
   for (int i = 0; i < BQ_RUN; i++) {
     const float a = fabsf(values[i]);
-    const float product = nearest_e2m1(a * scoring.factor) * scoring.scale * scoring.multiplier;
+    rounded[i] = nearest_e2m1(a * factor, kE2m1Shrink);
+    const float product = rounded[i] * scale * scoring.multiplier;
     const float difference = __fmaf_rn(product, high, product * low) - a;
     const float term = kSquared ? difference * difference : fabsf(difference);
     sum = i ? sum + term : term;
@@ -65,9 +68,10 @@ BQ_DEVICE float run_error(const bq_recipe &recipe, bq_scoring scoring, const Fra
   float values[BQ_RUN];
   run.widen(values);
   if (kIsTuned && can_score_quickly(recipe, scoring, block_amax)) {
+    float rounded[BQ_RUN];
     return recipe.norm == BQ_NORM_SQUARED
-               ? quick_four_over_six_error<true>(recipe, scoring, values)
-               : quick_four_over_six_error<false>(recipe, scoring, values);
+               ? quick_four_over_six_error<true>(recipe, scoring, values, rounded)
+               : quick_four_over_six_error<false>(recipe, scoring, values, rounded);
   }
   float sum = 0.0f;
 #pragma unroll
@@ -78,27 +82,39 @@ BQ_DEVICE float run_error(const bq_recipe &recipe, bq_scoring scoring, const Fra
   return sum;
 }
 
-// Makes four-over-six's choice for a block of one run, with both candidates scored side by side.
+// Makes four-over-six's choice for a block of one 16-bit run, and gives the codes that were found
+// in scoring it. Returns false if the block needs the general steps.
 template <int kDtype>
-BQ_DEVICE bool is_four_better(const bq_recipe &recipe, bq_scoring six, bq_scoring four,
-                              const Fragment<kDtype> &run, uint32_t block_amax) {
+BQ_DEVICE bool try_quick_four_over_six([[maybe_unused]] const bq_recipe &recipe,
+                                       [[maybe_unused]] const bq_scoring (&scorings)[2],
+                                       [[maybe_unused]] const Fragment<kDtype> &run,
+                                       [[maybe_unused]] uint32_t block_amax,
+                                       [[maybe_unused]] bool &takes_four,
+                                       [[maybe_unused]] Codes &codes) {
+#ifdef BQ_HAS_QUICK_E2M1
   // Four's scale is no smaller than six's, so its scaled elements are in range too.
-  if (can_score_quickly(recipe, six, block_amax)) {
-    float values[BQ_RUN];
-    run.widen(values);
-    const auto compare = [&](auto squared) {
-      return quick_four_over_six_error<decltype(squared)::value>(recipe, four, values) <
-             quick_four_over_six_error<decltype(squared)::value>(recipe, six, values);
-    };
-    return recipe.norm == BQ_NORM_SQUARED ? compare(Constant<true>()) : compare(Constant<false>());
-  }
-  float last = 0.0f, before = 0.0f;
-#pragma unroll 1
-  for (int index = 0; index < 2; index++) {
-    before = last;
-    last = run_error<false>(recipe, index ? four : six, run, block_amax, {});
-  }
-  return last < before;
+  if (!can_score_quickly(recipe, scorings[0], block_amax)) return false;
+  float values[BQ_RUN], errors[2];
+  uint32_t magnitudes[2][4];
+  run.widen(values);
+  const auto score = [&](auto squared) {
+#pragma unroll
+    for (int index = 0; index < 2; index++) {
+      float rounded[BQ_RUN];
+      errors[index] = quick_four_over_six_error<decltype(squared)::value>(recipe, scorings[index],
+                                                                          values, rounded);
+#pragma unroll
+      for (int i = 0; i < 4; i++) magnitudes[index][i] = ptx::cvt_e5m2x4(rounded + 4 * i);
+    }
+  };
+  recipe.norm == BQ_NORM_SQUARED ? score(Constant<true>()) : score(Constant<false>());
+  takes_four = errors[1] < errors[0];
+#pragma unroll
+  for (int i = 0; i < 4; i++) magnitudes[0][i] = takes_four ? magnitudes[1][i] : magnitudes[0][i];
+  return sign_e2m1(magnitudes[0], run.words, codes);
+#else
+  return false;
+#endif
 }
 
 // Replaces the scale rule's `scales` by the best candidates. `score(scorings, errors)` gives the

@@ -8,12 +8,15 @@ namespace bq {
 
 class FactorTable {
  public:
-  // One whole warp fills the table.
-  BQ_DEVICE void fill(const bq_recipe &recipe, bq_tensor_scale tensor) {
+  // This many lanes fill the table together, 16 or 32, of which the caller is one.
+  BQ_DEVICE void fill(const bq_recipe &recipe, bq_tensor_scale tensor, uint32_t lane,
+                      uint32_t lanes) {
+#pragma unroll 1
+    for (uint32_t first = 4 * lane; first < kCodes; first += 4 * lanes) {
 #pragma unroll
-    for (int first = 0; first < kCodes; first += 32) {
-      const uint32_t code = first + threadIdx.x % 32;
-      factors_[code] = bq_two_level_factor(&recipe, tensor, BQ_CHOSEN_SCALE_VALUE(code));
+      for (int i = 0; i < 4; i++)
+        factors_[first + i] =
+            bq_two_level_factor(&recipe, tensor, BQ_CHOSEN_SCALE_VALUE(first + i));
     }
   }
 
@@ -24,7 +27,7 @@ class FactorTable {
 
  private:
   static constexpr int kCodes = 128;
-  float factors_[kCodes];
+  alignas(16) float factors_[kCodes];
 };
 
 }  // namespace bq

@@ -18,6 +18,8 @@ constexpr int kThreads = BQ_DIRECT_THREADS;
 struct DirectArguments : EncoderArguments {
   float signed_quarters[2][BQ_RUN];  // each output's Hadamard signs, divided by 4
   float reciprocal_of_across;        // of the grid's y
+  // Whether the next kernel may start as soon as this grid has. After a grid that leaves much room,
+  // its CTAs would crowd onto a few SMs.
   bool triggers_early;
 };
 
@@ -60,10 +62,36 @@ class DirectPass {
         stage_(stage),
         scratch_(scratch),
         layout_(encoder_.recipe, kBits),
-        buffer_(ptx::cvta_to_shared(scratch.scales) - layout_.scale_offset(0)) {
-    // One warp prepares for the others, while the tile is on its way. The two outputs take
-    // different warps, and so different schedulers.
-    if (warp_ == output_) prepare(arguments.job, place);
+        buffer_(ptx::cvta_to_shared(scratch.scales) - layout_.scale_offset(0)) {}
+
+  // One warp does this for the others, while the tile is on its way. If the CTA has two outputs,
+  // the odd lanes work on the second.
+  static BQ_DEVICE void prepare(const DirectArguments &arguments, TileCoord place,
+                                Scratch (&scratches)[2]) {
+    const bq_cast_job &job = arguments.job;
+    const Encoder<kDtype, kPreset> encoder(arguments);
+    const uint32_t lane = threadIdx.x % 32, index = lane & (blockDim.y - 1);
+    const uint32_t output = is_spread() ? blockIdx.x : index;
+    place.member = member_of(job, place.member_index);
+    // The sides are known to fit in these bits, which spares some 64-bit arithmetic.
+    place.member.rows &= INT32_MAX / 16;
+    place.member.cols &= INT32_MAX / 16;
+    const TileTarget target = describe_target(encoder, job, output, place, false);
+    Scratch &scratch = scratches[index];
+    if constexpr (kIsTwoLevel)
+      scratch.factors.fill(encoder.recipe, target.tensor, lane >> (blockDim.y - 1),
+                           32 >> (blockDim.y - 1));
+    if (lane != index) return;
+    scratch.target = target;
+    if constexpr (kStochastic) {
+      const bq_options &options = job.options;
+      const int32_t direction = job.quantized[output].direction;
+      bq_random random = bq_random_of(&options, bq_seed(&options), bq_offset(&options), direction,
+                                      place.member_index);
+      random.first_line += direction == BQ_ROW ? place.row : place.col;
+      random.first_run += uint32_t(direction == BQ_ROW ? place.col : place.row) / BQ_RUN;
+      scratch.random = random;
+    }
   }
 
   BQ_DEVICE void run() const {
@@ -78,25 +106,6 @@ class DirectPass {
   }
 
  private:
-  BQ_DEVICE void prepare(const bq_cast_job &job, TileCoord place) const {
-    place.member = member_of(job, place.member_index);
-    // The sides are known to fit in these bits, which spares some 64-bit arithmetic.
-    place.member.rows &= INT32_MAX / 16;
-    place.member.cols &= INT32_MAX / 16;
-    const TileTarget target = describe_target(encoder_, job, output_, place, false);
-    if constexpr (kIsTwoLevel) scratch_.factors.fill(encoder_.recipe, target.tensor);
-    if (threadIdx.x % 32) return;
-    scratch_.target = target;
-    if constexpr (kStochastic) {
-      const bq_options &options = job.options;
-      bq_random random = bq_random_of(&options, bq_seed(&options), bq_offset(&options),
-                                      q_.direction, place.member_index);
-      random.first_line += by_column_ ? place.col : place.row;
-      random.first_run += uint32_t(by_column_ ? place.row : place.col) / BQ_RUN;
-      scratch_.random = random;
-    }
-  }
-
   // Reads and transforms the lane's two runs of a subtile, and finds their amaxes.
   BQ_DEVICE void read(const FragmentReader<kDtype> &reader, int subtile, bool transforms,
                       Fragment<kDtype> (&runs)[2], uint32_t (&amaxes)[2]) const {
@@ -113,19 +122,34 @@ class DirectPass {
       read_with([&](Fragment<kDtype> &run) { run.transform(q_.hadamard_signs); });
   }
 
-  BQ_DEVICE bq_block_scale scale_of(bq_tensor_scale tensor, const Fragment<kDtype> &run,
-                                    uint32_t amax) const {
-    if constexpr (!kIsTwoLevel) return encoder_.scale(tensor, amax);
-    const bq_block_scale six = scratch_.factors(encoder_.scale(tensor, amax));
-    if constexpr (kPreset == kNvfp4) return six;
+  BQ_DEVICE bq_block_scale scale_of(bq_tensor_scale tensor, uint32_t amax) const {
+    const bq_block_scale scale = encoder_.scale(tensor, amax);
+    return kIsTwoLevel ? scratch_.factors(scale) : scale;
+  }
+
+  // Encodes a run in four-over-six. `scale` starts as six's, and ends as the better one.
+  BQ_DEVICE Codes encode_with_better(bq_tensor_scale tensor, const Fragment<kDtype> &run,
+                                     uint32_t amax, bq_block_scale &scale) const {
     const bq_recipe &recipe = encoder_.recipe;
     const float largest = __uint_as_float(amax);
     const bq_block_scale four =
-        scratch_.factors(bq_later_candidate(&recipe, kDtype, tensor, largest, six, 1));
-    return is_four_better(recipe, bq_scoring_of(&recipe, tensor, largest, six),
-                          bq_scoring_of(&recipe, tensor, largest, four), run, amax)
-               ? four
-               : six;
+        scratch_.factors(bq_later_candidate(&recipe, kDtype, tensor, largest, scale, 1));
+    const bq_scoring scorings[2] = {bq_scoring_of(&recipe, tensor, largest, scale),
+                                    bq_scoring_of(&recipe, tensor, largest, four)};
+    bool takes_four;
+    Codes codes;
+    if (try_quick_four_over_six(recipe, scorings, run, amax, takes_four, codes)) {
+      if (takes_four) scale = four;
+      return codes;
+    }
+    const uint32_t amaxes[1] = {amax};
+    bq_block_scale scales[1] = {scale};
+    choose_candidates<kDtype>(recipe, tensor, amaxes, scales,
+                              [&](const bq_scoring *scoring, float *error) {
+                                *error = run_error<true>(recipe, *scoring, run, amax, {});
+                              });
+    scale = scales[0];
+    return encoder_.encode(run, amax, scale.factor, nullptr);
   }
 
   // Philox's 20 round keys would otherwise take a third of a thread's registers.
@@ -169,13 +193,17 @@ class DirectPass {
       uint32_t amaxes[2];
       read(reader, subtile, transforms, runs, amaxes);
       if (kBlock > BQ_RUN) amaxes[0] = amaxes[1] = max(amaxes[0], amaxes[1]);
-      const bq_block_scale scales[2] = {scale_of(tensor, runs[0], amaxes[0]),
-                                        scale_of(tensor, runs[1], amaxes[1])};
-      writer.write_scales(buffer_, subtile, scales[0].stored, scales[1].stored);
+      bq_block_scale scales[2] = {scale_of(tensor, amaxes[0]), scale_of(tensor, amaxes[1])};
       Codes codes[2];
 #pragma unroll
-      for (int i = 0; i < 2; i++)
-        codes[i] = encode(runs[i], amaxes[i], scales[i].factor, random, line, 2 * quarter + i);
+      for (int i = 0; i < 2; i++) {
+        if constexpr (kPreset == kFourOverSix) {
+          codes[i] = encode_with_better(tensor, runs[i], amaxes[i], scales[i]);
+        } else {
+          codes[i] = encode(runs[i], amaxes[i], scales[i].factor, random, line, 2 * quarter + i);
+        }
+      }
+      writer.write_scales(buffer_, subtile, scales[0].stored, scales[1].stored);
       if (!is_aligned) {
         put_chunks(subtile_codes() + line % 8 * kLineBytes + lane_byte, codes,
                    [](uint4 *address, uint4 chunk) { *address = chunk; });
@@ -314,35 +342,32 @@ BQ_DEVICE TileCoord tile_of_cta(const DirectArguments &arguments) {
   return place;
 }
 
-// Starts the copy of a tile into a stage, with zeros around it as the ring's stages have.
+// Starts the copy of a tile into a stage, with zeros around it as the ring's stages have. A warp
+// copies a box at a time, of which each of its instructions takes four rows.
 template <int kDtype>
 BQ_DEVICE void load_tile(const bq_cast_job &job, const TileCoord &place, uint32_t stage) {
   using Layout = InputLayout<kDtype>;
-  const uint32_t thread = threadIdx.y * kThreads + threadIdx.x,
-                 chunk = thread % Layout::kChunksPerRow;
-  const uint32_t first_row =
-      thread / kThreads * kBoxRows + thread % kThreads / Layout::kChunksPerRow;
-  const uint32_t step = blockDim.x * blockDim.y / kThreads * kBoxRows;
-  const int64_t pitch = job.x.pitch;
-  const char *const corner = static_cast<const char *>(job.x.data) +
-                             uint32_t(place.member.start.input + place.row) * pitch + 2 * place.col;
-  const int rows = 8 * chunk < place.cols ? place.rows : 0;
+  const uint32_t lane = threadIdx.x % 32, top = threadIdx.x / 32 % kBoxesDown * kBoxRows;
+  if (int(top) >= place.rows) return;
+  const uint32_t row = top + lane / 8;
+  const uint32_t pitch = job.x.pitch;
+  const char *const first = static_cast<const char *>(job.x.data) + 2 * place.col +
+                            uint64_t{uint32_t(place.member.start.input + place.row + row)} * pitch;
+  const uint32_t boxes_at_once = blockDim.x * blockDim.y / kThreads;
+  uint32_t chunk = (threadIdx.y + threadIdx.x / kThreads) * 8 + lane % 8;
 #pragma unroll 1
-  for (int row = first_row; (row & -kBoxRows) < place.rows; row += step) {
-    const uint32_t address = stage + Layout::chunk_offset(uint32_t(row), chunk);
-    const char *source = corner + uint32_t(row) * pitch + 16 * chunk;
-    if (row + kBoxRows - 8 < rows) {
+  do {
+    const uint32_t upper = stage + Layout::chunk_offset(row, chunk),
+                   lower = stage + Layout::chunk_offset(row + 4, chunk);
+    const auto address = [&](int i) { return (i % 2 ? lower : upper) + i / 2 * kSwizzlePeriod; };
+    const int rows = 8 * chunk < place.cols ? place.rows - row : 0;
+    const char *source = first + 16 * chunk;
+    // A copy of no bytes does not read its address.
 #pragma unroll
-      for (int i = 0; i < kBoxRows / 8; i++, source += 8 * pitch)
-        ptx::cp_async(address + i * kSwizzlePeriod, source, 16);
-      continue;
-    }
-#pragma unroll 1
-    for (int i = 0; i < kBoxRows / 8; i++, source += 8 * pitch) {
-      const bool exists = row + 8 * i < rows;
-      ptx::cp_async(address + i * kSwizzlePeriod, exists ? source : corner, exists ? 16 : 0);
-    }
-  }
+    for (int i = 0; i < kBoxRows / 4; i++)
+      ptx::cp_async(address(i), source + uint64_t{pitch} * (4 * i), 4 * i < rows ? 16 : 0);
+    chunk += 8 * boxes_at_once;
+  } while (chunk < Layout::kChunksPerRow);
 }
 
 // Scoring four-over-six's candidates takes more registers than four CTAs would leave.
@@ -370,6 +395,9 @@ __global__ void __launch_bounds__(2 * kThreads, BQ_DIRECT_CTAS_PER_SM - (kPreset
   }
   if (place.rows <= 0) return;
 
+  // CTAs take turns among the warps for this, since each warp has its own scheduler.
+  if (threadIdx.y == 0 && threadIdx.x / 32 == (blockIdx.x + blockIdx.y) % 4)
+    Pass::prepare(arguments, place, scratch);
   const Pass pass(arguments, place, stage, scratch[threadIdx.y]);
   ptx::cp_async_wait_all();
   __syncthreads();
@@ -380,23 +408,21 @@ __global__ void __launch_bounds__(2 * kThreads, BQ_DIRECT_CTAS_PER_SM - (kPreset
 
 bq_status quantize_direct(const bq_context &context, const bq_cast_job &job) {
   const int64_t down = bq_direct_tile_rows(&job), across = bq_ceil_div(job.x.cols, kTile);
-  DirectArguments arguments = {EncoderArguments(job), {}, 1.0f / across, !getenv("LATE")};
+  const int sms = card(context.device).multiprocessors;
+  DirectArguments arguments = {EncoderArguments(job), {}, 1.0f / across, down * across > 2 * sms};
   int band = 1;
   for (int output = 0; output < job.quantized_count; output++) {
     const bq_quantized &q = job.quantized[output];
-    if (q.direction == BQ_TRANSPOSE)
-      band = bq_min(getenv("BAND") ? atoi(getenv("BAND")) : BQ_DIRECT_BAND, down);
+    if (q.direction == BQ_TRANSPOSE) band = bq_min(BQ_DIRECT_BAND, down);
     for (int i = 0; i < BQ_RUN; i++)
       arguments.signed_quarters[output][i] = q.hadamard_signs >> i & 1 ? -0.25f : 0.25f;
   }
-  const bool spreads =
-      bq_direct_spreads(&job, card(context.device).multiprocessors) && !getenv("NOSPREAD");
+  const bool spreads = bq_direct_spreads(&job, sms);
   const dim3 grid = spreads ? dim3(job.quantized_count, across, down)
                             : dim3(band, across, bq_ceil_div(down, band));
   const dim3 cta = spreads ? dim3(2 * kThreads) : dim3(kThreads, job.quantized_count);
   const auto run = [&](auto kernel) {
-    return launch(kernel, context, grid, cta, arguments, 0,
-                  card(context.device).has_tma && !getenv("NOPDL"));
+    return launch(kernel, context, grid, cta, arguments, 0, card(context.device).has_tma);
   };
   const auto run_for = [&](auto dtype) {
     constexpr int kDtype = decltype(dtype)::value;

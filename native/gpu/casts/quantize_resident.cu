@@ -12,15 +12,33 @@
 namespace bq {
 namespace {
 
-// A thread takes two runs at a time. Such pairs are numbered through x, and on through the lines
-// that pad the scale layout, so that those get their zeros too.
 struct ResidentArguments : EncoderArguments {
   bq_geometry geometry;
   FastDivmod by_pairs_per_line;
-  uint32_t pairs, padded_pairs;
-  uint32_t scale_step;  // from the first scale of a pair to its second
-  int passes;           // the pairs of each thread
+  uint32_t pairs_per_line, pairs;  // those of the lines that pad the scale layout included
+  uint32_t scale_step;             // from the first scale of a pair to its second
+  int passes;                      // the pairs of each thread
+  bool interleaves;
 };
+
+// A thread takes a pair of runs at a time.
+struct Pair {
+  uint32_t line, in_line;
+};
+
+// Pairs are numbered along the lines, unless the scales are 128x4. Then a warp takes four pairs
+// from each of the eight lines that share sectors of scales, since parts of sectors are slow to
+// write.
+BQ_DEVICE Pair pair_at(const ResidentArguments &arguments, uint32_t index) {
+  if (!arguments.interleaves) {
+    const auto [line, in_line] = arguments.by_pairs_per_line(index);
+    return {uint32_t(line), uint32_t(in_line)};
+  }
+  const auto [eight, in_line] = arguments.by_pairs_per_line(index / 32 * 4);
+  const uint32_t lines = eight, lane = index % 32;
+  return {lines / 16 * 128 + lines % 16 * 2 + lane / 4 % 2 + lane / 8 * 32,
+          uint32_t(in_line) + lane % 4};
+}
 
 // Each CTA has a slot in the workspace. It holds zero, and then that CTA's amax with this bit set.
 constexpr uint32_t kPosted = BQ_SIGN_BIT;
@@ -55,20 +73,27 @@ __global__ void __launch_bounds__(BQ_RESIDENT_THREADS)
   volatile uint32_t *const slots = static_cast<uint32_t *>(job.options.workspace);
   if (threadIdx.x == 0) slots[blockIdx.x] = 0;
 
-  // A warp loads the pairs that its own lanes encode, as chunks that are neighbours in memory.
+  // This barrier says that every slot is clear. It passes while x is still on its way.
+  const cooperative_groups::grid_group grid = cooperative_groups::this_grid();
+  auto slots_are_clear = grid.barrier_arrive();
+
+  // A warp loads the pairs that its own lanes encode, with neighbouring chunks in neighbouring
+  // lanes. Padding is loaded as zeros, whose scale is zero.
   const uint32_t lane = threadIdx.x % 32, pairs_of_cta = arguments.passes * blockDim.x;
-  const uint32_t first_pair = blockIdx.x * pairs_of_cta;
+  const uint32_t first_pair = blockIdx.x * pairs_of_cta, lines = arguments.geometry.lines;
   const auto address = [](uint32_t chunk) {
     return swizzle(dynamic_shared_start() + 16 * chunk, 16 * kChunks);
   };
   const uint4 *const source = static_cast<const uint4 *>(job.x.data);
 #pragma unroll 1
-  for (uint32_t pair = threadIdx.x - lane; pair < pairs_of_cta; pair += blockDim.x) {
+  for (uint32_t pair = threadIdx.x; pair < pairs_of_cta; pair += blockDim.x) {
+    const auto [line, in_line] = pair_at(arguments, first_pair + pair);
+    const int mine = line < lines ? int(line * arguments.pairs_per_line + in_line) * kChunks : -1;
 #pragma unroll
     for (int i = 0; i < kChunks; i++) {
-      const uint32_t chunk = pair * kChunks + 32 * i + lane, index = first_pair * kChunks + chunk;
-      const bool exists = index < arguments.pairs * kChunks;
-      ptx::cp_async(address(chunk), source + (exists ? index : 0), exists ? 16 : 0);
+      const int first = __shfl_sync(kFullMask, mine, (32 * i + lane) / kChunks);
+      ptx::cp_async(address((pair - lane) * kChunks + 32 * i + lane),
+                    source + max(first, 0) + lane % kChunks, first < 0 ? 0 : 16);
     }
   }
   const auto read = [&](uint32_t pair, Run(&runs)[2]) {
@@ -78,9 +103,6 @@ __global__ void __launch_bounds__(BQ_RESIDENT_THREADS)
                                        ptx::shared<uint4>(address(pair * kChunks) ^ 16 * i));
     }
   };
-  // This barrier says that every slot is clear. It passes while x is still on its way.
-  const cooperative_groups::grid_group grid = cooperative_groups::this_grid();
-  auto slots_are_clear = grid.barrier_arrive();
 
   const Encoder<kDtype, kNvfp4> encoder(arguments);
   ptx::cp_async_wait_all();
@@ -102,7 +124,7 @@ __global__ void __launch_bounds__(BQ_RESIDENT_THREADS)
   grid.barrier_wait(std::move(slots_are_clear));
   if (threadIdx.x < 32) {
     const bq_tensor_scale tensor = encoder.line_scale(__uint_as_float(largest_posted(slots)));
-    factors.fill(encoder.recipe, tensor);
+    factors.fill(encoder.recipe, tensor, lane, 32);
     if (lane == 0) tensor_of_grid = tensor;
     if (lane == 0 && blockIdx.x == 0) *q.tensor_scale = tensor.stored;
   }
@@ -115,29 +137,33 @@ __global__ void __launch_bounds__(BQ_RESIDENT_THREADS)
                                        : bq_random{};
 #pragma unroll 1
   for (uint32_t pair = threadIdx.x; pair < pairs_of_cta; pair += blockDim.x) {
-    const uint32_t index = first_pair + pair;
-    if (index >= arguments.padded_pairs) return;
-    const auto [line, in_line] = arguments.by_pairs_per_line(index);
-    auto *const scales = static_cast<uint8_t *>(q.scales) +
-                         uint32_t(bq_scale_index(&arguments.geometry, line, 2 * in_line));
-    if (index >= arguments.pairs) {
-      scales[0] = scales[arguments.scale_step] = 0;
-      continue;
-    }
+    if (first_pair + pair >= arguments.pairs) return;
+    const auto [line, in_line] = pair_at(arguments, first_pair + pair);
     Run runs[2];
     read(pair, runs);
     Codes codes[2];
+    bq_block_scale scales[2];
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       uint32_t words[4];
       if constexpr (kStochastic) bq_random_words(&random, line, 2 * in_line + i, words);
       const uint32_t block_amax = encoder.amax(runs[i]);
-      const bq_block_scale scale = factors(encoder.scale(tensor, block_amax));
-      codes[i] = encoder.encode(runs[i], block_amax, scale.factor, kStochastic ? &words : nullptr);
-      scales[i * arguments.scale_step] = scale.stored;
+      scales[i] = factors(encoder.scale(tensor, block_amax));
+      codes[i] =
+          encoder.encode(runs[i], block_amax, scales[i].factor, kStochastic ? &words : nullptr);
     }
-    static_cast<uint4 *>(q.data)[index] = {codes[0].words[0], codes[0].words[1], codes[1].words[0],
-                                           codes[1].words[1]};
+    if (line < lines) {
+      static_cast<uint4 *>(q.data)[line * arguments.pairs_per_line + in_line] = {
+          codes[0].words[0], codes[0].words[1], codes[1].words[0], codes[1].words[1]};
+    }
+    uint8_t *const stored = static_cast<uint8_t *>(q.scales) +
+                            uint32_t(bq_scale_index(&arguments.geometry, line, 2 * in_line));
+    if (arguments.scale_step == 1) {
+      *reinterpret_cast<uint16_t *>(stored) = scales[0].stored | scales[1].stored << 8;
+    } else {
+      stored[0] = scales[0].stored;
+      stored[arguments.scale_step] = scales[1].stored;
+    }
   }
 }
 
@@ -147,28 +173,17 @@ bq_status launch_resident(const bq_context &context, const bq_cast_job &job,
   constexpr auto kKernel = quantize_resident_kernel<kDtype, kStochastic>;
   BQ_TRY(allow_all_shared_memory<kKernel>(context.device, BQ_RESIDENT_STATIC_BYTES));
   const bq_geometry g = bq_geometry_of(&job.recipe, job.quantized, job.x.rows, job.x.cols);
-  const ResidentArguments arguments = {EncoderArguments(job),
-                                       g,
-                                       FastDivmod(g.blocks / 2),
-                                       uint32_t(g.lines * g.blocks / 2),
-                                       uint32_t(bq_scale_count(&g) / 2),
-                                       uint32_t(bq_scale_index(&g, 0, 1)),
-                                       shape.passes};
-  if (getenv("COOPPDL")) {
-    cudaLaunchAttribute a[2] = {};
-    a[0].id = cudaLaunchAttributeCooperative;
-    a[0].val.cooperative = 1;
-    a[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    a[1].val.programmaticStreamSerializationAllowed = 1;
-    bq_status s = launch(kKernel,
-                         {dim3(shape.ctas), dim3(shape.threads), size_t(shape.shared_bytes),
-                          stream_of(context), a, 2},
-                         arguments);
-    if (s) puts(bq_last_error());
-    return s;
-  }
-  return launch_cooperatively(kKernel, context, shape.ctas, shape.threads, arguments,
-                              shape.shared_bytes);
+  const ResidentArguments arguments = {
+      EncoderArguments(job),
+      g,
+      FastDivmod(g.blocks / 2),
+      uint32_t(g.blocks / 2),
+      uint32_t(bq_scale_count(&g) / 2),
+      uint32_t(bq_scale_index(&g, 0, 1)),
+      shape.passes,
+      g.scale_layout == BQ_LAYOUT_128X4 && g.blocks % 8 == 0 && !getenv("FLAT")};
+  return launch(kKernel, context, shape.ctas, shape.threads, arguments, shape.shared_bytes,
+                card(context.device).has_tma, 0, true);
 }
 
 }  // namespace

@@ -84,22 +84,31 @@ BQ_DEVICE Codes stochastic_e2m1(const float (&shrunk)[BQ_RUN], const uint32_t (&
 #if defined(BQ_HAS_FP8_CONVERSION) && !defined(BQ_HAS_MX_CONVERSION)
 #define BQ_HAS_QUICK_E2M1 1
 
-// Rounds magnitudes below 7 to nearest. The signs are those of the packed 16-bit `inputs`. Returns
-// false for a NaN.
+// Makes codes from the E5M2 bytes of shrunk E2M1 magnitudes. The signs are those of the packed
+// 16-bit `inputs`. Returns false for a NaN.
+BQ_DEVICE bool sign_e2m1(const uint32_t (&magnitudes)[4], const uint32_t *inputs, Codes &codes) {
+  uint32_t bytes[4], all_magnitudes = 0;
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    all_magnitudes |= magnitudes[i];
+    bytes[i] = magnitudes[i] | (ptx::prmt(inputs[2 * i], inputs[2 * i + 1], 0xFDB9) & 0x10101010);
+  }
+  codes = {{eight_nibbles(bytes[0], bytes[1]), eight_nibbles(bytes[2], bytes[3])}};
+  return (all_magnitudes & 0x10101010) == 0;
+}
+
+// Rounds magnitudes below 7 to nearest, and signs them so.
 BQ_DEVICE bool quick_nearest_e2m1(const float (&shrunk)[BQ_RUN], const uint32_t *inputs,
                                   Codes &codes) {
-  uint32_t bytes[4], all_magnitudes = 0;
+  uint32_t magnitudes[4];
 #pragma unroll
   for (int i = 0; i < 4; i++) {
     float rounded[4];
 #pragma unroll
     for (int j = 0; j < 4; j++) rounded[j] = nearest_e2m1(fabsf(shrunk[4 * i + j]), kE2m1Shrink);
-    const uint32_t magnitudes = ptx::cvt_e5m2x4(rounded);
-    all_magnitudes |= magnitudes;
-    bytes[i] = magnitudes | (ptx::prmt(inputs[2 * i], inputs[2 * i + 1], 0xFDB9) & 0x10101010);
+    magnitudes[i] = ptx::cvt_e5m2x4(rounded);
   }
-  codes = {{eight_nibbles(bytes[0], bytes[1]), eight_nibbles(bytes[2], bytes[3])}};
-  return (all_magnitudes & 0x10101010) == 0;
+  return sign_e2m1(magnitudes, inputs, codes);
 }
 #endif
 

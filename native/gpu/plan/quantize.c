@@ -76,7 +76,7 @@ bool bq_fits_resident_kernel(const void *given) {
   return bq_fits_row_kernel(job) && has_recipe(job, &NVFP4) && bq_needs_amax(job, 0) &&
          !q->hadamard && x->rows && x->cols && x->cols % (blocks_together * BQ_RUN) == 0 &&
          (x->rows == 1 || x->pitch == x->cols * bq_dtype_bytes(x->dtype)) &&
-         is_aligned(x->data, 0) && is_aligned(q->data, 0) &&
+         is_aligned(x->data, 0) && is_aligned(q->data, 0) && is_aligned(q->scales, 0) &&
          job->options.workspace_bytes >= BQ_AMAX_SLOTS_BYTES;
 }
 
@@ -89,9 +89,9 @@ bool bq_fits_direct_kernel(const void *given) {
   const int64_t down = bq_direct_tile_rows(job), across = bq_ceil_div(job->x.cols, BQ_TILE_SIZE);
   return (is_fp8 || has_recipe(job, &MXFP4) || has_recipe(job, &NVFP4) || has_four_over_six(job)) &&
          (!job->grouped || job->groups.arrangement == BQ_STACKED) && job->x.dtype != BQ_FLOAT32 &&
-         job->x.cols % 8 == 0 && is_aligned(job->x.data, job->x.pitch) &&
-         bq_min(down, across) > 0 && bq_max(down, across) <= BQ_DIRECT_MAX_TILES &&
-         (!job->grouped || job->groups.members > 0);
+         job->x.cols % 8 == 0 && job->x.pitch <= UINT32_MAX &&
+         is_aligned(job->x.data, job->x.pitch) && bq_min(down, across) > 0 &&
+         bq_max(down, across) <= BQ_DIRECT_MAX_TILES && (!job->grouped || job->groups.members > 0);
 }
 
 // Shares x evenly among the SMs. Returns a shape with no CTAs if it does not fit there.

@@ -7,23 +7,16 @@
 
 namespace bq {
 
-// Every kernel takes one struct.
-template <class Arguments>
-bq_status launch(void (*kernel)(Arguments), const cudaLaunchConfig_t &config,
-                 const Arguments &arguments) {
-  void *pointers[] = {const_cast<Arguments *>(&arguments)};
-  return check_cuda(cudaLaunchKernelExC(&config, reinterpret_cast<const void *>(kernel), pointers),
-                    "launching a kernel");
-}
-
-// With `use_pdl` (programmatic dependent launch) a kernel may start before
-// the previous one has ended, and must call ptx::pdl_wait before it reads that one's results.
-// With `cluster_ctas`, that many neighbouring CTAs form a cluster.
+// Every kernel takes one struct. With `use_pdl` (programmatic dependent launch) it may start before
+// the previous kernel has ended, and must call ptx::pdl_wait before it reads that one's results.
+// With `cluster_ctas`, that many neighbouring CTAs form a cluster. The CTAs of a cooperative launch
+// all run at once, so they may wait for each other; it fails if the stream has too few SMs for
+// that.
 template <class Arguments>
 bq_status launch(void (*kernel)(Arguments), const bq_context &context, dim3 grid, dim3 threads,
                  const Arguments &arguments, int shared_bytes = 0, bool use_pdl = false,
-                 unsigned cluster_ctas = 0) {
-  cudaLaunchAttribute attributes[2] = {};
+                 unsigned cluster_ctas = 0, bool is_cooperative = false) {
+  cudaLaunchAttribute attributes[3] = {};
   unsigned count = 0;
   if (use_pdl) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -33,21 +26,15 @@ bq_status launch(void (*kernel)(Arguments), const bq_context &context, dim3 grid
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {cluster_ctas, 1, 1};
   }
-  return launch(kernel,
-                {grid, threads, size_t(shared_bytes), stream_of(context), attributes, count},
-                arguments);
-}
-
-// Launches a grid whose CTAs all run at once, so that they may wait for each other. That fails, and
-// enqueues nothing, if the stream has too few SMs for them.
-template <class Arguments>
-bq_status launch_cooperatively(void (*kernel)(Arguments), const bq_context &context, dim3 grid,
-                               dim3 threads, const Arguments &arguments, int shared_bytes) {
-  cudaLaunchAttribute attribute = {};
-  attribute.id = cudaLaunchAttributeCooperative;
-  attribute.val.cooperative = 1;
-  return launch(kernel, {grid, threads, size_t(shared_bytes), stream_of(context), &attribute, 1},
-                arguments);
+  if (is_cooperative) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
+  }
+  const cudaLaunchConfig_t config = {grid,       threads, size_t(shared_bytes), stream_of(context),
+                                     attributes, count};
+  void *pointers[] = {const_cast<Arguments *>(&arguments)};
+  return check_cuda(cudaLaunchKernelExC(&config, reinterpret_cast<const void *>(kernel), pointers),
+                    "launching a kernel");
 }
 
 // Lets a kernel have all of a CTA's shared memory, less its static part, as dynamic shared memory.
