@@ -1,6 +1,7 @@
 """Weights in the order that `matmul` reads them."""
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -69,8 +70,9 @@ class PackedWeights:
         struct.data_bytes = self.nbytes
 
         self._storage = weights_storage(q)
-        # Layers of one shape and format share their prepared calls. A string keeps its hash.
-        self._layout = repr((self._storage, self.device, struct.backend))
+        # Layers of one shape and format share their prepared calls. A string keeps its hash, and an
+        # interned one is compared by its address.
+        self._layout = sys.intern(repr((self._storage, self.device, struct.backend)))
         self._outputs = None
         if not isinstance(q, Int4Weights):
             parts = q.partition if isinstance(q, Grouped) else None

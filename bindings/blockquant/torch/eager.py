@@ -9,6 +9,7 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -20,12 +21,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def has_tracer() -> bool:
     """Tell whether a tracer other than Dynamo, a dispatch mode or a torch.func is at work."""
-    state = torch._C
-    return bool(
-        state._is_tracing()
-        or state._len_torch_dispatch_stack()
-        or state._are_functorch_transforms_active()
-    )
+    return bool(_is_tracing() or _len_torch_dispatch_stack() or _are_functorch_transforms_active())
 
 
 def is_watched() -> bool:

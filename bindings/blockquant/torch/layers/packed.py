@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled, is_grad_enabled
 
 import blockquant as bq
 from blockquant_spec.records.description import Description, Record, restored, taken_apart
@@ -58,16 +59,11 @@ class PackedMatrix(nn.Module):  # type: ignore[misc]
             )
         return self.packed
 
-    def _cached_weights(self) -> PackedWeights | None:
-        weights, packed = self._weights, self._buffers["packed"]
-        if weights is None or weights._data is not packed:
-            return None
-        # Even the same tensor gets a new address from share_memory_, or from setting its data.
-        return weights if weights._struct.data == packed.data_ptr() else None
-
     def weights(self) -> PackedWeights:
         """Return the weights, as `blockquant.matmul` takes them."""
-        if (weights := self._cached_weights()) is None:
+        weights, data = self._weights, self._buffers["packed"]
+        # Even the same tensor gets a new address from share_memory_, or from setting its data.
+        if weights is None or weights._data is not data or weights._struct.data != data.data_ptr():
             weights = already_packed(weights_from(self.storage), self._checked_bytes())
             self._weights = weights
         return weights
@@ -173,7 +169,9 @@ class PackedProduct(nn.ModuleList):  # type: ignore[misc]
 
         A small model makes hundreds of products for each token, so every step of Python counts.
         """
-        if not self._is_plain or type(x) is not Tensor or _is_watched():
+        if not self._is_plain or type(x) is not Tensor:
+            return None
+        if is_grad_enabled() or _is_any_autocast_enabled() or has_tracer():
             return None
         return bq.matmul(x, self._modules["0"].weights(), bias)
 
@@ -208,12 +206,6 @@ def expert_by_expert(x: Tensor, ends: Tensor, multiply: Callable[[int, Tensor], 
     *members, spare = x.split([bottom - top for top, bottom in itertools.pairwise(edges)])
     results = [multiply(expert, rows) for expert, rows in enumerate(members)]
     return torch.cat([*results, results[0].new_zeros(len(spare), results[0].shape[1])])
-
-
-def _is_watched() -> bool:
-    """Tell whether autograd, autocast or a tracer other than Dynamo is at work."""
-    state = torch._C
-    return bool(state.is_grad_enabled() or state._is_any_autocast_enabled() or has_tracer())
 
 
 def _is_traced(x: Tensor) -> bool:
