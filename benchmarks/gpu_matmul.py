@@ -112,21 +112,24 @@ def print_head(title: str, shapes: Sequence[tuple[int, int]]) -> None:
     print("|---|" + "--:|" * len(shapes))
 
 
+def time_weights(name: str, n: int, k: int, rows: Sequence[int], dtype: Any) -> list[float]:
+    """Return the microseconds for each number of rows, in a format or by "cuBLAS"."""
+    w, x = gaussian(n, k, dtype=dtype) * 0.02, gaussian(max(rows), k, dtype=dtype)
+    if name == "cuBLAS":
+        copies, multiply = copies_of(w.clone), torch.nn.functional.linear
+    else:
+        q, last = quantized(w, name)
+        copies, multiply = copies_of(partial(bq.prepack, q)), bq.matmul
+        for m in rows:
+            check(bq.matmul(x[:m], copies[0]), x[m - 1 : m], last)
+    return [rotated(partial(multiply, x[:m]), copies, m) for m in rows]
+
+
 def weights_only(options: argparse.Namespace) -> None:
     dtype = getattr(torch, options.dtype)
     print_head(f"us, {options.dtype} x", options.shapes)
     for name in ["cuBLAS", *options.formats]:
-        times = []
-        for n, k in options.shapes:
-            w, x = gaussian(n, k, dtype=dtype) * 0.02, gaussian(max(options.rows), k, dtype=dtype)
-            if name == "cuBLAS":
-                copies, multiply = copies_of(w.clone), torch.nn.functional.linear
-            else:
-                q, last = quantized(w, name)
-                copies, multiply = copies_of(partial(bq.prepack, q)), bq.matmul
-                for m in options.rows:
-                    check(bq.matmul(x[:m], copies[0]), x[m - 1 : m], last)
-            times.append([rotated(partial(multiply, x[:m]), copies, m) for m in options.rows])
+        times = [time_weights(name, n, k, options.rows, dtype) for n, k in options.shapes]
         for m, figures in zip(options.rows, zip(*times, strict=True), strict=True):
             print_row(f"{name}, M = {m}", figures)
 

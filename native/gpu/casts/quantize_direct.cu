@@ -64,25 +64,28 @@ class DirectPass {
         layout_(encoder_.recipe, kBits),
         buffer_(ptx::cvta_to_shared(scratch.scales) - layout_.scale_offset(0)) {}
 
-  // One warp does this for the others, while the tile is on its way. If the CTA has two outputs,
-  // the odd lanes work on the second.
-  static BQ_DEVICE void prepare(const DirectArguments &arguments, TileCoord place,
+  // Fills in the scratch while the tile is on its way. All warps wait for that, so three of them
+  // each take a part. If the CTA has two outputs, their odd lanes work on the second.
+  static BQ_DEVICE void prepare(const DirectArguments &arguments, TileCoord place, uint32_t part,
                                 Scratch (&scratches)[2]) {
     const bq_cast_job &job = arguments.job;
     const Encoder<kDtype, kPreset> encoder(arguments);
-    const uint32_t lane = threadIdx.x % 32, index = lane & (blockDim.y - 1);
+    const uint32_t lane = threadIdx.x % 32, extra = blockDim.y - 1, index = lane & extra;
     const uint32_t output = is_spread() ? blockIdx.x : index;
+    Scratch &scratch = scratches[index];
+    if (part == 0) {
+      const bq_tensor_scale tensor = encoder.tensor_scale(job, output, place.member_index);
+      if (lane == index) scratch.target.tensor = tensor;
+      if (kIsTwoLevel) scratch.factors.fill(encoder.recipe, tensor, lane >> extra, 32 >> extra);
+      return;
+    }
+    if (lane != index) return;
     place.member = member_of(job, place.member_index);
     // The sides are known to fit in these bits, which spares some 64-bit arithmetic.
     place.member.rows &= INT32_MAX / 16;
     place.member.cols &= INT32_MAX / 16;
-    const TileTarget target = describe_target(encoder, job, output, place, false);
-    Scratch &scratch = scratches[index];
-    if constexpr (kIsTwoLevel)
-      scratch.factors.fill(encoder.recipe, target.tensor, lane >> (blockDim.y - 1),
-                           32 >> (blockDim.y - 1));
-    if (lane != index) return;
-    scratch.target = target;
+    if (part == 1) return describe_scales(encoder, job, output, place, scratch.target);
+    describe_codes(encoder, job, output, place, false, scratch.target);
     if constexpr (kStochastic) {
       const bq_options &options = job.options;
       const int32_t direction = job.quantized[output].direction;
@@ -101,7 +104,7 @@ class DirectPass {
       encode_along_rows();
     }
     threadIdx.y ? ptx::bar_sync<2>(blockDim.x) : ptx::bar_sync<1>(blockDim.x);
-    if (warp_ == 2 + output_)
+    if (warp_ == 3)
       copy_scales_out(encoder_, buffer_, scratch_.target, q_.scale_layout, lines_, length_);
   }
 
@@ -395,9 +398,8 @@ __global__ void __launch_bounds__(2 * kThreads, BQ_DIRECT_CTAS_PER_SM - (kPreset
   }
   if (place.rows <= 0) return;
 
-  // CTAs take turns among the warps for this, since each warp has its own scheduler.
-  if (threadIdx.y == 0 && threadIdx.x / 32 == (blockIdx.x + blockIdx.y) % 4)
-    Pass::prepare(arguments, place, scratch);
+  if (threadIdx.y == 0 && threadIdx.x / 32 < 3)
+    Pass::prepare(arguments, place, threadIdx.x / 32, scratch);
   const Pass pass(arguments, place, stage, scratch[threadIdx.y]);
   ptx::cp_async_wait_all();
   __syncthreads();

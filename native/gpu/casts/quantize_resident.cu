@@ -173,15 +173,14 @@ bq_status launch_resident(const bq_context &context, const bq_cast_job &job,
   constexpr auto kKernel = quantize_resident_kernel<kDtype, kStochastic>;
   BQ_TRY(allow_all_shared_memory<kKernel>(context.device, BQ_RESIDENT_STATIC_BYTES));
   const bq_geometry g = bq_geometry_of(&job.recipe, job.quantized, job.x.rows, job.x.cols);
-  const ResidentArguments arguments = {
-      EncoderArguments(job),
-      g,
-      FastDivmod(g.blocks / 2),
-      uint32_t(g.blocks / 2),
-      uint32_t(bq_scale_count(&g) / 2),
-      uint32_t(bq_scale_index(&g, 0, 1)),
-      shape.passes,
-      g.scale_layout == BQ_LAYOUT_128X4 && g.blocks % 8 == 0 && !getenv("FLAT")};
+  const ResidentArguments arguments = {EncoderArguments(job),
+                                       g,
+                                       FastDivmod(g.blocks / 2),
+                                       uint32_t(g.blocks / 2),
+                                       uint32_t(bq_scale_count(&g) / 2),
+                                       uint32_t(bq_scale_index(&g, 0, 1)),
+                                       shape.passes,
+                                       g.scale_layout == BQ_LAYOUT_128X4 && g.blocks % 8 == 0};
   return launch(kKernel, context, shape.ctas, shape.threads, arguments, shape.shared_bytes,
                 card(context.device).has_tma, 0, true);
 }

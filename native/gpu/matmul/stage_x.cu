@@ -17,12 +17,13 @@ struct FloatStaging {
 constexpr int kFloatRows = 4;
 
 // A thread takes two neighbours in each of that many rows. The 16-bit types are copied as they are.
+// A row's last element is repeated to the end of its 16 bytes, so that those are all written.
 __global__ void stage_floats(const __grid_constant__ FloatStaging call) {
   await_previous_launch();
   const bq_matrix &x = call.x;
   const int64_t column = 2 * (blockIdx.x * int64_t{blockDim.x} + threadIdx.x);
-  if (column >= x.cols) return;
-  const int64_t second = bq_min(column + 1, x.cols - 1);
+  if (column >= bq_round_up(x.cols, 8)) return;
+  const int64_t first = bq_min(column, x.cols - 1), second = bq_min(column + 1, x.cols - 1);
   for (int64_t top = int64_t{kFloatRows} * blockIdx.y; top < x.rows;
        top += kFloatRows * gridDim.y) {
     uint32_t pairs[kFloatRows];
@@ -33,8 +34,8 @@ __global__ void stage_floats(const __grid_constant__ FloatStaging call) {
       const float *floats = reinterpret_cast<const float *>(source);
       const uint16_t *halves = reinterpret_cast<const uint16_t *>(source);
       pairs[i] = x.dtype == BQ_FLOAT32
-                     ? ptx::cvt_bf16x2(__ldca(floats + column), __ldca(floats + second))
-                     : __ldca(halves + column) | uint32_t{__ldca(halves + second)} << 16;
+                     ? ptx::cvt_bf16x2(__ldca(floats + first), __ldca(floats + second))
+                     : __ldca(halves + first) | uint32_t{__ldca(halves + second)} << 16;
     }
 #pragma unroll
     for (int i = 0; i < kFloatRows; i++) {

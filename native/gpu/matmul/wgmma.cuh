@@ -283,8 +283,9 @@ class WgmmaWarp {
     for (int i = 0; i < kXRows / 2; i++) totals[i] += sums[i];
   }
 
-  // Sends this warp's sums to the warp that owns its tile. A rank with no segment sends zeros.
-  // They change no total, and waiting for them keeps the owner from getting a whole phase ahead.
+  // Sends this warp's sums to the warp that owns its tile, by st.async if there is a cluster. A
+  // rank with no segment sends zeros. They change no total, and waiting for them keeps the owner
+  // from getting a whole phase ahead.
   BQ_DEVICE void add_across_ranks(const Sums &sums, Sums &totals) {
     constexpr int kQuads = kXRows / 8, kSlotBytes = kQuads * 512;
     const uint32_t lane = threadIdx.x % 32, owned_tile = tile_in_panel() >> cluster_split();
@@ -292,7 +293,16 @@ class WgmmaWarp {
         smem_ + product_.smem.partials + owned_tile * ranks() * kSlotBytes + lane * 16;
     uint64_t *full = &barriers().sums_full[warp_of(owner())];
     ptx::mbarrier_wait(&barriers().sums_empty[warp_], sums_parity_ ^ 1);
-    if (rank() != owner()) {
+    if (rank() != owner() && !cluster_split()) {
+#pragma unroll
+      for (int quad = 0; quad < kQuads; quad++) {
+        const float *four = sums + 4 * quad;
+        ptx::shared<float4>(slots + rank() * kSlotBytes + quad * 512) = {four[0], four[1], four[2],
+                                                                         four[3]};
+      }
+      __syncwarp();
+      if (lane == 0) ptx::mbarrier_arrive(full);
+    } else if (rank() != owner()) {
       const uint32_t slot = ptx::mapa(slots + rank() * kSlotBytes, cta_of(owner()));
       const uint32_t owners_barrier = ptx::mapa(ptx::cvta_to_shared(full), cta_of(owner()));
 #pragma unroll
@@ -300,7 +310,8 @@ class WgmmaWarp {
         ptx::st_async(slot + quad * 512, sums + 4 * quad, owners_barrier);
     }
     if (rank() == owner()) {
-      if (lane == 0) ptx::mbarrier_arrive_expect_tx(full, (ranks() - 1) * kSlotBytes);
+      if (lane == 0 && cluster_split())
+        ptx::mbarrier_arrive_expect_tx(full, (ranks() - 1) * kSlotBytes);
       ptx::mbarrier_wait(full, sums_parity_);
 #pragma unroll 1
       for (int32_t segment = 0; segment < ranks(); segment++) {
@@ -357,9 +368,8 @@ __global__ void __launch_bounds__(BQ_WGMMA_THREADS, wgmma_resident_ctas(kXRows))
 template <int kDtype>
 bq_status launch_wgmma(const bq_context &context, const bq_matmul_launch &plan,
                        const WgmmaProduct &arguments) {
-  // st.async needs a cluster, even if that has only one CTA.
   const bq_matmul_shape &shape = plan.shape;
-  const int cluster_ctas = shape.cluster_split || shape.multicast ? 2 : shape.teams - 1;
+  const int cluster_ctas = shape.cluster_split || shape.multicast ? 2 : 0;
   return with_decoder_class<kDtype>(plan.layout.decoder, [&](auto decoder) {
 #define BQ_LAUNCH(rows)                                                                        \
   if (shape.x_rows == rows) {                                                                  \

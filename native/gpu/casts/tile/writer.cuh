@@ -5,22 +5,20 @@
 
 namespace bq {
 
+// Returns one output's entry of a member's extents. A run-time index would put the member in local
+// memory.
+BQ_DEVICE int64_t of_output(const int64_t (&pair)[2], int output) {
+  return output ? pair[1] : pair[0];
+}
+
+// These two fill in where one direction of a tile's codes go, and where its scales go.
 template <class Encoder>
-BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_cast_job &job, int output,
-                                     const TileCoord &place, bool uses_tma) {
+BQ_DEVICE void describe_codes(const Encoder &encoder, const bq_cast_job &job, int output,
+                              const TileCoord &place, bool uses_tma, TileTarget &target) {
   const bq_quantized &q = job.quantized[output];
   const bq_geometry g = bq_geometry_of(&encoder.recipe, &q, place.member.rows, place.member.cols);
-  const bool by_row = q.direction == BQ_ROW;
-  const int64_t line = by_row ? place.row : place.col, position = by_row ? place.col : place.row;
-  const int64_t scale_line = line >> g.scale_line_shift,
-                block = position >> bq_block_shift(&encoder.recipe);
-
-  // A run-time index into the member would put it in local memory.
-  const auto of_output = [&](const int64_t (&pair)[2]) { return output ? pair[1] : pair[0]; };
-
-  TileTarget target;
   target.data_pitch = g.data_pitch;
-  target.data = static_cast<uint8_t *>(q.data) + of_output(place.member.start.data_bytes) +
+  target.data = static_cast<uint8_t *>(q.data) + of_output(place.member.start.data_bytes, output) +
                 bq_code_offset(&g, &q, encoder.format.bits, place.row, place.col);
   const bool transposed = q.direction == BQ_TRANSPOSE;
   target.data_rows = transposed ? place.cols : place.rows;
@@ -34,8 +32,20 @@ BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_cast_job &
     target.route =
         q.direction == BQ_COL ? Route::kUnalignedByStoreWarp : Route::kUnalignedByEncoders;
   }
+}
+
+template <class Encoder>
+BQ_DEVICE void describe_scales(const Encoder &encoder, const bq_cast_job &job, int output,
+                               const TileCoord &place, TileTarget &target) {
+  const bq_quantized &q = job.quantized[output];
+  const bq_geometry g = bq_geometry_of(&encoder.recipe, &q, place.member.rows, place.member.cols);
+  const bool by_row = q.direction == BQ_ROW;
+  const int64_t line = by_row ? place.row : place.col, position = by_row ? place.col : place.row;
+  const int64_t scale_line = line >> g.scale_line_shift,
+                block = position >> bq_block_shift(&encoder.recipe);
   target.block_in_atom = block & (bq_block_multiple(q.scale_layout) - 1);
-  target.scales = static_cast<uint8_t *>(q.scales) + of_output(place.member.start.scales_bytes) +
+  target.scales = static_cast<uint8_t *>(q.scales) +
+                  of_output(place.member.start.scales_bytes, output) +
                   bq_scale_index(&g, scale_line, block - target.block_in_atom) *
                       bq_scale_bytes(&encoder.recipe);
   target.block_major = g.block_major;
@@ -48,6 +58,14 @@ BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_cast_job &
   target.whole_words = bq_scale_bytes(&encoder.recipe) == 1 && !g.block_major &&
                        encoder.recipe.block <= 32 && q.scale_layout != BQ_LAYOUT_AMD &&
                        (reinterpret_cast<uintptr_t>(target.scales) | g.padded_blocks) % 4 == 0;
+}
+
+template <class Encoder>
+BQ_DEVICE TileTarget describe_target(const Encoder &encoder, const bq_cast_job &job, int output,
+                                     const TileCoord &place, bool uses_tma) {
+  TileTarget target;
+  describe_codes(encoder, job, output, place, uses_tma, target);
+  describe_scales(encoder, job, output, place, target);
   target.tensor = encoder.tensor_scale(job, output, place.member_index);
   return target;
 }
