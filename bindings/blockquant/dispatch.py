@@ -1,6 +1,7 @@
 """Which kernel does a call, on which device, and on how many threads."""
 
 import importlib.util
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from ._arrays.numpy import NumpyBackend
 from ._native.call import checked_threads, overridden, overrides
 from ._native.library import Struct, check, ffi, lib, text
 from .errors import UnsupportedError
+
+_IMPORTING_PROCESS = os.getpid()
 
 
 @dataclass(frozen=True)
@@ -97,9 +100,11 @@ def set_threads(threads: int | None) -> None:
 def share_openmp_threads() -> None:
     """Run later CPU calls on OpenMP's threads, if the process has them, as torch's usually does.
 
-    Those threads spin between torch's operators, so ours would find no free core.
+    Those threads spin between torch's operators, so ours would find no free core. A forked child
+    keeps to our own, since OpenMP would wait there for ever for the threads of its parent.
     """
-    lib.bq_set_pool(lib.BQ_POOL_OPENMP)  # If it is refused, nothing spins and nothing changes.
+    if os.getpid() == _IMPORTING_PROCESS:
+        lib.bq_set_pool(lib.BQ_POOL_OPENMP)  # If it is refused, nothing spins and nothing changes.
 
 
 def get_threads() -> int:

@@ -16,6 +16,7 @@ import pytest
 
 import blockquant as bq
 from blockquant._native.library import lib
+from blockquant.dispatch import share_openmp_threads
 from support import cases
 from support.calls import CALLS, HOST
 from support.float_modes import LIBM
@@ -59,6 +60,7 @@ def check_in_a_child(calls):
         gc.disable()  # The garbage of earlier tests may hold CUDA objects.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(60)
+        share_openmp_threads()  # A packed layer that is made in the child does this.
         for name, call in calls:
             call.check(HOST, call(threads=4), name)
         assert thread_count() > 1, "the child started no threads"
