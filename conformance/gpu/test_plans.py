@@ -173,7 +173,8 @@ def test_a_field_of_the_wrong_kind_is_refused(fields):
 def test_plans_of_quantization():
     assert plan_of_quantize().kernel == "rows"
     assert plan_of_quantize("nvfp4_2d").kernel == "tiles"
-    pair = plan_of_quantize(direction=("row", "col"))
+    assert plan_of_quantize(direction=("row", "col")).kernel == "direct"
+    pair = plan_of_quantize(direction=("row", "col"), plan=Plan(kernel="tiles"))
     assert (pair.kernel, pair.tma_load, pair.tma_store) == ("tiles", True, True)
     assert plan_of_quantize(plan=pair) == pair == plan_of_quantize(plan=Plan(tma_load=True))
     assert not plan_of_quantize(plan=pair.replace(tma_load=False)).tma_load
@@ -183,7 +184,7 @@ def test_plans_of_quantization():
     with pytest.raises(ValueError, match="x's rows are not at multiples of 16"):
         plan_of_quantize(shape=(64, 63), plan=Plan(tma_load=True))
 
-    x = aligned_empty(LARGE, BFLOAT16)
+    x = aligned_empty((32768, 4096), BFLOAT16)  # A smaller group would get the direct kernel.
     grouped = bq.plan_for(bq.quantize_grouped, x, "mxfp8", group_rows=[5, 99], card=Card.H100)
     assert (grouped.kernel, grouped.tma_load, grouped.tma_store) == ("tiles", True, False)
 
