@@ -56,6 +56,18 @@ def test_the_planners_choice(shape, name, options, kernel):
     assert plan_of(shape, name, **options | {"plan": plan}) == plan
 
 
+def test_a_reported_plan_still_serves_calls_of_other_sizes_and_recipes():
+    rows, pair = plan_of((128, 4096), "nvfp4"), plan_of((128, 4096), "nvfp4", direction=PAIR)
+    assert plan_of((2048, 4096), "nvfp4", plan=rows) == plan_of((2048, 4096), "nvfp4")
+    assert plan_of((16384, 4096), "nvfp4", plan=rows).kernel == "rows"
+    assert plan_of((128, 4096), "mxfp8", plan=rows).kernel == "rows"
+    assert plan_of((128, 4096), "mxint8", direction=PAIR, plan=pair).kernel == "tiles"
+    assert plan_of((128, 4096), "nvfp4", direction=PAIR, plan=pair.replace(tma_load=True)).tma_load
+    x = np.empty((128, 4096), np.float16)
+    fused = bq.plan_for(bq.quantize_fused, bq.ops.relu, [x], "nvfp4", plan=rows, card=Card.H100)
+    assert fused.kernel == "rows"
+
+
 def test_a_plan_for_a_call_that_they_do_not_take_is_refused():
     with pytest.raises(ValueError, match="direct, which takes only mxfp8"):
         plan_of((128, 128), "mxint8", plan=Plan(kernel="direct"))

@@ -381,8 +381,9 @@ __global__ void __launch_bounds__(2 * kThreads, BQ_DIRECT_CTAS_PER_SM - (kPreset
   __shared__ alignas(kSwizzlePeriod) uint8_t tile[InputLayout<kDtype>::kBytes];
   __shared__ typename Pass::Scratch scratch[2];
   const bq_cast_job &job = arguments.job;
-  if (arguments.triggers_early) ptx::pdl_launch_dependents();
+  // The wait comes first, since the next kernel may at once read what the previous one wrote.
   ptx::pdl_wait();
+  if (arguments.triggers_early) ptx::pdl_launch_dependents();
   if (bq_is_noop(&job.options)) return;
 
   const TileCoord place = tile_of_cta(arguments);

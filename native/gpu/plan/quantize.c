@@ -23,10 +23,17 @@ static const char *tma_store_unsupported_reason(const bq_cast_job *job) {
   return "the rows of codes are not at multiples of 16 bytes";
 }
 
+// Whether a plan for the resident or the direct kernel is filled in, as a dry run reports it.
+// Programs pass those to calls of other sizes and recipes, which the row and tile kernels take.
+static bool is_reported(const bq_plan *plan) {
+  return plan->kernel >= BQ_PLAN_DIRECT && plan->threads && plan->vector_bytes;
+}
+
 static bq_status plan_cast(const bq_card *card, const bq_cast_job *job, bool needs_tiles,
                            const char *load_reason, bq_resolved_plan *resolved) {
   bq_plan *plan = &resolved->plan;
   const bool fits_rows = bq_fits_row_kernel(job) && !needs_tiles;
+  if (is_reported(plan)) plan->kernel = plan->threads = 0;
   if (!plan->kernel)
     plan->kernel = fits_rows && !asks_for_tiles(plan) ? BQ_PLAN_ROWS : BQ_PLAN_TILES;
   BQ_REQUIRE(plan->kernel != BQ_PLAN_GATHER,
@@ -147,6 +154,15 @@ static bq_status plan_direct(const bq_card *card, const bq_cast_job *job, bq_pla
   return refuse_tma(card, plan);
 }
 
+// Leaves a reported plan's threads open, and its kernel too if that does not take this job.
+static void reopen(const bq_card *card, const bq_cast_job *job, bq_plan *plan) {
+  const bool fits = plan->kernel == BQ_PLAN_DIRECT
+                        ? bq_fits_direct_kernel(job)
+                        : bq_fits_resident_kernel(job) && resident_shape(card, job).ctas;
+  if (!fits || plan->tma_load == BQ_SWITCH_ON || plan->tma_store == BQ_SWITCH_ON) plan->kernel = 0;
+  plan->threads = 0;
+}
+
 // A forced row decides the kernel, and the row without TMA turns it off whatever the plan says.
 static bq_status apply_forced_row(const bq_kernel *row, bq_plan *plan) {
   const bq_forced_plan *forced = row->detail;
@@ -162,6 +178,7 @@ bq_status bq_plan_quantize(const bq_card *card, const bq_call *call) {
   bq_resolved_plan *resolved = call->plan;
   bq_plan *plan = &resolved->plan;
   BQ_TRY(bq_read_plan(call));
+  if (is_reported(plan)) reopen(card, job, plan);
   if (call->kernel) BQ_TRY(apply_forced_row(call->kernel, plan));
   // The amax pass may use TMA even where the row kernel, which has none, quantizes.
   const char *load_reason = tma_load_unsupported_reason(job);
