@@ -32,6 +32,12 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(example, page.name, "exec"), names)
 
 
+def test_the_readme_quotes_the_report_that_its_example_prints(capsys):
+    (example,), (report,) = examples(PAGES[0]), examples(PAGES[0], "text")
+    exec(example, {})
+    assert capsys.readouterr().out.startswith(report)
+
+
 C_PROGRAM = """
 #include <blockquant.h>
 #include <stdio.h>
