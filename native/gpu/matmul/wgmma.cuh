@@ -213,7 +213,12 @@ class WgmmaWarp {
     Sums totals = {};
     for (int32_t round = 0; round < product_.layout.chunks; round += round_chunks()) {
       const int32_t chunks = product_.layout.chunks - round - rank() * BQ_SEGMENT_CHUNKS;
+#if __CUDACC_VER_MAJOR__ >= 13
       Sums sums;
+#else
+      // The first step ignores these zeros, but without them CUDA 12 serializes every wgmma.
+      Sums sums = {};
+#endif
       if (!kCanSplit || chunks > 0) {
         multiply_segment(decoder, min(chunks, BQ_SEGMENT_CHUNKS), cursor, sums);
       } else {
