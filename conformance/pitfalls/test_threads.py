@@ -110,8 +110,9 @@ def check_on_openmps_threads():
     on_the_team(lambda _: modes.append(LIBM.fegetround()))
     assert sorted(modes) == [0, UPWARD, UPWARD] and thread_count() == before + 2
     assert check_in_a_child(calls) == 0
+    before = thread_count()  # OpenBLAS has stopped its own threads for the fork.
     bq.amax(np.ones((1024, 1024), np.float32), threads=7)
-    assert thread_count() == before + 2 + 6, "our own workers did not take the larger call"
+    assert thread_count() == before + 6, "our own workers did not take the larger call"
 
 
 @pytest.mark.skipif(not OPENMP, reason="needs libgomp")
