@@ -29,7 +29,7 @@ from ._arrays import resolve_input
 from ._arrays.base import Stream
 from ._graph.outputs import check_result
 from ._native import operands
-from ._native.call import Call, float_format, output_matrix
+from ._native.call import Call, check_out, float_format, output_matrix
 from ._native.library import ffi, lib
 from ._native.operands import Group
 from ._native.quantization import Quantization
@@ -246,9 +246,7 @@ def dequantize(
         view = backend.view(out)
     else:
         view = call.output_view("out", out)
-    if view.shape != q.shape or view.dtype != (name or view.dtype):
-        expected = f"{name or 'floats'} of shape {q.shape}"
-        raise ValueError(f"out is {view.dtype} of shape {view.shape}; expected {expected}")
+    check_out(view, q.shape, name)
     matrix = output_matrix(view, *operands.matrix_shape(q.shape, parts))
 
     recipe, source = operands.recipe_struct(q.recipe), operands.quantized_struct(call, "q", q)

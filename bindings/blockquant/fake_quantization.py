@@ -12,9 +12,9 @@ from blockquant_spec.casts.layouts import ScaleLayoutName
 from blockquant_spec.casts.stochastic import Rounding
 
 from ._arrays import resolve_input
-from ._arrays.base import Stream, View
+from ._arrays.base import Stream
 from ._native import operands
-from ._native.call import Call, float_format, output_matrix
+from ._native.call import Call, check_out, float_format, output_matrix
 from ._native.library import CData, lib
 from ._native.repeats import repeatable
 from .casts import dequantize, quantize
@@ -75,7 +75,8 @@ def fake_quantize(
         out = call.empty(view.shape, view.dtype)
         result = backend.view(out)
     else:
-        result = _checked_out(call, out, view)
+        result = call.output_view("out", out)
+    check_out(result, view.shape, view.dtype)
     shape = geometry.rows, geometry.cols
     y, matrix = output_matrix(result, *shape), call.input_matrix("x", view, *shape)
     call.run(lib.bq_fake_quantize, operands.recipe_struct(geometry.recipe), matrix, *structs, y)
@@ -103,11 +104,3 @@ def _option_structs(call: Call, options: CastOptions, geometry: Geometry) -> tup
     if not options.has_default_rounding():
         operands.set_rounding(struct, call, options, (geometry,), None)
     return struct, q
-
-
-def _checked_out(call: Call, out: Array, x: View) -> View:
-    view = call.output_view("out", out)
-    if (view.shape, view.dtype) != (x.shape, x.dtype):
-        expected = f"{x.dtype} of shape {x.shape}"
-        raise ValueError(f"out is {view.dtype} of shape {view.shape}; expected {expected}")
-    return view

@@ -16,7 +16,7 @@ from blockquant_spec.products.matmul_recipes import MatmulRecipeName
 from ._arrays import is_on_gpu, resolve_input
 from ._arrays.base import Stream
 from ._native import operands
-from ._native.call import Call, output_matrix
+from ._native.call import Call, check_out, output_matrix
 from ._native.library import CData, Struct, check, lib
 from ._native.repeats import repeatable
 from .casts import quantize
@@ -90,11 +90,7 @@ def matmul(
     if out_view is None:
         out = call.empty(product.shape, product.dtype)
         out_view = backend.view(out)
-    elif (out_view.shape, out_view.dtype) != (product.shape, product.dtype):
-        raise ValueError(
-            f"out is {out_view.dtype} of shape {out_view.shape}; expected {product.dtype} of "
-            f"shape {product.shape}"
-        )
+    check_out(out_view, product.shape, product.dtype)
 
     # A struct does not keep alive those that it points to, so each of them has a name.
     args.out = result = output_matrix(out_view, product.rows, weights.outputs)

@@ -203,6 +203,13 @@ def float_format(argument: str, view: View) -> FloatFormat:
     return FLOAT_FORMATS[view.dtype]
 
 
+def check_out(view: View, shape: Shape, dtype: str | None) -> None:
+    """Refuse an `out` of another shape or dtype. None leaves the dtype to `output_matrix`."""
+    if view.shape != shape or view.dtype != (dtype or view.dtype):
+        expected = f"{dtype or 'floats'} of shape {shape}"
+        raise ValueError(f"out is {view.dtype} of shape {view.shape}; expected {expected}")
+
+
 def output_matrix(view: View, rows: int, cols: int) -> CData:
     """Return the bq_matrix of an output, whose rows may have gaps between them."""
     code, itemsize = float_format("out", view)
