@@ -13,7 +13,7 @@ RUN := PYTHONPATH=spec:bindings BLOCKQUANT_LIBRARY=$(LIBRARY) $(INTERPRETER)
 C_FILES = $(shell find native $(wildcard conformance benchmarks examples) -name target -prune -o \
 	\( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \) -print)
 BENCHMARKS ?= cpu_casts cpu_fusion cpu_matmul cpu_tensor_cores gpu_casts gpu_everyday \
-	gpu_fusion gpu_matmul matmul convert explain models
+	gpu_fusion gpu_host_time gpu_matmul matmul convert explain models
 
 # One target for all the goals' extras, so that two pips never run at once.
 NEEDED := $(sort $(EXTRAS) $(if $(filter test sanitize,$(MAKECMDGOALS)),test) \

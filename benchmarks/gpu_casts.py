@@ -5,7 +5,6 @@ Bytes are the fewest that a job must move. Every job is checked against the spec
 
 import argparse
 import sys
-import time
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -22,6 +21,7 @@ try:
         BAND,
         check_last_band,
         copy_rate,
+        has_usable_gpu,
         milliseconds,
         replayed_milliseconds,
         to_host,
@@ -230,12 +230,7 @@ class Bench:
             check_last_band(tiny, out, **options)
             job = partial(bq.quantize, tiny, recipe, out=out, **options)
             replayed = replayed_milliseconds([job] * 100) * 1e3
-            print(
-                f"{recipe} 16 x {COLS}: {replayed:.2f} us in a graph,",
-                f"{host_microseconds(job):.1f} us of host time",
-            )
-        job = partial(bq.quantize, tiny, "nvfp4", out=out)
-        print(f"nvfp4 16 x {COLS}, finding the amax: {host_microseconds(job):.1f} us of host time")
+            print(f"{recipe} 16 x {COLS}: {replayed:.2f} us in a graph")
 
     def grouped(self) -> None:
         for recipe in ("mxfp8", "nvfp4"):
@@ -309,18 +304,6 @@ def skewed_sizes(count: int, total: int, multiple: int) -> Any:
     return rng.multinomial(total // multiple, weights / weights.sum()) * multiple
 
 
-def host_microseconds(job: Any, calls: int = 300) -> float:
-    """Few enough calls at a time that the launch queue never fills."""
-    times = []
-    for _ in range(9):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            job()
-        times.append((time.perf_counter() - start) / calls * 1e6)
-    return float(np.median(times))
-
-
 SECTIONS = (
     "rows",
     "inverse",
@@ -341,10 +324,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--kernel", help="force this quantize kernel")
     arguments = parser.parse_args()
-    if not (
-        torch.cuda.is_available() and any(k.backend == "cuda" and k.runnable for k in bq.kernels())
-    ):
-        print("GPU benchmarks skipped: no CUDA device that both torch and blockquant can use")
+    if not has_usable_gpu():
         return
     bench = Bench(arguments.kernel)
     for section in arguments.only:

@@ -1,8 +1,8 @@
 """The casts at everyday sizes, called with default options but for 128x4 scales. Needs torch.
 
 A time is the median replay of a graph of back-to-back calls, per call. The calls walk over inputs
-that total 200 MB or more, so that none is found in L2. A share compares that with a replayed copy
-of as many bytes as the cast must move, counting one read of x.
+that total about 200 MB, so that none is found in L2, but over at most 200 of them. A share compares
+that with a replayed copy of as many bytes as the cast must move, counting one read of x.
 """
 
 import argparse

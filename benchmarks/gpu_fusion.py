@@ -23,7 +23,7 @@ from blockquant import ops
 try:
     import torch
 
-    from gpu_timing import BAND, check_last_band, copy_rate, milliseconds, to_host
+    from gpu_timing import BAND, check_last_band, copy_rate, has_usable_gpu, milliseconds, to_host
 except ImportError:
     print("GPU benchmarks skipped: they need torch")
     sys.exit()
@@ -185,10 +185,9 @@ def main() -> None:
     parser.add_argument("--peers", action="store_true", help="also time torch.compile")
     parser.add_argument("--time-first-calls", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    usable = any(k.backend == "cuda" and k.runnable for k in bq.kernels())
-    if not (usable and torch.cuda.is_available()):
-        print("GPU benchmarks skipped: no CUDA device that both torch and blockquant can use")
-    elif arguments.time_first_calls:
+    if not has_usable_gpu():
+        return
+    if arguments.time_first_calls:
         time_first_calls()
     else:
         bench = Bench(arguments.peers)

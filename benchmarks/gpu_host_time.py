@@ -5,20 +5,27 @@ Each call is first repeated until it is replayed, and that result is checked aga
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 import blockquant as bq
-import blockquant.torch as bt
 import blockquant_spec as spec
 from blockquant._native.call import overridden
 from blockquant._native.recording import Recording
-from gpu_timing import Job, to_host
+
+try:
+    import torch
+
+    import blockquant.torch as bt
+    from gpu_timing import Job, has_usable_gpu, to_host
+except ImportError:
+    print("GPU benchmarks skipped: they need torch")
+    sys.exit()
 
 ROUNDS = 7
 CALLS = 80  # in a round: few enough that a GPU's launch queue never fills
@@ -165,9 +172,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--profile", action="store_true", help="also say where the time goes")
     arguments = parser.parse_args()
-    has_kernels = any(k.backend == "cuda" and k.runnable for k in bq.kernels())
-    if arguments.device == "cuda" and not (torch.cuda.is_available() and has_kernels):
-        print("GPU benchmarks skipped: no CUDA device that both torch and blockquant can use")
+    if arguments.device == "cuda" and not has_usable_gpu():
         return
     shape = (16, 256) if arguments.device == "cuda" else (4, 32)
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))

@@ -231,25 +231,12 @@ def plans(options: argparse.Namespace) -> None:
             print(f"| {name} | {n} x {k} | {m} | {planned:.1f} | {listing} |", flush=True)
 
 
-def host_time(options: argparse.Namespace) -> None:
-    x, w = gaussian(1, 576), bq.prepack(bq.quantize(gaussian(576, 576), "nvfp4"))
-    print("\n| Host time of a call | us |\n|---|--:|")
-    for label, job in (("matmul", lambda: bq.matmul(x, w)), ("torch add", lambda: x + x)):
-        job()
-        start = time.perf_counter()
-        for _ in range(2000):
-            job()
-        print_row(label, [(time.perf_counter() - start) / 2000 * 1e6])
-        torch.cuda.synchronize()
-
-
 SECTIONS = {
     "weights": weights_only,
     "both": both_quantized,
     "experts": experts,
     "prepack": prepacking,
     "plans": plans,
-    "host": host_time,
 }
 
 

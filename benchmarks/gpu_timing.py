@@ -9,11 +9,20 @@ import ml_dtypes
 import numpy as np
 import torch
 
+import blockquant as bq
 import blockquant_spec as spec
 from blockquant_spec.casts.quantize import scale_matrix
 
 Job = Callable[[], Any]
 BAND = 128  # rows that are checked: whole blocks in every direction
+
+
+def has_usable_gpu() -> bool:
+    """Tell whether torch and blockquant can both use a CUDA device, and say so if they cannot."""
+    if torch.cuda.is_available() and any(k.backend == "cuda" and k.runnable for k in bq.kernels()):
+        return True
+    print("GPU benchmarks skipped: no CUDA device that both torch and blockquant can use")
+    return False
 
 
 def milliseconds(job: Job, repeats: int = 15) -> float:
