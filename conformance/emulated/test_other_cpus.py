@@ -91,7 +91,7 @@ def check_a_random_call(device, data):
     check_dequantize(device, converted, dtype, q_offset=offset, **placement)
     hadamard = strategies.as_tuple(options.get("hadamard"))[0]
     check_amax(device, x, offset, gap, hadamard=hadamard)
-    if not (recipe.square or recipe.per_line):
+    if cases.has_fake_quantize_kernel(recipe):
         rounding = options.get("rounding", "nearest")
         check_fake_quantize(
             device, x, recipe, offsets=(offset, 0), gaps=(0, gap), rounding=rounding

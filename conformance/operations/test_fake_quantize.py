@@ -11,12 +11,7 @@ from support import cases, strategies
 from support.devices import Guarded, assert_same_bits
 from support.harness import amax_options, check_fake_quantize
 
-
-def has_kernel(recipe):
-    return not (recipe.square or recipe.per_line)
-
-
-RECIPES = list(filter(has_kernel, cases.DISTINCT_RECIPES))
+RECIPES = list(filter(cases.has_fake_quantize_kernel, cases.DISTINCT_RECIPES))
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=str)
 each_default_recipe = pytest.mark.parametrize("recipe", strategies.DEFAULT_RECIPES, ids=str)
 each_dtype = pytest.mark.parametrize("dtype", cases.DTYPES, ids=str)
@@ -65,7 +60,7 @@ def test_scale_boundaries(device, recipe):
     )
 
 
-@given(strategies.composed_recipes().filter(has_kernel), strategies.dtypes)
+@given(strategies.composed_recipes().filter(cases.has_fake_quantize_kernel), strategies.dtypes)
 def test_unnamed_recipes_on_special_values_and_ties(device, recipe, dtype):
     (options,) = amax_options(recipe)
     check_fake_quantize(device, cases.special_values(recipe.block, dtype), recipe, **options)
@@ -132,7 +127,7 @@ def row_options(draw, recipe):
 @pytest.mark.parametrize("shard", range(4))
 @given(st.data())
 def test_any_shape_placement_and_options(device, shard, data):
-    recipe = data.draw(strategies.recipes.filter(has_kernel))
+    recipe = data.draw(strategies.recipes.filter(cases.has_fake_quantize_kernel))
     options = data.draw(row_options(recipe))
     shape = data.draw(st.tuples(strategies.sizes, strategies.sizes))
     dtype = (*cases.DTYPES, cases.BFLOAT16)[shard]

@@ -124,7 +124,7 @@ def quantized_every_way(device, x, recipe, **options):
     for other in others:
         for name, array in arrays_in(q).items():
             assert_same_bits(arrays_in(other)[name], array, name)
-    if not (q.recipe.square or q.recipe.per_line):
+    if cases.has_fake_quantize_kernel(q.recipe):
         results_everywhere(device, Call("fake_quantize", x, recipe, **options))
     return q
 

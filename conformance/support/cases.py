@@ -32,6 +32,10 @@ def takes_amax(recipe):
     return recipe.tensor_rule is not None and not recipe.per_line
 
 
+def has_fake_quantize_kernel(recipe):
+    return not (recipe.square or recipe.per_line)
+
+
 def nudged(values, ulps):
     """Each float32 with its neighbours up to `ulps` away, along a new last axis."""
     bits = np.asarray(values, np.float32).view(np.uint32).astype(np.int64)[..., np.newaxis]
