@@ -67,3 +67,22 @@ def test_every_rank_uses_the_first_ranks_calibration(tmp_path, monkeypatch):
     result = torchrun(monkeypatch, *arguments)
     assert result.returncode == 0, result.stderr
     assert models.files_in(tmp_path / "shared") == models.files_in(tmp_path / "alone")
+
+
+def test_no_thread_of_the_group_outlives_it(tmp_path, monkeypatch):
+    """Calibration imports torch.distributed.nn while the group exists."""
+    (tmp_path / "late.py").write_text("""
+from pathlib import Path
+from blockquant.checkpoints.ranks import process_group
+
+def has_gloo_threads():
+    return any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+
+with process_group():
+    import torch.distributed.nn
+    torch.distributed.barrier()
+    assert has_gloo_threads()
+assert not has_gloo_threads(), "the group is still alive"
+""")
+    result = torchrun(monkeypatch, tmp_path / "late.py")
+    assert result.returncode == 0, result.stderr

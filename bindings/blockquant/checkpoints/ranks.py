@@ -61,6 +61,9 @@ def launched_rank() -> int | None:
 def process_group() -> Iterator[None]:
     """Join the launched ranks in a gloo process group, for the length of a block."""
     group = importlib.import_module("torch.distributed")
+    # Calibration imports this module, whose default arguments keep any group that exists by then.
+    # That group's threads would outlive it, and can abort the process as it exits.
+    importlib.import_module("torch.distributed.nn")
     group.init_process_group("gloo", timeout=_TIMEOUT)
     try:
         yield
