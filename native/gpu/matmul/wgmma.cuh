@@ -47,8 +47,9 @@ class WgmmaWarp {
       ptx::mbarrier_init(&barriers().full[threadIdx.x], 1);
       ptx::mbarrier_init(&barriers().empty[threadIdx.x], panel_tiles() << product_.shape.multicast);
       if (threadIdx.x < BQ_WGMMA_CONSUMER_WARPS) {
-        ptx::mbarrier_init(&barriers().sums_full[threadIdx.x], 1);
-        ptx::mbarrier_init(&barriers().sums_empty[threadIdx.x], 1);
+        const uint32_t arrivals = cluster_split() ? 1 : 32;
+        ptx::mbarrier_init(&barriers().sums_full[threadIdx.x], arrivals);
+        ptx::mbarrier_init(&barriers().sums_empty[threadIdx.x], arrivals);
       }
       ptx::fence_mbarrier_init();
     }
@@ -305,8 +306,7 @@ class WgmmaWarp {
         ptx::shared<float4>(slots + rank() * kSlotBytes + quad * 512) = {four[0], four[1], four[2],
                                                                          four[3]};
       }
-      __syncwarp();
-      if (lane == 0) ptx::mbarrier_arrive(full);
+      ptx::mbarrier_arrive(full);
     } else if (rank() != owner()) {
       const uint32_t slot = ptx::mapa(slots + rank() * kSlotBytes, cta_of(owner()));
       const uint32_t owners_barrier = ptx::mapa(ptx::cvta_to_shared(full), cta_of(owner()));
@@ -333,12 +333,22 @@ class WgmmaWarp {
           totals[4 * quad + 3] += partial.w;
         }
       }
-      __syncwarp();
-      const int32_t sender = lane & (ranks() - 1);
-      const uint32_t empty = ptx::cvta_to_shared(&barriers().sums_empty[warp_of(sender)]);
-      ptx::mbarrier_arrive_cluster(ptx::mapa(empty, cta_of(sender)), lane < ranks());
+      free_slots();
     }
     sums_parity_ ^= 1;
+  }
+
+  // Within one CTA every lane arrives for its own reads, which is the form that racecheck follows.
+  BQ_DEVICE void free_slots() const {
+    if (cluster_split()) {
+      __syncwarp();
+      const int32_t lane = threadIdx.x % 32, sender = lane & (ranks() - 1);
+      const uint32_t empty = ptx::cvta_to_shared(&barriers().sums_empty[warp_of(sender)]);
+      ptx::mbarrier_arrive_cluster(ptx::mapa(empty, cta_of(sender)), lane < ranks());
+    } else {
+      ptx::mbarrier_arrive(&barriers().sums_empty[warp_of(0)]);
+      ptx::mbarrier_arrive(&barriers().sums_empty[warp_of(1)]);
+    }
   }
 
   const WgmmaProduct &arguments_;
