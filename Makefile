@@ -107,8 +107,9 @@ endif
 PTX_ARCH := $(patsubst %a,%,$(lastword $(CUDA_ARCHS)))
 CODE_FLAGS := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	-gencode arch=compute_$(PTX_ARCH),code=compute_$(PTX_ARCH)
-# wgmma exists only in sm_90a. For any other target its kernels are empty, and are never launched.
-$(BUILD)/native/gpu/matmul/wgmma_%: CODE_FLAGS := $(if $(filter 90 90a,$(CUDA_ARCHS)), \
+# These kernels are for sm_90a alone. For any other target they are empty, and are never launched.
+$(BUILD)/native/gpu/matmul/wgmma_% $(BUILD)/native/gpu/matmul/skinny_%: CODE_FLAGS := \
+	$(if $(filter 90 90a,$(CUDA_ARCHS)), \
 	-gencode arch=compute_90a$(COMMA)code=sm_90a,-gencode arch=compute_80$(COMMA)code=compute_80)
 REQUIRED_NVCCFLAGS := -std=c++17 -Inative -O3 --fmad=false --ftz=false --prec-div=true \
 	$(addprefix -Xcompiler=,-fPIC -fvisibility=hidden -fno-exceptions $(WARNINGS)) \

@@ -780,7 +780,8 @@ bq_status bq_unprepack_int4(const bq_context *context, const bq_prepacked *weigh
 typedef enum bq_matmul_kernel {
   BQ_MATMUL_AUTO,
   BQ_MATMUL_MMA,  /* mma.sync, on any card */
-  BQ_MATMUL_WGMMA /* wgmma and TMA, on Hopper */
+  BQ_MATMUL_WGMMA, /* wgmma and TMA, on Hopper */
+  BQ_MATMUL_SKINNY /* mma.sync and bulk copies, for few rows on Hopper */
 } bq_matmul_kernel;
 
 /* What the two thread blocks of a cluster share. */

@@ -162,7 +162,7 @@ class MatmulPlan(_PlanFields):
     takes.
 
     Attributes:
-        kernel: "mma", on any card, or "wgmma", on Hopper.
+        kernel: "mma", on any card, or on Hopper "wgmma" or "skinny".
         x_rows: The rows of x that a thread block takes.
         weight_rows: The rows of the weights that it takes.
         teams: The groups of its warps, which take different segments of K at once.
@@ -170,7 +170,7 @@ class MatmulPlan(_PlanFields):
             ("split_k"), or the loads of x ("multicast").
     """
 
-    kernel: Literal["mma", "wgmma"] | None = None
+    kernel: Literal["mma", "wgmma", "skinny"] | None = None
     x_rows: int | None = None
     weight_rows: int | None = None
     teams: int | None = None
@@ -178,7 +178,7 @@ class MatmulPlan(_PlanFields):
 
     _struct: ClassVar = Struct("bq_matmul_plan")
     _enums: ClassVar = {
-        "kernel": (None, "mma", "wgmma"),
+        "kernel": (None, "mma", "wgmma", "skinny"),
         "cluster": (None, "none", "split_k", "multicast"),
     }
 

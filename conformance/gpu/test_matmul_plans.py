@@ -48,6 +48,9 @@ def check_plan(card, plan):
     if plan.kernel == "mma":
         assert plan.x_rows in (8, 16, 32) and plan.cluster == "none"
         assert plan.weight_rows % 32 == 0 and plan.teams * plan.weight_rows <= 256
+    elif plan.kernel == "skinny":
+        assert card.capability == 90 and 1 <= plan.x_rows <= 8 and plan.cluster == "none"
+        assert plan.weight_rows % 16 == 0 and plan.teams * plan.weight_rows <= 256
     else:
         assert card.capability == 90 and plan.teams * plan.weight_rows == 128
         assert plan in {p.replace(weight_rows=plan.weight_rows) for p in MATMUL_PLANS}
@@ -69,12 +72,13 @@ def test_experts_and_a_quantized_x_get_a_plan(card, recipe, experts, m, k, is_qu
     options = {"card": card, "group_rows": [m // max(experts, 1)] * experts}
     plan = bq.plan_for(bq.matmul, x, w, **options)
     check_plan(card, plan)
+    assert plan.kernel != "skinny"
     assert bq.plan_for(bq.matmul, x, w, plan=plan, **options) == plan
 
 
 partial_plans = st.builds(
     MatmulPlan,
-    kernel=st.sampled_from([None, "mma", "wgmma"]),
+    kernel=st.sampled_from([None, "mma", "wgmma", "skinny"]),
     x_rows=st.none() | st.sampled_from([1, 8, 16, 24, 32, 64, 128, 176, 256]),
     weight_rows=st.none() | st.sampled_from([16, 32, 48, 64, 128, 256]),
     teams=st.none() | st.sampled_from([1, 2, 3, 8]),
@@ -102,10 +106,39 @@ def test_only_hopper_gets_wgmma():
 
 
 @pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((1, 14336, 4096), "skinny"),
+        ((4, 4096, 14336), "skinny"),
+        ((16, 1024, 4096), "skinny"),
+        ((16, 4096, 4096), "wgmma"),
+        ((17, 64, 64), "wgmma"),
+    ],
+)
+def test_few_rows_get_the_skinny_kernel_on_hopper(shape, kernel):
+    assert plan_of(shape=shape).kernel == kernel
+    assert plan_of(Card.A100, shape=shape).kernel == plan_of(Card.B200, shape=shape).kernel == "mma"
+
+
+def test_the_skinny_kernel_names_its_limits():
+    plan, limits = MatmulPlan(kernel="skinny"), "takes only one matrix .* at most 65535 rows"
+    assert plan_of(shape=(65535, 16, 16), plan=plan).kernel == "skinny"
+    with pytest.raises(ValueError, match=limits):
+        plan_of(shape=(65536, 16, 16), plan=plan)
+    x, w = np.ones((2, 32), np.float32), bq.quantize_grouped(np.ones((1, 16, 32), "f4"), "mxfp4")
+    with pytest.raises(ValueError, match=limits):
+        bq.plan_for(bq.matmul, x, w, group_rows=[2], card=Card.H100, plan=plan)
+
+
+@pytest.mark.parametrize(
     ("card", "fields", "message"),
     [
         (Card.A100, {"kernel": "wgmma"}, "needs a card and a build for sm_90"),
         (Card.B200, {"kernel": "wgmma"}, "needs a card and a build for sm_90"),
+        (Card.B200, {"kernel": "skinny"}, "needs a card and a build for sm_90"),
+        (Card.H100, {"kernel": "skinny", "x_rows": 16}, NO_KERNEL),
+        (Card.H100, {"kernel": "skinny", "cluster": "split_k"}, NO_KERNEL),
+        (Card.H100, {"kernel": "skinny", "weight_rows": 48, "teams": 6}, NO_KERNEL),
         (Card.A100, {"cluster": "multicast"}, NO_KERNEL),
         (Card.H100, {"kernel": "mma", "cluster": "split_k"}, NO_KERNEL),
         (Card.H100, {"kernel": "mma", "x_rows": 64}, NO_KERNEL),

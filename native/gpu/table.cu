@@ -21,7 +21,8 @@ constexpr bq_forced_plan kRows = {BQ_PLAN_ROWS, true}, kTiles = {BQ_PLAN_TILES, 
                          kDirect = {BQ_PLAN_DIRECT, true}, kResident = {BQ_PLAN_RESIDENT, true};
 
 // Likewise for matmul.
-constexpr bq_matmul_kernel kWgmma = BQ_MATMUL_WGMMA, kMma = BQ_MATMUL_MMA;
+constexpr bq_matmul_kernel kWgmma = BQ_MATMUL_WGMMA, kMma = BQ_MATMUL_MMA,
+                           kSkinny = BQ_MATMUL_SKINNY;
 
 constexpr bq_kernel rows[] = {
     row("quantize_cuda_resident", bq_op_quantize, 0, run_quantize, BQ_RESIDENT_LIMITS,
@@ -52,8 +53,10 @@ constexpr bq_kernel rows[] = {
     row("quantize_fused_cuda", bq_op_quantize_fused, 0, run_quantize_fused),
     row("prepack_cuda", bq_op_prepack, 0, run_prepack),
     row("unprepack_cuda", bq_op_unprepack, 0, run_unprepack),
-    row("matmul_cuda_wgmma", bq_op_matmul, kNeedsWgmma, run_matmul, "weights that are not empty",
-        has_weights, is_planned_for_wgmma, &kWgmma),
+    row("matmul_cuda_skinny", bq_op_matmul, kNeedsHopper, run_matmul, BQ_SKINNY_LIMITS,
+        bq_fits_skinny_kernel, is_planned_for<BQ_MATMUL_SKINNY>, &kSkinny),
+    row("matmul_cuda_wgmma", bq_op_matmul, kNeedsHopper, run_matmul, "weights that are not empty",
+        has_weights, is_planned_for<BQ_MATMUL_WGMMA>, &kWgmma),
     row("matmul_cuda_mma", bq_op_matmul, 0, run_matmul, nullptr, nullptr, nullptr, &kMma),
 };
 

@@ -27,7 +27,7 @@ _DIVISIONS: list[dict[str, Any]] = [
 ]
 
 # Each compiled kernel, with each way of dividing its work.
-MATMUL_PLANS = (
+_PLANS_FOR_EXPERTS = (
     *(
         MatmulPlan(kernel="mma", x_rows=rows, weight_rows=weight_rows, teams=teams)
         for rows in (8, 16, 32)
@@ -41,6 +41,21 @@ MATMUL_PLANS = (
         for division in _DIVISIONS
     ),
     *(MatmulPlan(kernel="wgmma", x_rows=176, **division) for division in _DIVISIONS[:2]),
+)
+MATMUL_PLANS = (
+    *_PLANS_FOR_EXPERTS,
+    *(
+        MatmulPlan(kernel="skinny", x_rows=rows, weight_rows=weight_rows, teams=teams)
+        for rows, weight_rows, teams in (
+            (1, 16, 1),
+            (1, 16, 8),
+            (2, 32, 8),
+            (3, 48, 3),
+            (4, 112, 2),
+            (8, 16, 4),
+            (8, 256, 1),
+        )
+    ),
 )
 _CLUSTERS = (
     MatmulPlan(cluster="split_k", kernel="wgmma"),
@@ -111,7 +126,8 @@ def _matmul_paths() -> Iterator[Case]:
 
     # The members leave the last rows of x unused.
     counts, w = np.array([0, 33, 1, 0, 140, 8]), normal((45, 1104), "bfloat16", seed=1)
-    yield _experts(normal((190, 1104), "bfloat16"), w, "nvfp4", counts, plans=MATMUL_PLANS[::3])
+    x = normal((190, 1104), "bfloat16")
+    yield _experts(x, w, "nvfp4", counts, plans=_PLANS_FOR_EXPERTS[::3])
     ends = np.cumsum(counts, dtype=np.int32)
     yield _experts(normal((190, 1104), "float16"), w, "mxfp8", ends, cumulative=True)
 

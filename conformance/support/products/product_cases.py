@@ -130,11 +130,11 @@ def placed(device, q, offset=0):
 
 
 def runs_here(plan, *arguments, **options):
-    """Whether this card has the plan's kernel, and the shared memory for it."""
+    """Whether this card has the plan's kernel and its shared memory, and the kernel the call."""
     try:
         bq.plan_for(bq.matmul, *arguments, plan=plan, **options)
     except ValueError as error:
-        if "shared memory" in str(error) or "needs a card" in str(error):
+        if any(why in str(error) for why in ("shared memory", "needs a card", "takes only")):
             return False
         raise
     return True

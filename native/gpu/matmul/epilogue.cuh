@@ -6,10 +6,22 @@
 
 namespace bq {
 
-BQ_DEVICE float load_float(const char *row, int32_t dtype, int64_t index) {
-  if (dtype == BQ_FLOAT32) return reinterpret_cast<const float *>(row)[index];
-  const uint32_t bits = reinterpret_cast<const uint16_t *>(row)[index];
-  return dtype == BQ_BFLOAT16 ? __uint_as_float(bits << 16) : ptx::cvt_f32_f16(bits);
+// Adds one lane's four sums of another segment.
+BQ_DEVICE void add_quad(float4 partial, float *totals) {
+  totals[0] += partial.x;
+  totals[1] += partial.y;
+  totals[2] += partial.z;
+  totals[3] += partial.w;
+}
+
+BQ_DEVICE uint32_t load_bits(const char *row, int32_t dtype, int64_t index) {
+  if (dtype == BQ_FLOAT32) return reinterpret_cast<const uint32_t *>(row)[index];
+  return reinterpret_cast<const uint16_t *>(row)[index];
+}
+
+BQ_DEVICE float float_of_bits(uint32_t bits, int32_t dtype) {
+  if (dtype == BQ_FLOAT16) return ptx::cvt_f32_f16(bits);
+  return __uint_as_float(dtype == BQ_BFLOAT16 ? bits << 16 : bits);
 }
 
 BQ_DEVICE void store_float(char *row, int32_t dtype, int64_t index, float value) {
@@ -28,7 +40,8 @@ static __device__ __noinline__ void store_singly(char *target, int32_t dtype, bo
   if (has_second) store_float(target, dtype, 1, second);
 }
 
-// A lane's two columns of the result. It is made before the main loop, which hides its loads.
+// A lane's two columns of the result. It is made before the main loop, which hides its loads as
+// long as nothing uses them, so the bias is converted only afterwards.
 class Epilogue {
  public:
   Epilogue() = default;
@@ -43,10 +56,9 @@ class Epilogue {
     for (int i = 0; i < 2; i++) {
       const int32_t column = min(column_ + i, product.n - 1);
       factors_[i] = row_factors[column];
-      // Adding -0 changes nothing, not even the sign of a zero.
-      biases_[i] = product.bias ? load_float(product.bias + expert * product.bias_pitch,
-                                             product.bias_dtype, column)
-                                : -0.0f;
+      bias_bits_[i] = product.bias ? load_bits(product.bias + expert * product.bias_pitch,
+                                               product.bias_dtype, column)
+                                   : 0;
     }
   }
 
@@ -55,16 +67,20 @@ class Epilogue {
   BQ_DEVICE void store(const Product &product, const WorkItem &item,
                        const float (&sums)[kCount]) const {
     if (column_ >= product.n) return;
+    // Adding -0 changes nothing, not even the sign of a zero.
+    const float2 biases = product.bias ? float2{float_of_bits(bias_bits_[0], product.bias_dtype),
+                                                float_of_bits(bias_bits_[1], product.bias_dtype)}
+                                       : float2{-0.0f, -0.0f};
     if (product.stores_pairs && product.out_dtype == kDtype) {
-      for_each_row(product, item, sums, [](char *target, float first, float second) {
+      for_each_row(product, item, sums, biases, [](char *target, float first, float second) {
         *reinterpret_cast<uint32_t *>(target) = ptx::cvt_x2<kDtype>(first, second);
       });
     } else if (product.stores_pairs && product.out_dtype == BQ_FLOAT32) {
-      for_each_row(product, item, sums, [](char *target, float first, float second) {
+      for_each_row(product, item, sums, biases, [](char *target, float first, float second) {
         *reinterpret_cast<float2 *>(target) = {first, second};
       });
     } else {
-      for_each_row(product, item, sums, [&](char *target, float first, float second) {
+      for_each_row(product, item, sums, biases, [&](char *target, float first, float second) {
         store_singly(target, product.out_dtype, column_ + 1 < product.n, first, second);
       });
     }
@@ -73,7 +89,7 @@ class Epilogue {
  private:
   template <int kCount, class Store>
   BQ_DEVICE void for_each_row(const Product &product, const WorkItem &item,
-                              const float (&sums)[kCount], Store store_pair) const {
+                              const float (&sums)[kCount], float2 biases, Store store_pair) const {
     const int32_t first_row = threadIdx.x % 4 * 2;
     char *target = product.out + (item.first_row + first_row) * product.out_pitch +
                    int64_t{column_} * (product.out_dtype == BQ_FLOAT32 ? 4 : 2);
@@ -84,14 +100,15 @@ class Epilogue {
       const int row = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
       if (row < item.rows - first_row) {
         if (product.x_is_per_line) x_factor = x_factors[row];
-        store_pair(target + row * product.out_pitch, sums[at] * factors_[0] * x_factor + biases_[0],
-                   sums[at + 2] * factors_[1] * x_factor + biases_[1]);
+        store_pair(target + row * product.out_pitch, sums[at] * factors_[0] * x_factor + biases.x,
+                   sums[at + 2] * factors_[1] * x_factor + biases.y);
       }
     }
   }
 
   int32_t column_;
-  float factors_[2], biases_[2], x_factor_;
+  float factors_[2], x_factor_;
+  uint32_t bias_bits_[2];
 };
 
 // Writes the rows past the last member: zeros, or NaN everywhere if the row counts were refused.

@@ -58,10 +58,6 @@ bool has_weights(const void *job) {
   return weights.experts && weights.rows && weights.cols;
 }
 
-bool is_planned_for_wgmma(const bq_call *call) {
-  return static_cast<const bq_matmul_launch *>(call->plan)->kernel == BQ_MATMUL_WGMMA;
-}
-
 bq_status run_matmul(const bq_call *call) {
   const bq_matmul_job &job = *static_cast<const bq_matmul_job *>(call->job);
   const bq_matmul_launch &plan = *static_cast<const bq_matmul_launch *>(call->plan);
@@ -83,6 +79,9 @@ bq_status run_matmul(const bq_call *call) {
   if (plan.kernel == BQ_MATMUL_WGMMA)
     return (is_half ? launch_wgmma<BQ_FLOAT16> : launch_wgmma<BQ_BFLOAT16>)(call->context, plan,
                                                                             arguments);
+  if (plan.kernel == BQ_MATMUL_SKINNY)
+    return (is_half ? launch_skinny<BQ_FLOAT16> : launch_skinny<BQ_BFLOAT16>)(call->context, plan,
+                                                                              product);
   return (is_half ? launch_mma<BQ_FLOAT16> : launch_mma<BQ_BFLOAT16>)(call->context, plan, product);
 }
 

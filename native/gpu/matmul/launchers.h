@@ -13,7 +13,11 @@ bq_status run_prepack(const bq_call *call);
 bq_status run_unprepack(const bq_call *call);
 bq_status run_matmul(const bq_call *call);
 bool has_weights(const void *job);
-bool is_planned_for_wgmma(const bq_call *call);
+
+template <bq_matmul_kernel kKernel>
+bool is_planned_for(const bq_call *call) {
+  return static_cast<const bq_matmul_launch *>(call->plan)->kernel == kKernel;
+}
 
 // The parts of the workspace.
 struct StagedX {
@@ -28,6 +32,9 @@ bq_status stage_x(const bq_context &context, const bq_matmul_job &job, const Sta
 template <int kDtype>
 bq_status launch_mma(const bq_context &context, const bq_matmul_launch &plan,
                      const Product &product);
+template <int kDtype>
+bq_status launch_skinny(const bq_context &context, const bq_matmul_launch &plan,
+                        const Product &product);
 template <int kDtype>
 bq_status launch_wgmma(const bq_context &context, const bq_matmul_launch &plan,
                        const WgmmaProduct &arguments);

@@ -1,4 +1,4 @@
-// The product on mma.sync, for few rows and for cards without wgmma.
+// The product on mma.sync, for any card.
 //
 // The warps of a CTA form teams. In each round, team i takes the i-th of the next
 // segments through its own cp.async ring, and its warps divide the panel's tiles. The teams then
@@ -233,13 +233,7 @@ class MmaWarp {
 #pragma unroll 2
     for (int team = 1; team < product_.shape.teams; team++) {
 #pragma unroll
-      for (int quad = 0; quad < kQuads; quad++) {
-        const float4 partial = slot(team, quad);
-        total[4 * quad] += partial.x;
-        total[4 * quad + 1] += partial.y;
-        total[4 * quad + 2] += partial.z;
-        total[4 * quad + 3] += partial.w;
-      }
+      for (int quad = 0; quad < kQuads; quad++) add_quad(slot(team, quad), total + 4 * quad);
     }
   }
 

@@ -171,6 +171,16 @@ BQ_DEVICE bool elect_sync() {
   return elected;
 }
 
+// Loads contiguous bytes, a multiple of 16 of them, and counts them on the barrier.
+BQ_DEVICE void cp_async_bulk(uint32_t address, const void *source, uint32_t bytes,
+                             uint64_t *barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(address),
+      "l"(source), "r"(bytes), "r"(cvta_to_shared(barrier))
+      : "memory");
+}
+
 BQ_DEVICE void prefetch_tensormap(const void *map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }

@@ -52,6 +52,10 @@ class ProductScheduler {
       find_member(product, index / product.panels, item);
       return true;
     }
+    if (x_tiles_ == 1) {
+      item = {0, int32_t(index), 0, product.m};
+      return true;
+    }
     // Every tile of x meets one band of panels before the next band starts, so that the band's
     // weights stay in L2.
     const uint32_t band = index / x_tiles_ / kBandPanels, first_panel = band * kBandPanels;

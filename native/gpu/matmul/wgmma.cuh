@@ -4,15 +4,12 @@
 // weights are A, decoded by the warp that multiplies them, and x is B, read from shared memory.
 // One warpgroup fills a ring of stages, each a chunk of x and of the panel. Two warpgroups
 // consume them, and each decodes its next steps while the previous ones run.
-//
-// A product with few panels splits K instead, between the two warpgroups, which are then teams with
-// a ring each, and between the two CTAs of a cluster. In each round, rank i takes the i-th of the
-// next segments, and every tile's sums go to the one warp that adds them in order.
 #pragma once
 
 #include "gpu/matmul/decoders.cuh"
 #include "gpu/matmul/epilogue.cuh"
 #include "gpu/matmul/launchers.h"
+#include "gpu/matmul/split_k.cuh"
 #include "gpu/runtime/launch.h"
 
 namespace bq {
@@ -23,13 +20,6 @@ BQ_INLINE constexpr int wgmma_resident_ctas(int x_rows) {
 
 #ifdef BQ_HAS_WGMMA
 
-struct WgmmaBarriers {
-  uint64_t full[BQ_WGMMA_MAX_STAGES], empty[BQ_WGMMA_MAX_STAGES];
-  // For each warp's partial sums: all have reached their owner, and the owner has added them.
-  uint64_t sums_full[BQ_WGMMA_CONSUMER_WARPS], sums_empty[BQ_WGMMA_CONSUMER_WARPS];
-};
-static_assert(sizeof(WgmmaBarriers) == BQ_WGMMA_BARRIER_BYTES);
-
 template <class Decoder, int kXRows>
 class WgmmaWarp {
  public:
@@ -38,25 +28,26 @@ class WgmmaWarp {
         product_(arguments.product),
         smem_(smem),
         warp_(ptx::shfl_uniform(threadIdx.x / 32)),
-        team_(teams() == 1 ? 0 : warp_ / 4) {}
+        split_(product_, smem, warp_) {}
 
   BQ_DEVICE bool is_consumer() const { return warp_ < BQ_WGMMA_CONSUMER_WARPS; }
 
+  // Lanes that initialize barriers do so one after another, at 60 cycles each, so warps share that.
   BQ_DEVICE void initialize() const {
-    if (threadIdx.x < BQ_WGMMA_MAX_STAGES) {
-      ptx::mbarrier_init(&barriers().full[threadIdx.x], 1);
-      ptx::mbarrier_init(&barriers().empty[threadIdx.x], panel_tiles() << product_.shape.multicast);
-      if (threadIdx.x < BQ_WGMMA_CONSUMER_WARPS) {
-        const uint32_t arrivals = cluster_split() ? 1 : 32;
-        ptx::mbarrier_init(&barriers().sums_full[threadIdx.x], arrivals);
-        ptx::mbarrier_init(&barriers().sums_empty[threadIdx.x], arrivals);
+    if (is_consumer() && ptx::elect_sync()) {
+#pragma unroll
+      for (int first = 0; first < BQ_WGMMA_MAX_STAGES; first += BQ_WGMMA_CONSUMER_WARPS) {
+        ptx::mbarrier_init(&barriers().full[first + warp_], 1);
+        ptx::mbarrier_init(&barriers().empty[first + warp_], split_.panel_tiles()
+                                                                 << product_.shape.multicast);
       }
+      split_.initialize_barriers();
       ptx::fence_mbarrier_init();
     }
     if (!is_consumer() && threadIdx.x % 32 == 0) ptx::prefetch_tensormap(copy().map);
     fill_table<Decoder>(product_.layout, smem_ + product_.smem.table);
     __syncthreads();
-    if (cluster_split() | product_.shape.multicast) ptx::barrier_cluster();
+    if (split_.cluster_split() | product_.shape.multicast) ptx::barrier_cluster();
   }
 
   // A stage takes four copies, and each producer warp issues one. A warpgroup runs at the pace of
@@ -72,14 +63,15 @@ class WgmmaWarp {
       const int32_t row =
           copy.is_x ? item.first_row : item.expert * product_.layout.tiles + first_tile(item);
       await_previous_launch();
-      for (int32_t first = cta_of(blockIdx.x) * BQ_SEGMENT_CHUNKS; first < product_.layout.chunks;
-           first += round_chunks()) {
+      for (int32_t first = split_.cta() * BQ_SEGMENT_CHUNKS; first < product_.layout.chunks;
+           first += split_.round_chunks()) {
 #pragma unroll 1
         for (int32_t chunk = first; chunk < min(first + BQ_SEGMENT_CHUNKS, product_.layout.chunks);
              chunk++) {
           load(copy, row, chunk, cursors[0]);
-          const int32_t second = chunk + (BQ_SEGMENT_CHUNKS << cluster_split());
-          if (teams() == 2 && second < product_.layout.chunks) load(copy, row, second, cursors[1]);
+          const int32_t second = chunk + (BQ_SEGMENT_CHUNKS << split_.cluster_split());
+          if (split_.teams() == 2 && second < product_.layout.chunks)
+            load(copy, row, second, cursors[1]);
         }
       }
     }
@@ -97,19 +89,18 @@ class WgmmaWarp {
     await_previous_launch();
     with_decoder<Decoder>(read_needs_fallback(product_.layout, product_.weights),
                           [&](auto decoder) {
-                            Cursor cursor = start_of_ring(team_);
+                            Cursor cursor = start_of_ring(split_.team());
                             uint32_t index = first_item();
                             do {
                               multiply_item(decoder, item, cursor);
                             } while (scheduler.find(product_, index += item_step(), item));
                           });
     // A CTA must not exit while the other can still arrive on its barriers.
-    if (cluster_split()) ptx::mbarrier_wait(&barriers().sums_empty[warp_], sums_parity_ ^ 1);
+    if (split_.cluster_split()) split_.await_free_slot();
   }
 
  private:
   static constexpr int kDtype = Decoder::kOperandDtype;
-  static constexpr bool kCanSplit = kXRows <= BQ_WGMMA_MAX_SPLIT_ROWS;
   // TMA swizzles rows of 128 bytes, so a chunk of x is two boxes.
   static constexpr int kBoxCols = 64, kBoxBytes = kXRows * 128;
   using Sums = float[kXRows / 2];
@@ -139,31 +130,12 @@ class WgmmaWarp {
     return ptx::shared<WgmmaBarriers>(smem_ + product_.smem.barriers);
   }
 
-  BQ_DEVICE int32_t teams() const { return kCanSplit ? product_.shape.teams : 1; }
-  BQ_DEVICE int32_t cluster_split() const { return kCanSplit ? product_.shape.cluster_split : 0; }
-  BQ_DEVICE int32_t panel_tiles() const {
-    return kCanSplit ? product_.shape.panel_tiles : BQ_WGMMA_CONSUMER_WARPS;
-  }
-  BQ_DEVICE int32_t tile_in_panel() const { return warp_ & (panel_tiles() - 1); }
-
-  // Neighbouring ranks are in different CTAs, which then share a last, partial round evenly.
-  BQ_DEVICE int32_t ranks() const { return teams() << cluster_split(); }
-  BQ_DEVICE int32_t rank() const {
-    return team_ << cluster_split() | (blockIdx.x & cluster_split());
-  }
-  BQ_DEVICE int32_t cta_of(int32_t rank) const { return rank & cluster_split(); }
-  BQ_DEVICE int32_t warp_of(int32_t rank) const {
-    return (rank >> cluster_split()) * 4 + tile_in_panel();
-  }
-  BQ_DEVICE int32_t owner() const { return tile_in_panel() & (ranks() - 1); }
-  BQ_DEVICE int32_t round_chunks() const { return ranks() * BQ_SEGMENT_CHUNKS; }
-
   BQ_DEVICE int32_t multicast_rank() const { return blockIdx.x & product_.shape.multicast; }
   BQ_DEVICE uint32_t first_item() const { return __clusterIdx().x; }
   BQ_DEVICE uint32_t item_step() const { return __clusterGridDimInClusters().x; }
 
   BQ_DEVICE int32_t first_tile(const WorkItem &item) const {
-    return ((item.panel << product_.shape.multicast) + multicast_rank()) * panel_tiles();
+    return ((item.panel << product_.shape.multicast) + multicast_rank()) * split_.panel_tiles();
   }
 
   BQ_DEVICE Cursor start_of_ring(int32_t team) const {
@@ -183,7 +155,7 @@ class WgmmaWarp {
     if (part == 2)
       return {&arguments_.codes_map, codes, pitch, 0, layout.chunk_bytes / 8, 0, false};
     return {&arguments_.scales_map,
-            codes + panel_tiles() * layout.chunk_bytes,
+            codes + split_.panel_tiles() * layout.chunk_bytes,
             pitch,
             layout.span_shift,
             layout.span_bytes / 8,
@@ -210,29 +182,26 @@ class WgmmaWarp {
 
   template <class Chosen>
   BQ_DEVICE void multiply_item(Chosen decoder, const WorkItem &item, Cursor &cursor) {
-    const Epilogue epilogue(product_, item.expert, first_tile(item) + tile_in_panel());
+    const Epilogue epilogue(product_, item.expert, first_tile(item) + split_.tile_in_panel());
     Sums totals = {};
-    for (int32_t round = 0; round < product_.layout.chunks; round += round_chunks()) {
-      const int32_t chunks = product_.layout.chunks - round - rank() * BQ_SEGMENT_CHUNKS;
+    for (int32_t round = 0; round < product_.layout.chunks; round += split_.round_chunks()) {
+      const int32_t chunks = product_.layout.chunks - round - split_.rank() * BQ_SEGMENT_CHUNKS;
 #if __CUDACC_VER_MAJOR__ >= 13
       Sums sums;
 #else
       // The first step ignores these zeros, but without them CUDA 12 serializes every wgmma.
       Sums sums = {};
 #endif
-      if (!kCanSplit || chunks > 0) {
+      if (!SplitK<kXRows>::kIsPossible || chunks > 0) {
         multiply_segment(decoder, min(chunks, BQ_SEGMENT_CHUNKS), cursor, sums);
       } else {
 #pragma unroll
         for (float &sum : sums) sum = 0.0f;
       }
-      if (ranks() == 1) {
-        add(sums, totals);
-      } else {
-        add_across_ranks(sums, totals);
-      }
+      split_.add(sums, totals);
     }
-    if (owner() == rank()) epilogue.store<kDtype>(product_, item, totals);
+    split_.add_pending(totals);
+    if (split_.is_owner()) epilogue.store<kDtype>(product_, item, totals);
   }
 
   // One chain of steps, from zero.
@@ -243,12 +212,12 @@ class WgmmaWarp {
     // With multicast both CTAs' producers write a stage, so two lanes tell them that it is free.
     const uint32_t lane = threadIdx.x % 32;
     const bool releases = lane <= product_.shape.multicast;
-    const uint32_t empty = ptx::opaque(ptx::mapa(
-        ptx::cvta_to_shared(barriers().empty), cta_of(rank()) + (lane & product_.shape.multicast)));
-    const uint32_t codes = ptx::opaque(tile_in_panel() * layout.chunk_bytes + lane * 16);
-    const uint32_t scales =
-        ptx::opaque(panel_tiles() * layout.chunk_bytes + tile_in_panel() * layout.span_bytes +
-                    lane_scales_offset<Decoder>(layout));
+    const uint32_t empty = ptx::opaque(ptx::mapa(ptx::cvta_to_shared(barriers().empty),
+                                                 split_.cta() + (lane & product_.shape.multicast)));
+    const uint32_t codes = ptx::opaque(split_.tile_in_panel() * layout.chunk_bytes + lane * 16);
+    const uint32_t scales = ptx::opaque(split_.panel_tiles() * layout.chunk_bytes +
+                                        split_.tile_in_panel() * layout.span_bytes +
+                                        lane_scales_offset<Decoder>(layout));
     const uint32_t x_ring = ptx::shfl_uniform(ptx::wgmma_address(smem_));
     Batch batches[2];
     int32_t previous_stage = 0, chunk = 0;
@@ -284,78 +253,11 @@ class WgmmaWarp {
     ptx::mbarrier_arrive_cluster(empty + 8 * previous_stage, releases);
   }
 
-  BQ_DEVICE static void add(const Sums &sums, Sums &totals) {
-#pragma unroll
-    for (int i = 0; i < kXRows / 2; i++) totals[i] += sums[i];
-  }
-
-  // Sends this warp's sums to the warp that owns its tile, by st.async if there is a cluster. A
-  // rank with no segment sends zeros. They change no total, and waiting for them keeps the owner
-  // from getting a whole phase ahead.
-  BQ_DEVICE void add_across_ranks(const Sums &sums, Sums &totals) {
-    constexpr int kQuads = kXRows / 8, kSlotBytes = kQuads * 512;
-    const uint32_t lane = threadIdx.x % 32, owned_tile = tile_in_panel() >> cluster_split();
-    const uint32_t slots =
-        smem_ + product_.smem.partials + owned_tile * ranks() * kSlotBytes + lane * 16;
-    uint64_t *full = &barriers().sums_full[warp_of(owner())];
-    ptx::mbarrier_wait(&barriers().sums_empty[warp_], sums_parity_ ^ 1);
-    if (rank() != owner() && !cluster_split()) {
-#pragma unroll
-      for (int quad = 0; quad < kQuads; quad++) {
-        const float *four = sums + 4 * quad;
-        ptx::shared<float4>(slots + rank() * kSlotBytes + quad * 512) = {four[0], four[1], four[2],
-                                                                         four[3]};
-      }
-      ptx::mbarrier_arrive(full);
-    } else if (rank() != owner()) {
-      const uint32_t slot = ptx::mapa(slots + rank() * kSlotBytes, cta_of(owner()));
-      const uint32_t owners_barrier = ptx::mapa(ptx::cvta_to_shared(full), cta_of(owner()));
-#pragma unroll
-      for (int quad = 0; quad < kQuads; quad++)
-        ptx::st_async(slot + quad * 512, sums + 4 * quad, owners_barrier);
-    }
-    if (rank() == owner()) {
-      if (lane == 0 && cluster_split())
-        ptx::mbarrier_arrive_expect_tx(full, (ranks() - 1) * kSlotBytes);
-      ptx::mbarrier_wait(full, sums_parity_);
-#pragma unroll 1
-      for (int32_t segment = 0; segment < ranks(); segment++) {
-        if (segment == rank()) {
-          add(sums, totals);
-          continue;
-        }
-#pragma unroll
-        for (int quad = 0; quad < kQuads; quad++) {
-          const float4 partial = ptx::shared<float4>(slots + segment * kSlotBytes + quad * 512);
-          totals[4 * quad] += partial.x;
-          totals[4 * quad + 1] += partial.y;
-          totals[4 * quad + 2] += partial.z;
-          totals[4 * quad + 3] += partial.w;
-        }
-      }
-      free_slots();
-    }
-    sums_parity_ ^= 1;
-  }
-
-  // Within one CTA every lane arrives for its own reads, which is the form that racecheck follows.
-  BQ_DEVICE void free_slots() const {
-    if (cluster_split()) {
-      __syncwarp();
-      const int32_t lane = threadIdx.x % 32, sender = lane & (ranks() - 1);
-      const uint32_t empty = ptx::cvta_to_shared(&barriers().sums_empty[warp_of(sender)]);
-      ptx::mbarrier_arrive_cluster(ptx::mapa(empty, cta_of(sender)), lane < ranks());
-    } else {
-      ptx::mbarrier_arrive(&barriers().sums_empty[warp_of(0)]);
-      ptx::mbarrier_arrive(&barriers().sums_empty[warp_of(1)]);
-    }
-  }
-
   const WgmmaProduct &arguments_;
   const Product &product_;
   const uint32_t smem_;
-  const int32_t warp_, team_;
-  uint32_t sums_parity_ = 0;
+  const int32_t warp_;
+  SplitK<kXRows> split_;
 };
 
 #endif

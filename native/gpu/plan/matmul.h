@@ -19,6 +19,9 @@ typedef struct bq_matmul_launch {
 BQ_EXTERN bq_status bq_plan_matmul(const bq_card *card, const bq_call *call);
 BQ_EXTERN bq_status bq_report_matmul_plan(const bq_call *call);
 
+#define BQ_SKINNY_LIMITS "one matrix of weights, and at most 65535 rows of x"
+BQ_EXTERN bool bq_fits_skinny_kernel(const void *job);
+
 BQ_EXTERN bq_status bq_gpu_prepacked_size(const bq_weights *weights, int64_t *bytes);
 
 BQ_INLINE bq_matmul_recipe bq_recipe_of_card(const bq_card *card) {

@@ -8,12 +8,20 @@ enum { BQ_SEGMENT_CHUNKS = BQ_SEGMENT_COLS / BQ_CHUNK_COLS };
 
 enum {
   BQ_DECODE_TABLE_BYTES = 2048,
+  BQ_MAX_TEAMS = 8,
 
   BQ_MMA_STAGES = 4,
   BQ_MMA_MAX_WARPS = 8,
   BQ_MMA_WARP_TILES = 2,  // They share each load of x.
   // A row of x's chunk. The padding keeps the eight rows of an ldmatrix in different banks.
   BQ_MMA_X_PITCH = 2 * BQ_CHUNK_COLS + 16,
+
+  BQ_SKINNY_MAX_WARPS = 16,
+  BQ_SKINNY_RESIDENT_WARPS = 32,  // for which an SM has registers
+  BQ_SKINNY_MAX_X_ROWS = 8,
+  BQ_SKINNY_STAGES = 2,  // of each warp
+  BQ_SKINNY_STAGE_CHUNKS = 2,
+  BQ_SKINNY_X_PITCH = 2 * BQ_SEGMENT_COLS + 16,  // a row of x's segment, padded likewise
 
   BQ_WGMMA_CONSUMER_WARPS = 8,
   BQ_WGMMA_THREADS = 384,          // two consumer warpgroups and one of producers
@@ -64,5 +72,25 @@ BQ_INLINE bq_matmul_smem bq_matmul_smem_of(const bq_gpu_layout *layout,
   smem.table = smem.partials + (rings > 1 || shape->cluster_split ? rings * sums_bytes : 0);
   smem.barriers = smem.table + (layout->decoder == BQ_DECODER_TABLE ? BQ_DECODE_TABLE_BYTES : 0);
   smem.bytes = smem.barriers + (is_wgmma ? BQ_WGMMA_BARRIER_BYTES : 0);
+  return smem;
+}
+
+// The skinny kernel has a ring of weights for each warp. x and the sums have one buffer for each
+// team, and a second if there is more than one round.
+BQ_INLINE bq_matmul_smem bq_skinny_smem_of(const bq_gpu_layout *layout,
+                                           const bq_matmul_shape *shape) {
+  bq_matmul_smem smem;
+  const int32_t buffers =
+      shape->teams * (layout->chunks > shape->teams * BQ_SEGMENT_CHUNKS ? 2 : 1);
+  const int32_t stages = shape->teams * shape->panel_tiles * BQ_SKINNY_STAGES;
+  smem.x_bytes = shape->x_rows * BQ_SKINNY_X_PITCH;
+  smem.weights_bytes = BQ_SKINNY_STAGE_CHUNKS * (layout->chunk_bytes + layout->span_bytes);
+  smem.weights_pitch = smem.weights_bytes;
+  smem.weights = (int32_t)bq_round_up(buffers * smem.x_bytes, 128);
+  smem.partials = smem.weights + stages * smem.weights_pitch;
+  smem.table =
+      smem.partials + buffers * shape->panel_tiles * BQ_TILE_ROWS * BQ_SKINNY_MAX_X_ROWS * 4;
+  smem.barriers = smem.table + (layout->decoder == BQ_DECODER_TABLE ? BQ_DECODE_TABLE_BYTES : 0);
+  smem.bytes = smem.barriers + 8 * stages;
   return smem;
 }

@@ -138,8 +138,8 @@ const char *unsupported_reason(uint32_t needs, int32_t device) {
   if (device >= driver().devices || device >= kMaxDevices) return "there is no such CUDA device";
   const Card &found = card(device);
   if (found.unusable) return found.unusable;
-  if (needs & kNeedsWgmma && !(found.has_tma && found.capability == 90))
-    return "wgmma needs a card and a build for sm_90";
+  if (needs & kNeedsHopper && !(found.has_tma && found.capability == 90))
+    return "this kernel needs a card and a build for sm_90";
   return needs & kNeedsTma && !found.has_tma ? "TMA needs a card and a build for sm_90 or later"
                                              : nullptr;
 }

@@ -9,7 +9,7 @@
 namespace bq {
 
 // The bits of a row's `needs`.
-enum : uint32_t { kNeedsTma = 1, kNeedsWgmma = 2 };
+enum : uint32_t { kNeedsTma = 1, kNeedsHopper = 2 };
 
 constexpr int kMaxDevices = 64;
 
