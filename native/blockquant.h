@@ -462,6 +462,9 @@ typedef struct bq_groups {
   int64_t *member_rows;
   int64_t *member_cols;
   int32_t *status;
+  /* 1 if a quantization also zeroes data and scales past the last member. After bad sizes on a GPU
+   * that is all of them, and each member's tensor scale too unless the recipe is per_line. */
+  int32_t zeroes_spare;
 } bq_groups;
 
 /* Gives sizes that suffice for q whatever the size arrays hold. No data is read. Smaller buffers
@@ -470,7 +473,8 @@ bq_status bq_grouped_size(const bq_recipe *recipe, const bq_matrix *x, const bq_
                           const bq_quantized *q, int64_t *data_bytes, int64_t *scales_bytes);
 
 /* Quantizes each member as bq_quantize would with options->member + its index. The results lie back
- * to back, each padded with zeros to a multiple of 16 bytes. Spare capacity is left alone. */
+ * to back, each padded with zeros to a multiple of 16 bytes. Spare capacity is left alone, unless
+ * groups->zeroes_spare is set. */
 bq_status bq_quantize_grouped(const bq_context *context, const bq_recipe *recipe,
                               const bq_matrix *x, const bq_groups *groups,
                               const bq_options *options, const bq_quantized *first,
@@ -779,7 +783,7 @@ bq_status bq_unprepack_int4(const bq_context *context, const bq_prepacked *weigh
 
 typedef enum bq_matmul_kernel {
   BQ_MATMUL_AUTO,
-  BQ_MATMUL_MMA,  /* mma.sync, on any card */
+  BQ_MATMUL_MMA,   /* mma.sync, on any card */
   BQ_MATMUL_WGMMA, /* wgmma and TMA, on Hopper */
   BQ_MATMUL_SKINNY /* mma.sync and bulk copies, for few rows on Hopper */
 } bq_matmul_kernel;

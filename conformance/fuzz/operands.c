@@ -217,6 +217,7 @@ static shape draw_groups(bq_groups *g, shape multiples) {
   g->arrangement = field32(arrangement);
   g->members = field32(one_in(32) ? below(MOST_DRAWN) : below(5));
   g->cumulative = field32(one_in(2));
+  g->zeroes_spare = field32(one_in(4));
   axis rows = draw_axis(arrangement != BQ_SIDE_BY_SIDE && !one_in(3), multiples.rows, g->members);
   axis cols = draw_axis(arrangement != BQ_STACKED && !one_in(3), multiples.cols, g->members);
   int64_t extent = ONE_OF(0, 0, 1, 130);

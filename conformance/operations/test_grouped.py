@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import blockquant as bq
 import blockquant_spec as spec
+from blockquant._native.call import Call
 from support import cases, strategies
-from support.devices import Host
+from support.devices import Host, assert_same_bits
 from support.harness import (
     GROUP_FIELDS,
     PAYLOAD,
@@ -140,6 +141,45 @@ def test_bad_sizes_on_a_gpu_set_the_status(gpu, sizes, message):
             assert not buffers[field].read().any()
         with pytest.raises(ValueError, match=message):
             g[0]
+
+
+@pytest.fixture
+def dirty_memory(monkeypatch):
+    """Arrays that a call does not ask to have zeroed start full of ones."""
+    empty = Call.empty
+
+    def dirty(call, shape, dtype, zeroed=False):
+        array = empty(call, shape, dtype, zeroed)
+        if not zeroed:
+            array[...] = 1
+        return array
+
+    monkeypatch.setattr(Call, "empty", dirty)
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_per_row", "mxfp6_e2m3", "fp8_1x128"])
+@pytest.mark.parametrize("rows", [[0, 0, 0], [3, 0, 130], [300, 0, 1]], ids=str)
+def test_a_false_noop_zeroes_the_spare_capacity(device, dirty_memory, recipe, rows):
+    x = cases.random_values((301, 70), cases.BFLOAT16, 0)
+    options = {"group_rows": rows, "direction": ("row", "transpose")}
+    pair = spec.quantize_grouped(x, recipe, **options)
+
+    def call():
+        return bq.quantize_grouped(device.put(x), recipe, noop=False, **options)
+
+    for kernel, results in each_kernel(device, "quantize", call):
+        for got, want in zip(results, pair, strict=True):
+            for field in PAYLOAD:
+                if (expected := getattr(want, field)) is not None:
+                    assert_same_bits(device.get(getattr(got, field)), expected, kernel.name)
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_per_row"])
+def test_a_false_noop_zeroes_everything_after_bad_sizes(gpu, dirty_memory, recipe):
+    x, rows = gpu.put(np.ones((64, 32), np.float32)), gpu.put(np.array([60, 60]))
+    g = bq.quantize_grouped(x, recipe, group_rows=rows, noop=False)
+    assert int(g.status) != 0
+    assert not any(gpu.get(getattr(g, field)).any() for field in PAYLOAD)
 
 
 def test_noop_flag(device):

@@ -61,6 +61,7 @@ bq_status bq_read_groups(const bq_groups *given, bq_cast_job *job, bq_buffers *b
   BQ_TRY(bq_require_range("groups->arrangement", groups->arrangement, 0, BQ_PACKED));
   BQ_TRY(bq_require_range("groups->members", groups->members, 0, BQ_MAX_MEMBERS));
   BQ_TRY(bq_require_range("groups->cumulative", groups->cumulative, 0, 1));
+  BQ_TRY(bq_require_range("groups->zeroes_spare", groups->zeroes_spare, 0, 1));
   if (groups->arrangement == BQ_STACKED) {
     BQ_REQUIRE(!groups->col_sizes, "groups->col_sizes is set, but stacked members share a width");
     groups->cols = job->x.cols;

@@ -159,6 +159,11 @@ BQ_INLINE float *bq_line_amaxes(const bq_cast_job *job, int output, int64_t inde
   return (float *)((uintptr_t)q->tensor_scale + 4 * first);
 }
 
+// Whether a quantization is to zero its spare capacity.
+BQ_INLINE bool bq_zeroes_spare(const bq_cast_job *job) {
+  return job->groups.zeroes_spare && !job->decodes;
+}
+
 // Returns the importance of the positions of a member's lines, or null if there is none.
 BQ_INLINE const float *bq_member_importance(const bq_cast_job *job, int output, int64_t index,
                                             const bq_member *member) {

@@ -25,6 +25,11 @@ BQ_INLINE bq_random bq_random_of(const bq_options *options, uint64_t seed, uint6
   return random;
 }
 
+// The same with the options' own seed and offset, which may have to be read from memory.
+BQ_INLINE bq_random bq_read_random(const bq_options *options, int32_t direction, int64_t member) {
+  return bq_random_of(options, bq_seed(options), bq_offset(options), direction, member);
+}
+
 // Philox4x32-10 for one run of one line, both counted within x. Element j of the run takes byte
 // j % 4, counted from the lowest, of words[j / 4].
 BQ_INLINE void bq_random_words(const bq_random *random, bq_u32 line, bq_u32 run, bq_u32 words[4]) {

@@ -79,11 +79,15 @@ class Quantization:
         self.arrays = arrays = [] if out is None else outputs.arrays_of(self.results)
         self.extras: dict[str, int] = {}  # the fields of a fused call's bq_fused_outputs
         has_spare = parts is not None and None in (parts.rows, parts.cols)
+        whole: list[str] = []  # the arrays of which the call is sure to write every byte
+        if noop is False and out is None and parts is not None:
+            self.groups.zeroes_spare = 1
+            whole = [*GROUP_ARRAYS, *OFFSET_ARRAYS, "data", "scales"]
+            whole += [] if outputs.geometries[0].recipe.per_line else ["tensor_scale"]
         for position, (owner, name, shape, dtype) in enumerate(specs):
             if out is None:
                 # Bytes that the kernel may leave alone must not show what the memory held before.
-                is_table = name in GROUP_ARRAYS or name in OFFSET_ARRAYS
-                may_skip = noop is not None and not (noop is False and is_table)
+                may_skip = noop is not None and name not in whole
                 zeroed = may_skip or (has_spare and name == "unquantized")
                 arrays.append(call.empty(shape, dtype, zeroed))
                 address = backend.address(arrays[position])

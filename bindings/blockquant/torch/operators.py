@@ -71,7 +71,7 @@ class _Quantization(NamedTuple):
 def _quantize(**arguments: Any) -> list[Tensor]:
     job = _Quantization(**arguments)
     # Kernels leave a group's spare capacity alone, but an operator's result must follow from its
-    # inputs. A call with any `noop` zeroes its buffers first.
+    # inputs. A call with any `noop` zeroes what it does not write.
     zeroing = {"noop": False} if job.groups and job.options.noop is None else {}
     results = as_sequence(job.run(**zeroing))
     first, geometries = results[0], [q.geometry for q in results]

@@ -64,8 +64,7 @@ static target target_of(const bq_region *region, int output) {
                .importance = bq_member_importance(job, output, region->member, member)};
   to.nontemporal = wants_nontemporal(region->split, &to.store);
   if (options->rounding == BQ_STOCHASTIC) {
-    to.random = bq_random_of(options, bq_seed(options), bq_offset(options),
-                             job->quantized[output].direction, region->member);
+    to.random = bq_read_random(options, job->quantized[output].direction, region->member);
   }
   return to;
 }

@@ -83,6 +83,18 @@ static bq_status read_members(const bq_cast_job *job, bq_member *table) {
   return BQ_OK;
 }
 
+static void zero_from(void *buffer, int64_t first, int64_t bytes) {
+  if (first < bytes) memset((char *)buffer + first, 0, bytes - first);
+}
+
+static void zero_spare(const bq_cast_job *job, const bq_extents *used) {
+  for (int output = 0; output < job->quantized_count; output++) {
+    const bq_quantized *q = &job->quantized[output];
+    zero_from(q->data, used->data_bytes[output], q->data_bytes);
+    zero_from(q->scales, used->scales_bytes[output], q->scales_bytes);
+  }
+}
+
 bq_status bq_split_work(bq_work_split *split, const bq_cast_job *job,
                         const bq_tile_functions *tiles, const bq_tile_source *source,
                         int32_t threads) {
@@ -110,6 +122,7 @@ bq_status bq_split_work(bq_work_split *split, const bq_cast_job *job,
   if (!job->grouped) return BQ_OK;
   for (int64_t index = 0; index <= split->members; index++)
     bq_write_member_outputs(job, index, &table[index]);
+  if (bq_zeroes_spare(job)) zero_spare(job, &table[split->members].start);
   const int32_t status = BQ_GROUP_OK;
   if (job->groups.status) BQ_WRITE(job->groups.status, status);
   return BQ_OK;

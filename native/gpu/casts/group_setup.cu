@@ -83,10 +83,37 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// The grid's x zeroes a buffer's end together, in aligned chunks where it can.
+BQ_DEVICE void zero_from(void *buffer, int64_t first, int64_t bytes) {
+  char *const start = static_cast<char *>(buffer) + first;
+  const int64_t thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
+  const int64_t count = bytes - first,
+                head = bq_min(-reinterpret_cast<uintptr_t>(start) % 16, count);
+  const int64_t chunks = (count - head) / 16, tail = head + 16 * chunks;
+  for (int64_t i = thread; i < chunks; i += threads)
+    reinterpret_cast<uint4 *>(start + head)[i] = {};
+  if (thread < head) start[thread] = 0;
+  if (tail + thread < count) start[tail + thread] = 0;
+}
+
+// blockIdx.y is the output.
+__global__ void zero_spare_kernel(const __grid_constant__ bq_cast_job job) {
+  if (bq_is_noop(&job.options)) return;
+  const bq_quantized &q = job.quantized[blockIdx.y];
+  const bq_extents &used = bq_member_table(&job)[job.groups.members].start;
+  zero_from(q.data, used.data_bytes[blockIdx.y], q.data_bytes);
+  zero_from(q.scales, used.scales_bytes[blockIdx.y], q.scales_bytes);
+  if (sizes_were_refused(job) && job.recipe.tensor_rule != BQ_TENSOR_NONE && !job.recipe.per_line)
+    zero_from(q.tensor_scale, 0, job.groups.members * sizeof(float));
+}
+
 }  // namespace
 
 bq_status set_up_group(const bq_context &context, const bq_cast_job &job) {
-  return launch(set_up_group_kernel, context, 1, kThreads, job);
+  BQ_TRY(launch(set_up_group_kernel, context, 1, kThreads, job));
+  if (!bq_zeroes_spare(&job)) return BQ_OK;
+  const dim3 grid(card(context.device).multiprocessors, job.quantized_count);
+  return launch(zero_spare_kernel, context, grid, BQ_ROW_THREADS, job);
 }
 
 }  // namespace bq

@@ -63,7 +63,8 @@ bq_status run_quantize(const bq_call *call) {
                                      : amax_rows(context, job, targets[0], targets[1]));
   }
   if (kernel == BQ_PLAN_TILES) return quantize_tiles(context, job, resolved);
-  return kernel == BQ_PLAN_DIRECT ? quantize_direct(context, job) : quantize_rows(context, job);
+  return kernel == BQ_PLAN_DIRECT ? quantize_direct(context, job, resolved.direct)
+                                  : quantize_rows(context, job);
 }
 
 bool is_untransformed(const void *job) { return !cast_job_of(job).quantized[0].hadamard; }

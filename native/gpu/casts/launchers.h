@@ -59,7 +59,8 @@ bq_status quantize_rows(const bq_context &context, const bq_cast_job &job);
 bq_status quantize_lines(const bq_context &context, const bq_cast_job &job);
 bq_status quantize_resident(const bq_context &context, const bq_cast_job &job,
                             const bq_resident_shape &shape);
-bq_status quantize_direct(const bq_context &context, const bq_cast_job &job);
+bq_status quantize_direct(const bq_context &context, const bq_cast_job &job,
+                          const bq_direct_shape &shape);
 bq_status quantize_tiles(const bq_context &context, const bq_cast_job &job,
                          const bq_resolved_plan &resolved);
 

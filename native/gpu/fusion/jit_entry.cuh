@@ -72,7 +72,7 @@ constexpr int kPreset = BQ_PRESETS(BQ_MATCH) kAnyRecipe;
 
 #if BQ_TRAVERSAL == BQ_QUANTIZE_ROWS
 
-#include "gpu/casts/quantize_rows.cuh"
+#include "gpu/casts/quantize/rows.cuh"
 BQ_KERNEL(Fused<RowArguments>, BQ_ROW_THREADS) {
   const Prologue<Expression> prologue(arguments.prologue, arguments.base.job.x);
   quantize_runs<kDtype, kPreset, BQ_IS_STOCHASTIC, Expression::kChunks / 2>(arguments.base,
@@ -81,7 +81,7 @@ BQ_KERNEL(Fused<RowArguments>, BQ_ROW_THREADS) {
 
 #elif BQ_TRAVERSAL == BQ_QUANTIZE_TILES
 
-#include "gpu/casts/quantize_tiles.cuh"
+#include "gpu/casts/quantize/tiles.cuh"
 BQ_KERNEL(Fused<TileArguments>, BQ_TILE_THREADS, tile_ctas_per_sm(kDtype)) {
   const Prologue<Expression> prologue(arguments.prologue, arguments.base.job.x);
   if (!may_use(BQ_USE_GROUPS)) __builtin_assume(!arguments.base.job.grouped);
@@ -90,7 +90,7 @@ BQ_KERNEL(Fused<TileArguments>, BQ_TILE_THREADS, tile_ctas_per_sm(kDtype)) {
 
 #elif BQ_TRAVERSAL == BQ_AMAX_ROWS
 
-#include "gpu/casts/amax_rows.cuh"
+#include "gpu/casts/amax/rows.cuh"
 BQ_KERNEL(Fused<AmaxArguments>, BQ_ROW_THREADS) {
   const Prologue<Expression> prologue(arguments.prologue, arguments.base.x);
   amax_runs<kDtype, (Expression::kChunks + 1) / 2>(arguments.base, prologue);
@@ -98,7 +98,7 @@ BQ_KERNEL(Fused<AmaxArguments>, BQ_ROW_THREADS) {
 
 #else
 
-#include "gpu/casts/amax_tiles.cuh"
+#include "gpu/casts/amax/tiles.cuh"
 BQ_KERNEL(Fused<TileArguments>, BQ_TILE_THREADS, tile_ctas_per_sm(kDtype)) {
   const Prologue<Expression> prologue(arguments.prologue, arguments.base.job.x);
   amax_each_tile<kDtype>(arguments.base, prologue);

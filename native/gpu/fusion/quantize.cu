@@ -1,6 +1,6 @@
 // The launches of a fused quantization: the plain kernels' own, with a prologue, and then dbias.
-#include "gpu/casts/amax_rows.cuh"
-#include "gpu/casts/quantize_rows.cuh"
+#include "gpu/casts/amax/rows.cuh"
+#include "gpu/casts/quantize/rows.cuh"
 #include "gpu/casts/tile/launch.h"
 #include "gpu/fusion/launchers.h"
 #include "gpu/fusion/prologue.cuh"

@@ -13,6 +13,16 @@ typedef struct bq_resident_shape {
   int32_t ctas, threads, passes, shared_bytes;
 } bq_resident_shape;
 
+// The launch of the direct kernel.
+typedef struct bq_direct_shape {
+  int32_t down, across;  // in tiles
+  int32_t band;          // the rows of tiles that neighbouring CTAs go down
+  bool spreads;          // whether each direction of a tile has a CTA of its own
+  // Whether the next kernel may start as soon as this grid has. After a grid that leaves much room,
+  // its CTAs would crowd onto a few SMs.
+  bool triggers_early;
+} bq_direct_shape;
+
 // A plan with no field left open, and the decisions that follow from it. Launchers obey these, and
 // do not work them out again.
 typedef struct bq_resolved_plan {
@@ -26,6 +36,7 @@ typedef struct bq_resolved_plan {
   bool amax_tma_load;  // whether TMA loads the tiles of the amax pass, if that uses tiles
   bool whole_runs;     // if fused, no run of 16 elements is cut short by the end of a row
   bq_resident_shape resident;
+  bq_direct_shape direct;
 } bq_resolved_plan;
 
 // The `detail` of a CUDA row of quantize: what forcing that row does to the plan.
@@ -54,27 +65,9 @@ BQ_INLINE bool bq_fits_row_kernel(const bq_cast_job *job) {
   "no transform, and rows of a multiple of 32 elements whose scales need no padding"
 #define BQ_DIRECT_LIMITS                                                                      \
   "mxfp8, mxfp4, nvfp4 or nvfp4:4over6, from one matrix or a stack, of 16-bit rows that are " \
-  "whole "                                                                                    \
-  "aligned chunks, with sides below 8 million, and in the col direction only mxfp8"
+  "whole aligned chunks, with sides below 8 million, and in the col direction only mxfp8"
 BQ_EXTERN bool bq_fits_resident_kernel(const void *job);
 BQ_EXTERN bool bq_fits_direct_kernel(const void *job);
-
-// Returns the rows of tiles in the direct kernel's grid, which are enough for any sizes of a group.
-BQ_INLINE int64_t bq_direct_tile_rows(const bq_cast_job *job) {
-  const bq_groups *groups = &job->groups;
-  if (!job->grouped) return bq_ceil_div(job->x.rows, BQ_TILE_SIZE);
-  if (!groups->row_sizes) return groups->members * bq_ceil_div(groups->rows, BQ_TILE_SIZE);
-  return job->x.rows / BQ_TILE_SIZE + groups->members;
-}
-
-BQ_INLINE int64_t bq_direct_tiles(const bq_cast_job *job) {
-  return bq_direct_tile_rows(job) * bq_ceil_div(job->x.cols, BQ_TILE_SIZE);
-}
-
-// Whether the direct kernel gives each direction of a tile a CTA of its own.
-BQ_INLINE bool bq_direct_spreads(const bq_cast_job *job, int32_t multiprocessors) {
-  return bq_direct_tiles(job) * job->quantized_count <= multiprocessors;
-}
 
 // Whether a job's amax pass needs the tile kernel, because the row kernel finds only one amax, and
 // takes no transform.

@@ -33,7 +33,6 @@ static bq_status plan_cast(const bq_card *card, const bq_cast_job *job, bool nee
                            const char *load_reason, bq_resolved_plan *resolved) {
   bq_plan *plan = &resolved->plan;
   const bool fits_rows = bq_fits_row_kernel(job) && !needs_tiles;
-  if (is_reported(plan)) plan->kernel = plan->threads = 0;
   if (!plan->kernel)
     plan->kernel = fits_rows && !asks_for_tiles(plan) ? BQ_PLAN_ROWS : BQ_PLAN_TILES;
   BQ_REQUIRE(plan->kernel != BQ_PLAN_GATHER,
@@ -87,13 +86,25 @@ bool bq_fits_resident_kernel(const void *given) {
          job->options.workspace_bytes >= BQ_AMAX_SLOTS_BYTES;
 }
 
+// Returns the rows of tiles in the direct kernel's grid, which are enough for any sizes of a group.
+static int64_t direct_tile_rows(const bq_cast_job *job) {
+  const bq_groups *groups = &job->groups;
+  if (!job->grouped) return bq_ceil_div(job->x.rows, BQ_TILE_SIZE);
+  if (!groups->row_sizes) return groups->members * bq_ceil_div(groups->rows, BQ_TILE_SIZE);
+  return job->x.rows / BQ_TILE_SIZE + groups->members;
+}
+
+static int64_t direct_tiles(const bq_cast_job *job) {
+  return direct_tile_rows(job) * bq_ceil_div(job->x.cols, BQ_TILE_SIZE);
+}
+
 bool bq_fits_direct_kernel(const void *given) {
   const bq_cast_job *job = given;
   const bool is_fp8 = has_recipe(job, &MXFP8);
   for (const bq_quantized *q = job->quantized; q < job->quantized + job->quantized_count; q++) {
     if (q->direction == BQ_COL && !(is_fp8 && (uintptr_t)q->data % 2 == 0)) return false;
   }
-  const int64_t down = bq_direct_tile_rows(job), across = bq_ceil_div(job->x.cols, BQ_TILE_SIZE);
+  const int64_t down = direct_tile_rows(job), across = bq_ceil_div(job->x.cols, BQ_TILE_SIZE);
   return (is_fp8 || has_recipe(job, &MXFP4) || has_recipe(job, &NVFP4) || has_four_over_six(job)) &&
          (!job->grouped || job->groups.arrangement == BQ_STACKED) && job->x.dtype != BQ_FLOAT32 &&
          job->x.cols % 8 == 0 && job->x.pitch <= UINT32_MAX &&
@@ -116,15 +127,31 @@ static bq_resident_shape resident_shape(const bq_card *card, const bq_cast_job *
                              passes * threads * pair_bytes};
 }
 
+static bool is_resident(const bq_card *card, const bq_cast_job *job) {
+  return bq_fits_resident_kernel(job) && resident_shape(card, job).ctas;
+}
+
+static bq_direct_shape direct_shape(const bq_card *card, const bq_cast_job *job) {
+  bq_direct_shape shape = {
+      .down = (int32_t)direct_tile_rows(job),
+      .across = (int32_t)bq_ceil_div(job->x.cols, BQ_TILE_SIZE),
+      .band = 1,
+      .spreads = direct_tiles(job) * job->quantized_count <= card->multiprocessors,
+      .triggers_early = direct_tiles(job) > 2 * card->multiprocessors};
+  for (const bq_quantized *q = job->quantized; q < job->quantized + job->quantized_count; q++) {
+    if (q->direction == BQ_TRANSPOSE) shape.band = (int32_t)bq_min(BQ_DIRECT_BAND, shape.down);
+  }
+  return shape;
+}
+
 // Returns the resident or the direct kernel if it is the fastest for a job, and else leaves the
 // choice open.
 static bq_plan_kernel special_kernel(const bq_card *card, const bq_cast_job *job) {
-  if (bq_fits_resident_kernel(job) && resident_shape(card, job).ctas) return BQ_PLAN_RESIDENT;
+  if (is_resident(card, job)) return BQ_PLAN_RESIDENT;
   if (!bq_fits_direct_kernel(job)) return BQ_PLAN_AUTO;
-  const bool is_small =
-      bq_direct_tiles(job) <= BQ_DIRECT_QUICK_TILES_PER_SM * card->multiprocessors;
+  const bool is_small = direct_tiles(job) <= BQ_DIRECT_QUICK_TILES_PER_SM * card->multiprocessors;
   if (bq_fits_row_kernel(job)) {
-    const bool fills_the_card = bq_direct_tiles(job) >= card->multiprocessors;
+    const bool fills_the_card = direct_tiles(job) >= card->multiprocessors;
     return job->recipe.candidates && fills_the_card ? BQ_PLAN_DIRECT : BQ_PLAN_AUTO;
   }
   const bool is_rows = job->quantized_count == 1 && job->quantized[0].direction == BQ_ROW;
@@ -145,20 +172,22 @@ static bq_status plan_resident(const bq_card *card, const bq_call *call) {
   return clear_tile_fields(card, &resolved->plan);
 }
 
-static bq_status plan_direct(const bq_card *card, const bq_cast_job *job, bq_plan *plan) {
+static bq_status plan_direct(const bq_card *card, const bq_cast_job *job,
+                             bq_resolved_plan *resolved) {
+  bq_plan *plan = &resolved->plan;
   BQ_REQUIRE(bq_fits_direct_kernel(job),
              "plan.kernel is direct, which takes only " BQ_DIRECT_LIMITS);
   BQ_TRY(require_tile(plan, BQ_TILE_SIZE));
-  const bool is_wide = job->quantized_count == 2 || bq_direct_spreads(job, card->multiprocessors);
+  resolved->direct = direct_shape(card, job);
+  const bool is_wide = job->quantized_count == 2 || resolved->direct.spreads;
   BQ_TRY(require_field("threads", &plan->threads, BQ_DIRECT_THREADS * (1 + is_wide)));
   return refuse_tma(card, plan);
 }
 
 // Leaves a reported plan's threads open, and its kernel too if that does not take this job.
 static void reopen(const bq_card *card, const bq_cast_job *job, bq_plan *plan) {
-  const bool fits = plan->kernel == BQ_PLAN_DIRECT
-                        ? bq_fits_direct_kernel(job)
-                        : bq_fits_resident_kernel(job) && resident_shape(card, job).ctas;
+  const bool fits =
+      plan->kernel == BQ_PLAN_DIRECT ? bq_fits_direct_kernel(job) : is_resident(card, job);
   if (!fits || plan->tma_load == BQ_SWITCH_ON || plan->tma_store == BQ_SWITCH_ON) plan->kernel = 0;
   plan->threads = 0;
 }
@@ -187,7 +216,7 @@ bq_status bq_plan_quantize(const bq_card *card, const bq_call *call) {
   const bq_plan open = {.size = sizeof open};
   if (memcmp(plan, &open, sizeof open) == 0) plan->kernel = special_kernel(card, job);
   BQ_TRY(plan->kernel == BQ_PLAN_RESIDENT ? plan_resident(card, call)
-         : plan->kernel == BQ_PLAN_DIRECT ? plan_direct(card, job, plan)
+         : plan->kernel == BQ_PLAN_DIRECT ? plan_direct(card, job, resolved)
                                           : plan_cast(card, job, false, load_reason, resolved));
   BQ_TRY(require_field("chunks_per_thread", &plan->chunks_per_thread, 0));
   const bool aligned = is_aligned(job->x.data, job->x.pitch);
@@ -221,6 +250,7 @@ bq_status bq_plan_quantize_fused(const bq_card *card, const bq_call *call) {
   const int32_t result_bytes = bq_dtype_bytes(cast->x.dtype);
   bq_plan *plan = &resolved->plan;
   BQ_TRY(bq_read_plan(call));
+  if (is_reported(plan)) plan->kernel = plan->threads = 0;
   BQ_TRY(resolve_vector_bytes(plan, result_bytes));
 
   const int64_t width = cast->grouped ? cast->groups.cols : cast->x.cols;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/groups.h"
+#include "gpu/common/math.cuh"
 #include "gpu/common/ptx.cuh"
 #include "gpu/plan/config.h"
 
@@ -70,6 +71,19 @@ BQ_DEVICE int owner_of_tile(const bq_cast_job &job, int64_t index) {
   for (int end = job.groups.members; end - owner > 1;) {
     const int middle = (owner + end) / 2;
     (table[middle].start.work <= index ? owner : end) = middle;
+  }
+  return owner;
+}
+
+// The same for a whole warp, whose lanes probe 32 members at once.
+BQ_DEVICE int owner_of_tile_by_warp(const bq_cast_job &job, uint32_t index) {
+  const bq_member *table = bq_member_table(&job);
+  uint32_t owner = 0;
+  for (uint32_t span = job.groups.members; span > 1;) {
+    span = (span + 31) / 32;
+    const uint32_t probe = min(owner + threadIdx.x % 32 * span, job.groups.members);
+    owner +=
+        (__popc(__ballot_sync(kFullMask, uint32_t(table[probe].start.work) <= index)) - 1) * span;
   }
   return owner;
 }

@@ -9,7 +9,7 @@
 
 #include <cuda.h>
 
-#include "gpu/casts/encoder.cuh"
+#include "gpu/casts/quantize/encoder.cuh"
 #include "gpu/casts/tile/scheduler.cuh"
 #include "gpu/common/pipeline.cuh"
 

@@ -1,4 +1,4 @@
-#include "gpu/casts/amax_rows.cuh"
+#include "gpu/casts/amax/rows.cuh"
 #include "gpu/casts/launchers.h"
 
 namespace bq {

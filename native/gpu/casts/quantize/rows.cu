@@ -1,5 +1,5 @@
 #include "gpu/casts/launchers.h"
-#include "gpu/casts/quantize_rows.cuh"
+#include "gpu/casts/quantize/rows.cuh"
 
 namespace bq {
 namespace {

@@ -1,6 +1,6 @@
 // The general dequantize kernel, for any direction, alignment and transform, of one matrix or a
 // group.
-#include "gpu/casts/decoder.cuh"
+#include "gpu/casts/dequantize/decoder.cuh"
 #include "gpu/casts/tile/scheduler.cuh"
 
 namespace bq {

@@ -1,4 +1,4 @@
-#include "gpu/casts/amax_tiles.cuh"
+#include "gpu/casts/amax/tiles.cuh"
 #include "gpu/casts/tile/launch.h"
 
 namespace bq {

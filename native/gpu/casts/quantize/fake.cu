@@ -1,6 +1,6 @@
 // Fake quantization: the row kernel's reads and encoder, with each run decoded again in registers.
 #include "gpu/casts/launchers.h"
-#include "gpu/casts/quantize_rows.cuh"
+#include "gpu/casts/quantize/rows.cuh"
 
 namespace bq {
 namespace {
@@ -85,8 +85,7 @@ __global__ void __launch_bounds__(BQ_ROW_THREADS)
   for (int i = 0; i < kRuns; i++, target += y.pitch) {
     uint32_t words[4];
     if constexpr (kStochastic) {
-      const bq_random random =
-          bq_random_of(&job.options, bq_seed(&job.options), bq_offset(&job.options), BQ_ROW, 0);
+      const bq_random random = bq_read_random(&job.options, BQ_ROW, 0);
       bq_random_words(&random, first_line + i, index, words);
     }
     const uint32_t amax = encoder.block_amax(encoder.amax(runs[i]), BQ_RUN);

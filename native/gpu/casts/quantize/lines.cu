@@ -2,7 +2,7 @@
 // rows, and keeps them in registers while it finds their amaxes. What does not fit there is read
 // again, from the caches.
 #include "gpu/casts/launchers.h"
-#include "gpu/casts/quantize_rows.cuh"
+#include "gpu/casts/quantize/rows.cuh"
 
 namespace bq {
 namespace {
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads)
   line_amax = amax_of_line(line_amax);
 
   const Encoder<kDtype, kPreset> encoder(arguments);
-  const bq_tensor_scale tensor = encoder.line_scale(__uint_as_float(line_amax));
+  const bq_tensor_scale tensor = encoder.tensor_scale_of(__uint_as_float(line_amax));
   if (thread == 0 && line < geometry.lines) q.tensor_scale[line] = tensor.stored;
   uint8_t *const target = static_cast<uint8_t *>(q.data) + line * geometry.data_pitch;
   const int run_shift = bq_block_shift(&encoder.recipe) - 4;
@@ -76,8 +76,7 @@ __global__ void __launch_bounds__(kThreads)
       if (run - threadIdx.x % 32 >= arguments.padded_runs) break;
       uint32_t words[4];
       if constexpr (kStochastic) {
-        const bq_random random =
-            bq_random_of(&job.options, bq_seed(&job.options), bq_offset(&job.options), BQ_ROW, 0);
+        const bq_random random = bq_read_random(&job.options, BQ_ROW, 0);
         bq_random_words(&random, line, run, words);
       }
       const uint32_t amax = encoder.block_amax(encoder.amax(runs[i]), BQ_RUN);

@@ -1,7 +1,7 @@
 // Quantization along rows, straight from global memory: a thread takes a run of 16 elements.
 #pragma once
 
-#include "gpu/casts/encoder.cuh"
+#include "gpu/casts/quantize/encoder.cuh"
 #include "gpu/common/row_grid.cuh"
 
 namespace bq {
@@ -89,8 +89,7 @@ BQ_DEVICE void quantize_runs(const RowArguments &arguments, [[maybe_unused]] con
   if (encoder.has_tensor_scale() && (first_line | run) == 0) *q.tensor_scale = tensor.stored;
   uint32_t words[kRuns][4];
   if constexpr (kStochastic) {
-    const bq_random random =
-        bq_random_of(&job.options, bq_seed(&job.options), bq_offset(&job.options), BQ_ROW, 0);
+    const bq_random random = bq_read_random(&job.options, BQ_ROW, 0);
 #pragma unroll
     for (int i = 0; i < kRuns; i++) bq_random_words(&random, first_line + i, run, words[i]);
   }

@@ -5,8 +5,8 @@
 // The grid's x goes down a band of tiles, y across the matrix, and z to the next band. The rows of
 // tiles are numbered through all the members of a group, and threadIdx.y is the output. If that
 // would leave SMs idle, the grid is spread: x is the output, and a CTA gives it eight warps.
-#include "gpu/casts/factor_table.cuh"
 #include "gpu/casts/launchers.h"
+#include "gpu/casts/quantize/factor_table.cuh"
 #include "gpu/casts/tile/loader.cuh"
 #include "gpu/casts/tile/writer.cuh"
 
@@ -18,8 +18,6 @@ constexpr int kThreads = BQ_DIRECT_THREADS;
 struct DirectArguments : EncoderArguments {
   float signed_quarters[2][BQ_RUN];  // each output's Hadamard signs, divided by 4
   float reciprocal_of_across;        // of the grid's y
-  // Whether the next kernel may start as soon as this grid has. After a grid that leaves much room,
-  // its CTAs would crowd onto a few SMs.
   bool triggers_early;
 };
 
@@ -89,8 +87,7 @@ class DirectPass {
     if constexpr (kStochastic) {
       const bq_options &options = job.options;
       const int32_t direction = job.quantized[output].direction;
-      bq_random random = bq_random_of(&options, bq_seed(&options), bq_offset(&options), direction,
-                                      place.member_index);
+      bq_random random = bq_read_random(&options, direction, place.member_index);
       random.first_line += direction == BQ_ROW ? place.row : place.col;
       random.first_run += uint32_t(direction == BQ_ROW ? place.col : place.row) / BQ_RUN;
       scratch.random = random;
@@ -307,19 +304,6 @@ class DirectPass {
   const uint32_t buffer_;  // where an output buffer would start that had its scales in `scratch_`
 };
 
-// Does what owner_of_tile does, with the lanes of a warp probing 32 members at once.
-BQ_DEVICE int owner_of_tile_by_warp(const bq_cast_job &job, uint32_t index) {
-  const bq_member *table = bq_member_table(&job);
-  uint32_t owner = 0;
-  for (uint32_t span = job.groups.members; span > 1;) {
-    span = (span + 31) / 32;
-    const uint32_t probe = min(owner + threadIdx.x % 32 * span, job.groups.members);
-    owner +=
-        (__popc(__ballot_sync(kFullMask, uint32_t(table[probe].start.work) <= index)) - 1) * span;
-  }
-  return owner;
-}
-
 // Returns the CTA's tile, whose rows are not positive if it is past the last. Of its member, only
 // the start in x is filled in.
 BQ_DEVICE TileCoord tile_of_cta(const DirectArguments &arguments) {
@@ -409,21 +393,19 @@ __global__ void __launch_bounds__(2 * kThreads, BQ_DIRECT_CTAS_PER_SM - (kPreset
 
 }  // namespace
 
-bq_status quantize_direct(const bq_context &context, const bq_cast_job &job) {
-  const int64_t down = bq_direct_tile_rows(&job), across = bq_ceil_div(job.x.cols, kTile);
-  const int sms = card(context.device).multiprocessors;
-  DirectArguments arguments = {EncoderArguments(job), {}, 1.0f / across, down * across > 2 * sms};
-  int band = 1;
+bq_status quantize_direct(const bq_context &context, const bq_cast_job &job,
+                          const bq_direct_shape &shape) {
+  DirectArguments arguments = {
+      EncoderArguments(job), {}, 1.0f / shape.across, shape.triggers_early};
   for (int output = 0; output < job.quantized_count; output++) {
-    const bq_quantized &q = job.quantized[output];
-    if (q.direction == BQ_TRANSPOSE) band = bq_min(BQ_DIRECT_BAND, down);
     for (int i = 0; i < BQ_RUN; i++)
-      arguments.signed_quarters[output][i] = q.hadamard_signs >> i & 1 ? -0.25f : 0.25f;
+      arguments.signed_quarters[output][i] =
+          job.quantized[output].hadamard_signs >> i & 1 ? -0.25f : 0.25f;
   }
-  const bool spreads = bq_direct_spreads(&job, sms);
-  const dim3 grid = spreads ? dim3(job.quantized_count, across, down)
-                            : dim3(band, across, bq_ceil_div(down, band));
-  const dim3 cta = spreads ? dim3(2 * kThreads) : dim3(kThreads, job.quantized_count);
+  const dim3 grid = shape.spreads
+                        ? dim3(job.quantized_count, shape.across, shape.down)
+                        : dim3(shape.band, shape.across, bq_ceil_div(shape.down, shape.band));
+  const dim3 cta = shape.spreads ? dim3(2 * kThreads) : dim3(kThreads, job.quantized_count);
   const auto run = [&](auto kernel) {
     return launch(kernel, context, grid, cta, arguments, 0, card(context.device).has_tma);
   };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/recipes.h"
-#include "gpu/casts/candidates.cuh"
+#include "gpu/casts/quantize/candidates.cuh"
 #include "gpu/common/convert.cuh"
 #include "gpu/common/fragment.cuh"
 #include "gpu/plan/config.h"
@@ -166,8 +166,8 @@ class Encoder {
                               bq_tensor_input(&job, output, member));
   }
 
-  BQ_DEVICE bq_tensor_scale line_scale(float line_amax) const {
-    return bq_tensor_scale_of(&recipe, format, kDtype, BQ_SOURCE_AMAX, line_amax);
+  BQ_DEVICE bq_tensor_scale tensor_scale_of(float amax) const {
+    return bq_tensor_scale_of(&recipe, format, kDtype, BQ_SOURCE_AMAX, amax);
   }
 
   // Returns a run's amax as float32 bits, so that an integer maximum over a block's runs gives the

@@ -1,3 +1,3 @@
-#include "gpu/casts/quantize_tiles.cuh"
+#include "gpu/casts/quantize/tiles.cuh"
 
 template bq_status bq::launch_quantize_tiles<BQ_FLOAT16>(const bq_context &, const TileArguments &);

@@ -3,9 +3,9 @@
 // launch, which guarantees that they all run at once.
 #include <cooperative_groups.h>
 
-#include "gpu/casts/encoder.cuh"
-#include "gpu/casts/factor_table.cuh"
 #include "gpu/casts/launchers.h"
+#include "gpu/casts/quantize/encoder.cuh"
+#include "gpu/casts/quantize/factor_table.cuh"
 #include "gpu/common/fast_divmod.cuh"
 #include "gpu/common/pipeline.cuh"
 
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(BQ_RESIDENT_THREADS)
   }
   grid.barrier_wait(std::move(slots_are_clear));
   if (threadIdx.x < 32) {
-    const bq_tensor_scale tensor = encoder.line_scale(__uint_as_float(largest_posted(slots)));
+    const bq_tensor_scale tensor = encoder.tensor_scale_of(__uint_as_float(largest_posted(slots)));
     factors.fill(encoder.recipe, tensor, lane, 32);
     if (lane == 0) tensor_of_grid = tensor;
     if (lane == 0 && blockIdx.x == 0) *q.tensor_scale = tensor.stored;
@@ -132,9 +132,7 @@ __global__ void __launch_bounds__(BQ_RESIDENT_THREADS)
   ptx::pdl_launch_dependents();
 
   const bq_tensor_scale tensor = tensor_of_grid;
-  const bq_random random = kStochastic ? bq_random_of(&job.options, bq_seed(&job.options),
-                                                      bq_offset(&job.options), BQ_ROW, 0)
-                                       : bq_random{};
+  const bq_random random = kStochastic ? bq_read_random(&job.options, BQ_ROW, 0) : bq_random{};
 #pragma unroll 1
   for (uint32_t pair = threadIdx.x; pair < pairs_of_cta; pair += blockDim.x) {
     if (first_pair + pair >= arguments.pairs) return;

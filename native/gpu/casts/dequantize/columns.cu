@@ -1,5 +1,5 @@
 // Dequantization of blocks that run down aligned columns, whether or not the codes are transposed.
-#include "gpu/casts/decoder.cuh"
+#include "gpu/casts/dequantize/decoder.cuh"
 #include "gpu/common/row_grid.cuh"
 
 namespace bq {

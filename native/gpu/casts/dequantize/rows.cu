@@ -1,5 +1,5 @@
 // Dequantization along aligned rows.
-#include "gpu/casts/decoder.cuh"
+#include "gpu/casts/dequantize/decoder.cuh"
 #include "gpu/common/row_grid.cuh"
 
 namespace bq {

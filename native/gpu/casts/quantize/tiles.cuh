@@ -53,7 +53,7 @@ class TilePass {
       }
       if (encoder_.recipe.per_line) {
         const float *amax = line_amax_of_lane(job_, output_, tile_, subtile);
-        tensor = encoder_.line_scale(amax ? *amax : 0.0f);
+        tensor = encoder_.tensor_scale_of(amax ? *amax : 0.0f);
       }
       // A square that has candidates is a warp's two subtiles, so one choice serves both.
       if (!(encoder_.recipe.candidates && encoder_.recipe.square && subtile)) {
