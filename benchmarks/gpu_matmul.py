@@ -6,6 +6,9 @@ A time is the median replay of a graph of back-to-back calls, per call. The call
 of the weights that total 300 MB or more, so that none is found in L2; x is the same for all. Every
 result is first compared with the spec on sampled rows and columns. `int4` has groups of 128, and
 `int4_32` groups of 32.
+
+Back to back, a product's set-up overlaps the one before. `alone` puts a small kernel of torch's
+between them, as a model does, and subtracts that kernel's time.
 """
 
 import argparse
@@ -66,10 +69,17 @@ def _capture_stream() -> Any:
     return torch.cuda.Stream()
 
 
-def rotated(call: Callable[[Any], Any], copies: Sequence[Any], rows: int) -> float:
+def rotated(
+    call: Callable[[Any], Any], copies: Sequence[Any], rows: int, is_alone: bool = False
+) -> float:
     """Products of many rows are long enough to need only a few calls."""
     walk = copies[:4] if rows > 1024 else list(copies) * -(-16 // len(copies))
-    return microseconds([partial(call, each) for each in walk], 0.1 if rows >= 256 else 0.02)
+    jobs, rest = [partial(call, each) for each in walk], 0.1 if rows >= 256 else 0.02
+    if not is_alone:
+        return microseconds(jobs, rest)
+    between = partial(torch.zeros(1024, device="cuda").add_, 1)
+    in_turn = [each for job in jobs for each in (job, between)]
+    return 2 * microseconds(in_turn, rest) - microseconds([between] * 64, rest)
 
 
 def copies_of(make: Callable[[], Any]) -> list[Any]:
@@ -112,7 +122,9 @@ def print_head(title: str, shapes: Sequence[tuple[int, int]]) -> None:
     print("|---|" + "--:|" * len(shapes))
 
 
-def time_weights(name: str, n: int, k: int, rows: Sequence[int], dtype: Any) -> list[float]:
+def time_weights(
+    name: str, n: int, k: int, rows: Sequence[int], dtype: Any, is_alone: bool = False
+) -> list[float]:
     """Return the microseconds for each number of rows, in a format or by "cuBLAS"."""
     w, x = gaussian(n, k, dtype=dtype) * 0.02, gaussian(max(rows), k, dtype=dtype)
     if name == "cuBLAS":
@@ -122,16 +134,31 @@ def time_weights(name: str, n: int, k: int, rows: Sequence[int], dtype: Any) -> 
         copies, multiply = copies_of(partial(bq.prepack, q)), bq.matmul
         for m in rows:
             check(bq.matmul(x[:m], copies[0]), x[m - 1 : m], last)
-    return [rotated(partial(multiply, x[:m]), copies, m) for m in rows]
+    return [rotated(partial(multiply, x[:m]), copies, m, is_alone) for m in rows]
+
+
+def print_times(
+    options: argparse.Namespace,
+    shapes: Sequence[tuple[int, int]],
+    rows: Sequence[int],
+    is_alone: bool,
+) -> None:
+    dtype = getattr(torch, options.dtype)
+    print_head(f"us, {options.dtype} x" + ", alone" * is_alone, shapes)
+    for name in ["cuBLAS", *options.formats]:
+        times = [time_weights(name, n, k, rows, dtype, is_alone) for n, k in shapes]
+        for m, figures in zip(rows, zip(*times, strict=True), strict=True):
+            print_row(f"{name}, M = {m}", figures)
 
 
 def weights_only(options: argparse.Namespace) -> None:
-    dtype = getattr(torch, options.dtype)
-    print_head(f"us, {options.dtype} x", options.shapes)
-    for name in ["cuBLAS", *options.formats]:
-        times = [time_weights(name, n, k, options.rows, dtype) for n, k in options.shapes]
-        for m, figures in zip(options.rows, zip(*times, strict=True), strict=True):
-            print_row(f"{name}, M = {m}", figures)
+    print_times(options, options.shapes, options.rows, is_alone=False)
+
+
+def alone(options: argparse.Namespace) -> None:
+    """The set-up counts only with few rows, and most of all in a small layer."""
+    rows = [m for m in options.rows if m <= 16] or options.rows
+    print_times(options, [(1024, 4096), *options.shapes], rows, is_alone=True)
 
 
 def both_quantized(options: argparse.Namespace) -> None:
@@ -211,7 +238,13 @@ def plans(options: argparse.Namespace) -> None:
                 for rows in widths
                 for teams, cluster in divisions
             ]
-            for plan in [None, *candidates, *[bq.MatmulPlan(kernel="mma")] * (m <= 16)]:
+            if m <= 16:
+                candidates.append(bq.MatmulPlan(kernel="mma"))
+                candidates += [
+                    bq.MatmulPlan(kernel="skinny", weight_rows=16 * tiles, teams=teams)
+                    for tiles, teams in itertools.product((1, 2, 4, 7), (1, 2, 4, 8))
+                ]
+            for plan in [None, *candidates]:
                 try:
                     whole = bq.plan_for(bq.matmul, x, copies[0], plan=plan)
                 except ValueError:
@@ -225,7 +258,7 @@ def plans(options: argparse.Namespace) -> None:
             planned = next(iter(times.values()))
             fastest = sorted(times, key=times.get)[:4]
             listing = "; ".join(
-                f"{times[p]:.1f} {p.kernel} {p.x_rows} x {p.weight_rows} {p.cluster}"
+                f"{times[p]:.1f} {p.kernel} {p.x_rows} x {p.weight_rows} x {p.teams} {p.cluster}"
                 for p in fastest
             )
             print(f"| {name} | {n} x {k} | {m} | {planned:.1f} | {listing} |", flush=True)
@@ -233,6 +266,7 @@ def plans(options: argparse.Namespace) -> None:
 
 SECTIONS = {
     "weights": weights_only,
+    "alone": alone,
     "both": both_quantized,
     "experts": experts,
     "prepack": prepacking,
