@@ -1,5 +1,4 @@
 // Chooses the launch shape of the skinny kernel.
-#include <stdlib.h>
 #include "gpu/plan/matmul_problem.h"
 
 // Nanoseconds on an H200, fitted to benchmarks/gpu_matmul.py. Only their ratios matter.
@@ -81,7 +80,7 @@ bool bq_plan_skinny(const bq_matmul_problem *p, bq_matmul_launch *launch) {
   // CTAs that start during the previous product take whatever room comes free first. Unless all
   // fit beside that one's, some SMs would get more than their share, so the spare room is claimed.
   const int64_t share = ctas_per_sm(p, shape), resident = resident_ctas(p, shape);
-  if (!getenv("XNOPAD") && share < resident && resident < 2 * share) {
+  if (share < resident && resident < 2 * share) {
     const int32_t one_too_many =
         (p->card->shared_per_block + BQ_RESERVED_SMEM) / (int32_t)(share + 1);
     launch->smem.bytes = (int32_t)bq_max(launch->smem.bytes, one_too_many + 1 - BQ_RESERVED_SMEM);
