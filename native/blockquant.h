@@ -435,8 +435,8 @@ typedef enum bq_arrangement {
 } bq_arrangement;
 
 /* A GPU reads a group's sizes after the call has returned, so it reports bad ones through
- * groups->status. It then writes only that, zero offsets and zero sizes. On a CPU the call itself
- * fails. */
+ * groups->status. It then writes only that, zero offsets, zero sizes, and what zeroes_spare asks
+ * for. On a CPU the call itself fails. */
 typedef enum bq_group_status {
   BQ_GROUP_OK,
   BQ_GROUP_BAD_SIZE,         /* negative, or past BQ_MAX_MEMBER_SIZE */
@@ -462,8 +462,8 @@ typedef struct bq_groups {
   int64_t *member_rows;
   int64_t *member_cols;
   int32_t *status;
-  /* 1 if a quantization also zeroes data and scales past the last member. After bad sizes on a GPU
-   * that is all of them, and each member's tensor scale too unless the recipe is per_line. */
+  /* 1 if a quantization also zeroes data and scales past the last member. After bad sizes a GPU
+   * zeroes both buffers whole, and each member's tensor scale too unless the recipe is per_line. */
   int32_t zeroes_spare;
 } bq_groups;
 

@@ -159,27 +159,35 @@ def dirty_memory(monkeypatch):
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_per_row", "mxfp6_e2m3", "fp8_1x128"])
 @pytest.mark.parametrize("rows", [[0, 0, 0], [3, 0, 130], [300, 0, 1]], ids=str)
-def test_a_false_noop_zeroes_the_spare_capacity(device, dirty_memory, recipe, rows):
-    x = cases.random_values((301, 70), cases.BFLOAT16, 0)
-    options = {"group_rows": rows, "direction": ("row", "transpose")}
+@pytest.mark.parametrize(("cols", "layout"), [(70, "linear"), (72, "128x4")])
+def test_a_false_noop_zeroes_the_spare_capacity(device, dirty_memory, recipe, rows, cols, layout):
+    x = cases.random_values((301, cols), cases.BFLOAT16, 0)
+    layout = "linear" if recipe == "fp8_1x128" else layout
+    options = {"group_rows": rows, "scale_layout": layout, "direction": ("row", "transpose")}
     pair = spec.quantize_grouped(x, recipe, **options)
 
     def call():
         return bq.quantize_grouped(device.put(x), recipe, noop=False, **options)
 
-    for kernel, results in each_kernel(device, "quantize", call):
+    fused = bq.quantize_fused(lambda x: x, [device.put(x)], recipe, noop=False, **options)
+    forced = [(kernel.name, results) for kernel, results in each_kernel(device, "quantize", call)]
+    for how, results in [("fused", fused), *forced]:
         for got, want in zip(results, pair, strict=True):
             for field in PAYLOAD:
                 if (expected := getattr(want, field)) is not None:
-                    assert_same_bits(device.get(getattr(got, field)), expected, kernel.name)
+                    assert_same_bits(device.get(getattr(got, field)), expected, how)
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_per_row"])
 def test_a_false_noop_zeroes_everything_after_bad_sizes(gpu, dirty_memory, recipe):
-    x, rows = gpu.put(np.ones((64, 32), np.float32)), gpu.put(np.array([60, 60]))
-    g = bq.quantize_grouped(x, recipe, group_rows=rows, noop=False)
-    assert int(g.status) != 0
-    assert not any(gpu.get(getattr(g, field)).any() for field in PAYLOAD)
+    x, rows = gpu.put(np.ones((64, 32), cases.BFLOAT16)), gpu.put(np.array([60, 60]))
+
+    def call():
+        return bq.quantize_grouped(x, recipe, group_rows=rows, noop=False)
+
+    for kernel, g in each_kernel(gpu, "quantize", call):
+        assert int(g.status) != 0
+        assert not any(gpu.get(getattr(g, field)).any() for field in PAYLOAD), kernel.name
 
 
 def test_noop_flag(device):

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// The grid's x zeroes a buffer's end together, in aligned chunks where it can.
+// One row of the grid's CTAs zeroes a buffer's end, in aligned chunks where it can.
 BQ_DEVICE void zero_from(void *buffer, int64_t first, int64_t bytes) {
   char *const start = static_cast<char *>(buffer) + first;
   const int64_t thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;

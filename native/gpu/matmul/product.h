@@ -1,4 +1,4 @@
-// What both product kernels are given.
+// What every product kernel is given.
 #pragma once
 
 #include <cuda.h>

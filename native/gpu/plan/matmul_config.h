@@ -76,7 +76,7 @@ BQ_INLINE bq_matmul_smem bq_matmul_smem_of(const bq_gpu_layout *layout,
 }
 
 // The skinny kernel has a ring of weights for each warp. x and the sums have one buffer for each
-// team, and a second if there is more than one round.
+// team, and a second if there is more than one round. `x_bytes` are those of one such buffer.
 BQ_INLINE bq_matmul_smem bq_skinny_smem_of(const bq_gpu_layout *layout,
                                            const bq_matmul_shape *shape) {
   bq_matmul_smem smem;

@@ -77,8 +77,9 @@ bool bq_plan_skinny(const bq_matmul_problem *p, bq_matmul_launch *launch) {
   launch->smem = bq_skinny_smem_of(&p->layout, shape);
   launch->threads = 32 * warps_of(shape);
   launch->ctas = (int32_t)bq_min(bq_most_items(p, shape), INT32_MAX);
-  // CTAs that start during the previous product take whatever room comes free first. Unless all
-  // fit beside that one's, some SMs would get more than their share, so the spare room is claimed.
+  // CTAs that start during the previous product take whatever room comes free first. Unless all fit
+  // beside that one's, some SMs would get more than their share. Asking for more shared memory than
+  // the CTAs need prevents that.
   const int64_t share = ctas_per_sm(p, shape), resident = resident_ctas(p, shape);
   if (share < resident && resident < 2 * share) {
     const int32_t one_too_many =

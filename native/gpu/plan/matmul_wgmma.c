@@ -80,8 +80,8 @@ static bool choose_shape(const bq_matmul_problem *p, bq_matmul_launch *launch) {
   return least < INT64_MAX;
 }
 
-// The grid is persistent. Narrow codes wait for their decoding, and a second CTA on each SM hides
-// some of its latency. Bytes wait for memory, so they leave that room to the next product.
+// The grid is persistent. With codes of under 8 bits the kernel waits for its decoding, so a second
+// CTA on each SM helps. With 8 bits it waits for memory, and that room is left to the next product.
 bool bq_plan_wgmma(const bq_matmul_problem *p, bq_matmul_launch *launch) {
   const bq_matmul_shape *shape = &launch->shape;
   if (!choose_shape(p, launch)) return false;
