@@ -151,6 +151,12 @@ BQ_DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
+template <class Byte>
+BQ_DEVICE Byte *opaque(Byte *address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 // ---- Minima and maxima ----
 
 // Limits the magnitude of both halves, and keeps their signs. NaN becomes the limit.

@@ -66,12 +66,6 @@ BQ_DEVICE uint32_t mov_broadcast_half(uint32_t pair, int half) {
   return pair;
 }
 
-// Stops the compiler from computing an address again wherever it is used.
-BQ_DEVICE const char *opaque(const char *address) {
-  asm volatile("" : "+l"(address));
-  return address;
-}
-
 // A value that all lanes share. After the shuffle the assembler knows that it is uniform, and
 // cannot derive it again in a loop from slow special registers.
 BQ_DEVICE uint32_t shfl_uniform(uint32_t value) { return __shfl_sync(0xFFFFFFFF, value, 0); }

@@ -44,21 +44,24 @@ static int64_t wave_cost(const bq_matmul_problem *p, const bq_matmul_shape *shap
 
 static bool choose_shape(const bq_matmul_problem *p, bq_matmul_launch *launch) {
   const bq_matmul_plan *wanted = &p->wanted;
-  bq_matmul_shape shape = {.stages = BQ_SKINNY_STAGES};
+  bq_matmul_shape shape = {.stage_chunks = BQ_SKINNY_STAGE_CHUNKS, .stages = BQ_SKINNY_STAGES};
   shape.x_rows =
       wanted->x_rows ? wanted->x_rows : (int32_t)bq_max(bq_min(p->rows, BQ_SKINNY_MAX_X_ROWS), 1);
   if (shape.x_rows > BQ_SKINNY_MAX_X_ROWS || !bq_allows(wanted->cluster, BQ_CLUSTER_NONE))
     return false;
   const int64_t most_teams =
       wanted->teams ? wanted->teams : bq_max(bq_min(p->segments, BQ_MAX_TEAMS), 1);
+  // One row of x is not worth sharing, and short CTAs keep memory busy until the product ends.
+  const bool stays_short = shape.x_rows == 1 && !wanted->teams && !wanted->weight_rows;
   int64_t least = INT64_MAX;
-  for (shape.teams = 1; shape.teams <= most_teams; shape.teams++) {
+  for (shape.teams = stays_short ? (int32_t)bq_min(most_teams, SCHEDULERS) : 1;
+       shape.teams <= most_teams; shape.teams++) {
     for (shape.panel_tiles = 1; warps_of(&shape) <= BQ_SKINNY_MAX_WARPS; shape.panel_tiles++) {
       if (!bq_allows(wanted->teams, shape.teams) ||
           !bq_allows(wanted->weight_rows, shape.panel_tiles * BQ_TILE_ROWS))
         continue;
       const int64_t resident = resident_ctas(p, &shape), ctas = ctas_per_sm(p, &shape);
-      if (!resident) break;
+      if (!resident || (stays_short && shape.panel_tiles > 1)) break;
       const int64_t cost =
           ctas / resident * wave_cost(p, &shape, resident) + wave_cost(p, &shape, ctas % resident);
       if (cost < least) {

@@ -23,7 +23,7 @@ static bool fit_stages(const bq_matmul_problem *p, bq_matmul_shape *shape) {
   const int32_t stage_bytes = shape->teams * (smem.x_bytes + smem.weights_pitch),
                 all = p->card->shared_per_block;
   shape->stages = ((all - BQ_RESERVED_SMEM) / 2 - smem.bytes) / stage_bytes;
-  if (shape->x_rows > BQ_WGMMA_MAX_SHARING_ROWS || shape->stages < 4)
+  if (shape->x_rows > BQ_WGMMA_MAX_SHARING_ROWS || shape->stages * shape->stage_chunks < 4)
     shape->stages = (all - smem.bytes) / stage_bytes;
   shape->stages = (int32_t)bq_min(shape->stages, BQ_WGMMA_MAX_STAGES / shape->teams);
   return shape->stages >= 2;
@@ -54,12 +54,14 @@ static bool choose_shape(const bq_matmul_problem *p, bq_matmul_launch *launch) {
                                               {.teams = 2},
                                               {.teams = 1, .cluster_split = 1},
                                               {.teams = 2, .cluster_split = 1}};
+  const int32_t tuned_bits = p->layout.decoder == BQ_DECODER_TABLE ? 0 : p->layout.bits;
   int64_t least = INT64_MAX;
   for (const wgmma_costs *costs = WGMMA_COSTS; costs < WGMMA_COSTS + BQ_COUNT(WGMMA_COSTS);
        costs++) {
     for (int i = 0; i < BQ_COUNT(DIVISIONS) && bq_allows(p->wanted.x_rows, costs->x_rows); i++) {
       bq_matmul_shape shape = DIVISIONS[i];
       shape.x_rows = costs->x_rows;
+      shape.stage_chunks = BQ_WGMMA_STAGE_CHUNKS(tuned_bits, shape.x_rows);
       shape.panel_tiles = BQ_WGMMA_CONSUMER_WARPS / shape.teams;
       if (!bq_allows(p->wanted.teams, shape.teams) ||
           !bq_allows(p->wanted.cluster, bq_cluster_of(&shape)) ||

@@ -94,6 +94,24 @@ class DirectPass {
     }
   }
 
+  // Does what prefetch_scales does, in the warp that has described the scales. The tiles that share
+  // a sector start at about the same time, so each fetches it for only some of the lines.
+  static BQ_DEVICE void prefetch_shared_sectors(const bq_cast_job &job, const TileCoord &place,
+                                                const Scratch (&scratches)[2]) {
+    constexpr uint32_t kSharers = 32 * kBlock / kTile, kLines = kTile / kSharers;
+    __syncwarp();
+#pragma unroll 1
+    for (uint32_t index = 0; index < blockDim.y; index++) {
+      const bq_quantized &q = job.quantized[is_spread() ? blockIdx.x : index];
+      if (!has_line_major_scales(q)) continue;
+      const TileTarget &target = scratches[index].target;
+      const uint32_t tile = uint32_t(q.direction == BQ_ROW ? place.col : place.row) / kTile;
+      const int line = tile % kSharers * kLines + threadIdx.x % kLines;
+      if (line < target.scale_lines)
+        ptx::prefetch_l2_evict_last(target.scales + line * target.scale_pitch);
+    }
+  }
+
   BQ_DEVICE void run() const {
     if (kBits == 8 && q_.direction == BQ_COL) {
       encode_down_columns();
@@ -205,7 +223,7 @@ class DirectPass {
       }
       writer.write_scales(buffer_, subtile, scales[0].stored, scales[1].stored);
       if (!is_aligned) {
-        put_chunks(subtile_codes() + line % 8 * kLineBytes + lane_byte, codes,
+        put_chunks(subtile_codes() + threadIdx.x % 32 * (kLineBytes / 4), codes,
                    [](uint4 *address, uint4 chunk) { *address = chunk; });
         copy_bytes(top + 8 * subtile, pitch);
       } else if (line < stored_lines) {
@@ -235,15 +253,23 @@ class DirectPass {
   BQ_DEVICE void copy_bytes(uint32_t top, uint32_t pitch) const {
     const int lane = threadIdx.x % 32, bytes = (length_ * kBits + 7) >> 3, lines = lines_ - top;
     uint8_t *target = scratch_.target.data + uint64_t{pitch} * top + lane;
-    const uint8_t *source = subtile_codes() + lane;
-    __syncwarp();
-#pragma unroll
-    for (int line = 0; line < 8; line++, target += pitch) {
+    const uint8_t *const source = subtile_codes() + lane;
+    const auto copy_line = [&](uint32_t line) {
+      target = ptx::opaque(target);
 #pragma unroll
       for (int byte = 0; byte < kLineBytes; byte += 32) {
-        if (line < lines && byte + lane < bytes)
-          __stwb(target + byte, source[line * kLineBytes + byte]);
+        const uint8_t value = source[line * kLineBytes + byte];
+        if (byte + lane < bytes) __stwb(target + byte, value);
       }
+      target += pitch;
+    };
+    __syncwarp();
+    if (lines >= 8) {
+#pragma unroll
+      for (int line = 0; line < 8; line++) copy_line(line);
+    } else {
+#pragma unroll 1
+      for (int line = 0; line < lines; line++) copy_line(line);
     }
     __syncwarp();
   }
@@ -385,6 +411,7 @@ __global__ void __launch_bounds__(2 * kThreads, BQ_DIRECT_CTAS_PER_SM - (kPreset
 
   if (threadIdx.y == 0 && threadIdx.x / 32 < 3)
     Pass::prepare(arguments, place, threadIdx.x / 32, scratch);
+  if (threadIdx.y == 0 && threadIdx.x / 32 == 1) Pass::prefetch_shared_sectors(job, place, scratch);
   const Pass pass(arguments, place, stage, scratch[threadIdx.y]);
   ptx::cp_async_wait_all();
   __syncthreads();

@@ -82,7 +82,7 @@ bq_status configure_tiles(const Card &card, const bq_resolved_plan &resolved, bo
     config.tma_stores[output] = resolved.tma_stores[output];
     if (config.tma_stores[output])
       BQ_TRY(make_code_map(job, output, bits, &arguments.code_maps[output]));
-    config.prefetches_scales[output] = q.scale_layout == BQ_LAYOUT_LINEAR && q.direction != BQ_COL;
+    config.prefetches_scales[output] = has_line_major_scales(q);
   }
   if (config.band > 1 && job.quantized_count == 2 && !job.grouped) config.band = BQ_PAIR_BAND;
   return BQ_OK;

@@ -94,6 +94,10 @@ struct TileTarget {
   bq_tensor_scale tensor;
 };
 
+BQ_INLINE bool has_line_major_scales(const bq_quantized &q) {
+  return q.scale_layout == BQ_LAYOUT_LINEAR && q.direction != BQ_COL;
+}
+
 // What the loading warp tells the others about the tile in a stage.
 struct Tile {
   int64_t row, col;  // within the member

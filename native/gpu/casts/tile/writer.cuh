@@ -163,7 +163,7 @@ class CodeWriter {
 
 // In a line-major layout a tile has a few bytes of each line's scales, and neighbouring tiles have
 // the rest of the cache sector. Such writes are slow unless the sector is in the cache and stays
-// there, so the loading warp fetches it ahead.
+// there, so a warp fetches it ahead.
 BQ_DEVICE void prefetch_scales(const TileTarget &target, int scale_bytes) {
   for (int line = threadIdx.x % 32; line < target.scale_lines; line += 32) {
     ptx::prefetch_l2_evict_last(target.scales + line * target.scale_pitch * scale_bytes);
