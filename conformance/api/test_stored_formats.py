@@ -231,6 +231,7 @@ def assert_same_value(old, new):
 def test_old_pickles_load_and_can_be_pickled_again():
     old, new = pickle.loads(PICKLE), pickled_values()
     assert list(old) == list(new)
+    new["Report"].recipes.remove("mxfp4:torchao-rceil-exact")  # That release did not have it.
     for name, value in old.items():
         assert_same_value(value, new[name])
         assert_same_value(pickle.loads(pickle.dumps(value)), new[name])

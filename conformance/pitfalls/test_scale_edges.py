@@ -110,6 +110,13 @@ def test_round_up_uses_no_logarithm(device):
     assert quantized_every_way(device, x, "mxfp8:torchao-rceil").scales[0, 0] == 127 + 20
 
 
+def test_both_of_torchaos_round_ups_have_a_recipe(device):
+    """torchao 0.18 gives this value the scale 120, and 0.19 gives it 121."""
+    x = np.full((1, 32), 0x40600001, np.uint32).view(np.float32)
+    assert quantized_every_way(device, x, "mxfp8:torchao-rceil").scales[0, 0] == 120
+    assert quantized_every_way(device, x, "mxfp8:torchao-rceil-exact").scales[0, 0] == 121
+
+
 def test_an_exact_quotient_is_not_computed_through_a_reciprocal(device):
     """The scale is 0.9375, and 4.6875 / 0.9375 is a tie. The second recipe does multiply."""
     x = np.array([[5.625, 4.6875] + [0] * 14], np.float32)

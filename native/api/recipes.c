@@ -26,7 +26,8 @@
   {name ":torchao-floor", MX(element, BQ_SCALE_FLOOR)},   \
   {name ":torchao-ceil", MX(element, BQ_SCALE_CEIL)},     \
   {name ":torchao-even", MX(element, BQ_SCALE_EVEN)},     \
-  {name ":torchao-rceil", MX(element, BQ_SCALE_RCEIL_LOG)}
+  {name ":torchao-rceil", MX(element, BQ_SCALE_RCEIL_LOG)}, \
+  {name ":torchao-rceil-exact", MX(element, BQ_SCALE_RCEIL)}
 
 static const struct {
   const char *name;

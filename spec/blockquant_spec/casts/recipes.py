@@ -173,6 +173,7 @@ def _named_recipes() -> list[Recipe]:
         "mxint8": INT8,
     }
     torchao_modes = {"floor": "floor", "ceil": "ceil", "even": "even", "rceil": "rceil_log"}
+    torchao_modes["rceil-exact"] = "rceil"
 
     def mx_recipe(name: str, scale_rule: str, **fields: Any) -> Recipe:
         element = mx[name.partition(":")[0].removesuffix("_2d")]
