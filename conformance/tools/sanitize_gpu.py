@@ -31,7 +31,7 @@ def give_counts_that_exceed_x(kernel):
     with bq.use_kernel(kernel):
         if kernel.op == "quantize" and not kernel.limits:
             assert int(bq.quantize_grouped(x, "nvfp4", group_rows=counts).status) == 2
-        elif kernel.op == "matmul":
+        elif kernel.op == "matmul" and "one matrix" not in kernel.limits:
             experts = spec.quantize_grouped(np.ones((2, 24, 64), np.float32), "nvfp4").to("cuda")
             assert bq.matmul(x, experts, group_rows=counts).cpu().isnan().all()
 

@@ -34,21 +34,19 @@ Product product_of(const bq_matmul_job &job, const bq_matmul_launch &plan) {
   return product;
 }
 
-// A box of weights is a stage's codes or scales of each of the panel's tiles.
+// A box of weights is one chunk or span of each of the panel's tiles.
 bq_status make_maps(WgmmaProduct &arguments) {
   const Product &product = arguments.product;
   const bq_gpu_layout &layout = product.layout;
-  const int32_t chunks = product.shape.stage_chunks;
   const auto make_weights_map = [&](CUtensorMap *map, int64_t offset, int64_t pitch,
                                     int box_bytes) {
     return make_unswizzled_tensor_map(map, product.weights + offset,
                                       int64_t{product.experts} * layout.tiles, pitch,
                                       product.shape.panel_tiles, box_bytes);
   };
-  BQ_TRY(
-      make_weights_map(&arguments.codes_map, 0, layout.codes_pitch, chunks * layout.chunk_bytes));
+  BQ_TRY(make_weights_map(&arguments.codes_map, 0, layout.codes_pitch, layout.chunk_bytes));
   BQ_TRY(make_weights_map(&arguments.scales_map, layout.scales_offset, layout.scales_pitch,
-                          bq_scales_bytes_of(&layout, chunks)));
+                          layout.span_bytes));
   return make_tensor_map(&arguments.x_map, product.x, 2, product.m, product.k, product.x_pitch,
                          product.shape.x_rows, 128);
 }

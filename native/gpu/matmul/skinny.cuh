@@ -89,7 +89,8 @@ class SkinnyRing {
     if (left <= 0) return;
     const uint32_t chunks = left < kStageChunks ? left : kStageChunks;
     const uint32_t codes_bytes = chunks * chunk_bytes();
-    const uint32_t scales_bytes = bq_scales_bytes_of(&product_.layout, chunks);
+    const uint32_t scales_bytes =
+        ((chunks + span_shift()) >> span_shift()) * product_.layout.span_bytes;
     if (ptx::elect_sync()) {
       ptx::mbarrier_arrive_expect_tx(full(stage), codes_bytes + scales_bytes);
       ptx::cp_async_bulk(address_of(stage), codes_, codes_bytes, full(stage));

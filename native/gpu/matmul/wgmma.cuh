@@ -2,8 +2,8 @@
 //
 // Only wgmma's left operand can come from registers, so the kernel computes the transpose: the
 // weights are A, decoded by the warp that multiplies them, and x is B, read from shared memory.
-// One warpgroup fills a ring of stages, each one or two chunks of x and of the panel. Two
-// warpgroups consume them, and each decodes its next steps while the previous ones run.
+// One warpgroup fills a ring of stages, each a chunk of x and of the panel. Two warpgroups
+// consume them, and each decodes its next steps while the previous ones run.
 #pragma once
 
 #include "gpu/matmul/decoders.cuh"
@@ -50,7 +50,7 @@ class WgmmaWarp {
     if (split_.cluster_split() | product_.shape.multicast) ptx::barrier_cluster();
   }
 
-  // A stage has four parts, and each producer warp copies one. A warpgroup runs at the pace of
+  // A stage takes four copies, and each producer warp issues one. A warpgroup runs at the pace of
   // its slowest warp, so one producer doing all would slow its scheduler's consumers, and so all.
   BQ_DEVICE void produce() const {
     const Copy copy = this->copy();
@@ -67,7 +67,7 @@ class WgmmaWarp {
            first += split_.round_chunks()) {
 #pragma unroll 1
         for (int32_t chunk = first; chunk < min(first + BQ_SEGMENT_CHUNKS, product_.layout.chunks);
-             chunk += kStageChunks) {
+             chunk++) {
           load(copy, row, chunk, cursors[0]);
           const int32_t second = chunk + (BQ_SEGMENT_CHUNKS << split_.cluster_split());
           if (split_.teams() == 2 && second < product_.layout.chunks)
@@ -101,10 +101,8 @@ class WgmmaWarp {
 
  private:
   static constexpr int kDtype = Decoder::kOperandDtype;
-  static constexpr int kStageChunks = BQ_WGMMA_STAGE_CHUNKS(Decoder::kBits, kXRows);
   // TMA swizzles rows of 128 bytes, so a chunk of x is two boxes.
-  static constexpr int kBoxCols = 64, kBoxBytes = kXRows * 128,
-                       kStageXBytes = 2 * kStageChunks * kBoxBytes;
+  static constexpr int kBoxCols = 64, kBoxBytes = kXRows * 128;
   using Sums = float[kXRows / 2];
 
   // A place in a team's ring. `stage` counts the stages of all teams.
@@ -120,7 +118,7 @@ class WgmmaWarp {
     }
   };
 
-  // A producer's part of each stage: the codes, the scales or one box of each chunk of x.
+  // A producer's part of each stage: the codes, the scales or one box of x.
   struct Copy {
     const CUtensorMap *map;
     uint32_t target, target_pitch;                   // in stage 0, and from stage to stage
@@ -152,12 +150,12 @@ class WgmmaWarp {
     const uint32_t part = warp_ % 4, codes = smem_ + product_.smem.weights,
                    pitch = product_.smem.weights_pitch;
     if (part < 2)
-      return {&arguments_.x_map, smem_ + part * kBoxBytes, kStageXBytes, 0,
+      return {&arguments_.x_map, smem_ + part * kBoxBytes, 2 * kBoxBytes, 0,
               BQ_CHUNK_COLS,     int32_t(part) * kBoxCols, true};
     if (part == 2)
       return {&arguments_.codes_map, codes, pitch, 0, layout.chunk_bytes / 8, 0, false};
     return {&arguments_.scales_map,
-            codes + split_.panel_tiles() * kStageChunks * layout.chunk_bytes,
+            codes + split_.panel_tiles() * layout.chunk_bytes,
             pitch,
             layout.span_shift,
             layout.span_bytes / 8,
@@ -172,15 +170,11 @@ class WgmmaWarp {
     ptx::mbarrier_wait(&barriers().empty[cursor.stage], cursor.parity ^ 1);
     if (ptx::elect_sync()) {
       if (warp_ % 4 == 3)
-        ptx::mbarrier_arrive_expect_tx(full, kStageXBytes + product_.smem.weights_bytes);
-#pragma unroll
-      for (int i = 0; i < kStageChunks && (i == 0 || copy.is_x); i++) {
-        const uint32_t box = target + 2 * i * kBoxBytes;
-        if (copy.is_x && product_.shape.multicast) {
-          ptx::cp_async_bulk_tensor_multicast(box, copy.map, column + i * BQ_CHUNK_COLS, row, full);
-        } else {
-          ptx::cp_async_bulk_tensor_load(box, copy.map, column + i * BQ_CHUNK_COLS, row, full);
-        }
+        ptx::mbarrier_arrive_expect_tx(full, 2 * kBoxBytes + product_.smem.weights_bytes);
+      if (copy.is_x && product_.shape.multicast) {
+        ptx::cp_async_bulk_tensor_multicast(target, copy.map, column, row, full);
+      } else {
+        ptx::cp_async_bulk_tensor_load(target, copy.map, column, row, full);
       }
     }
     cursor.advance();
@@ -210,7 +204,7 @@ class WgmmaWarp {
     if (split_.is_owner()) epilogue.store<kDtype>(product_, item, totals);
   }
 
-  // One chain of steps, from zero. A stage's chunk past K is zeros, which change no sum.
+  // One chain of steps, from zero.
   template <class Chosen>
   BQ_DEVICE void multiply_segment(Chosen decoder, int32_t chunks, Cursor &cursor,
                                   Sums &sums) const {
@@ -220,12 +214,10 @@ class WgmmaWarp {
     const bool releases = lane <= product_.shape.multicast;
     const uint32_t empty = ptx::opaque(ptx::mapa(ptx::cvta_to_shared(barriers().empty),
                                                  split_.cta() + (lane & product_.shape.multicast)));
-    const uint32_t tile_codes = kStageChunks * layout.chunk_bytes;
-    const uint32_t codes = ptx::opaque(split_.tile_in_panel() * tile_codes + lane * 16);
-    const uint32_t scales =
-        ptx::opaque(split_.panel_tiles() * tile_codes +
-                    split_.tile_in_panel() * bq_scales_bytes_of(&layout, kStageChunks) +
-                    lane_scales_offset<Decoder>(layout));
+    const uint32_t codes = ptx::opaque(split_.tile_in_panel() * layout.chunk_bytes + lane * 16);
+    const uint32_t scales = ptx::opaque(split_.panel_tiles() * layout.chunk_bytes +
+                                        split_.tile_in_panel() * layout.span_bytes +
+                                        lane_scales_offset<Decoder>(layout));
     const uint32_t x_ring = ptx::shfl_uniform(ptx::wgmma_address(smem_));
     Batch batches[2];
     int32_t previous_stage = 0, chunk = 0;
@@ -234,24 +226,18 @@ class WgmmaWarp {
       ptx::mbarrier_wait(&barriers().full[cursor.stage], cursor.parity);
       const uint32_t weights =
           smem_ + product_.smem.weights + cursor.stage * product_.smem.weights_pitch;
-      const uint64_t x = ptx::wgmma_descriptor(x_ring + cursor.stage * (kStageXBytes / 16));
+      decoder.load(layout, {weights + codes, weights + scales, smem_ + product_.smem.table});
+      const uint64_t x = ptx::wgmma_descriptor(x_ring + cursor.stage * (2 * kBoxBytes / 16));
 #pragma unroll
-      for (int box = 0; box < 2 * kStageChunks; box++) {
-        if (box % 2 == 0) {
-          decoder.load(layout,
-                       {weights + codes + box / 2 * 256 * Decoder::kBits,
-                        weights + scales + (box / 2 >> layout.span_shift) * layout.span_bytes,
-                        smem_ + product_.smem.table});
-        }
-        decoder.decode(layout, box % 2 * kBatchSteps, batches[box % 2]);
+      for (int box = 0; box < 2; box++) {
+        decoder.decode(layout, box * kBatchSteps, batches[box]);
 #pragma unroll
-        for (Operand &fragment : batches[box % 2]) ptx::pin(fragment);
+        for (Operand &fragment : batches[box]) ptx::pin(fragment);
         ptx::wgmma_fence();
 #pragma unroll
         for (int step = 0; step < kBatchSteps; step++) {
           const int offset = box * kBoxBytes + step * 2 * BQ_STEP_COLS;
-          ptx::wgmma<kDtype>(sums, batches[box % 2][step], x + offset / 16,
-                             offset > 0 || chunk > 0);
+          ptx::wgmma<kDtype>(sums, batches[box][step], x + offset / 16, offset > 0 || chunk > 0);
         }
         ptx::wgmma_commit_group();
         // The batch before this one has now finished with its fragments and its stage.
@@ -261,7 +247,7 @@ class WgmmaWarp {
       }
       previous_stage = cursor.stage;
       cursor.advance();
-    } while ((chunk += kStageChunks) < chunks);
+    } while (++chunk < chunks);
     ptx::wgmma_wait_group<0>();
     ptx::pin(sums);
     ptx::mbarrier_arrive_cluster(empty + 8 * previous_stage, releases);

@@ -35,10 +35,6 @@ enum {
 #define BQ_MMA_X_ROWS(ROW) ROW(8) ROW(16) ROW(32)
 #define BQ_WGMMA_X_ROWS(ROW) ROW(8) ROW(16) ROW(32) ROW(64) ROW(128) ROW(176)
 
-// The chunks in a stage of the wgmma kernel, given the width of a tuned decoder's codes. An H100
-// reads pieces of 1 KiB a sixth more slowly than pieces of 2 KiB, which shows with few rows of x.
-#define BQ_WGMMA_STAGE_CHUNKS(bits, x_rows) ((bits) == 4 && (x_rows) <= 16 ? 2 : 1)
-
 // How one product is divided. Results never depend on it.
 typedef struct bq_matmul_shape {
   int32_t x_rows;         // of a CTA
@@ -46,8 +42,7 @@ typedef struct bq_matmul_shape {
   int32_t teams;          // groups of warps in a CTA, each of which takes other segments
   int32_t cluster_split;  // 1 if pairs of CTAs take other segments of one panel
   int32_t multicast;      // 1 if pairs of CTAs take neighbouring panels and share x's loads
-  int32_t stage_chunks;
-  int32_t stages;  // of a team
+  int32_t stages;         // of a team
 } bq_matmul_shape;
 
 // Offsets into a CTA's shared memory.
@@ -69,10 +64,8 @@ BQ_INLINE bq_matmul_smem bq_matmul_smem_of(const bq_gpu_layout *layout,
   bq_matmul_smem smem;
   const int32_t rings = shape->teams;
   const int32_t sums_bytes = shape->panel_tiles * BQ_TILE_ROWS * shape->x_rows * 4;
-  smem.x_bytes =
-      is_wgmma ? shape->stage_chunks * shape->x_rows * 2 * BQ_CHUNK_COLS : x_rows * BQ_MMA_X_PITCH;
-  smem.weights_bytes = shape->panel_tiles * (shape->stage_chunks * layout->chunk_bytes +
-                                             bq_scales_bytes_of(layout, shape->stage_chunks));
+  smem.x_bytes = is_wgmma ? shape->x_rows * 2 * BQ_CHUNK_COLS : x_rows * BQ_MMA_X_PITCH;
+  smem.weights_bytes = shape->panel_tiles * (layout->chunk_bytes + layout->span_bytes);
   smem.weights_pitch = (int32_t)bq_round_up(smem.weights_bytes, is_wgmma ? 128 : 16);
   smem.weights = rings * shape->stages * smem.x_bytes;
   smem.partials = smem.weights + rings * shape->stages * smem.weights_pitch;

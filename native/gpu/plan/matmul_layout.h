@@ -58,11 +58,6 @@ typedef struct bq_gpu_layout {
   int64_t bytes;
 } bq_gpu_layout;
 
-// The bytes of a tile's scales for this many chunks, from the start of a span.
-BQ_INLINE int32_t bq_scales_bytes_of(const bq_gpu_layout *layout, int32_t chunks) {
-  return ((chunks + layout->span_shift) >> layout->span_shift) * layout->span_bytes;
-}
-
 BQ_INLINE bq_decoder bq_decoder_of(const bq_recipe *recipe) {
   const bq_scale_format scales = bq_scale_format_of(recipe);
   const bool is_mx = scales == BQ_SCALES_E8M0 && recipe->block == 32;

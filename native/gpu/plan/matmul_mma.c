@@ -44,7 +44,6 @@ static bool choose_shape(const bq_matmul_problem *p, bq_matmul_launch *launch) {
     launch->shape = (bq_matmul_shape){.x_rows = x_rows,
                                       .panel_tiles = team_warps * BQ_MMA_WARP_TILES,
                                       .teams = teams,
-                                      .stage_chunks = 1,
                                       .stages = BQ_MMA_STAGES};
     if (teams * team_warps <= BQ_MMA_MAX_WARPS &&
         mma_smem(p, &launch->shape).bytes <= p->card->shared_per_block)

@@ -44,7 +44,7 @@ static int64_t wave_cost(const bq_matmul_problem *p, const bq_matmul_shape *shap
 
 static bool choose_shape(const bq_matmul_problem *p, bq_matmul_launch *launch) {
   const bq_matmul_plan *wanted = &p->wanted;
-  bq_matmul_shape shape = {.stage_chunks = BQ_SKINNY_STAGE_CHUNKS, .stages = BQ_SKINNY_STAGES};
+  bq_matmul_shape shape = {.stages = BQ_SKINNY_STAGES};
   shape.x_rows =
       wanted->x_rows ? wanted->x_rows : (int32_t)bq_max(bq_min(p->rows, BQ_SKINNY_MAX_X_ROWS), 1);
   if (shape.x_rows > BQ_SKINNY_MAX_X_ROWS || !bq_allows(wanted->cluster, BQ_CLUSTER_NONE))

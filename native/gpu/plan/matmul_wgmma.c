@@ -23,7 +23,7 @@ static bool fit_stages(const bq_matmul_problem *p, bq_matmul_shape *shape) {
   const int32_t stage_bytes = shape->teams * (smem.x_bytes + smem.weights_pitch),
                 all = p->card->shared_per_block;
   shape->stages = ((all - BQ_RESERVED_SMEM) / 2 - smem.bytes) / stage_bytes;
-  if (shape->x_rows > BQ_WGMMA_MAX_SHARING_ROWS || shape->stages * shape->stage_chunks < 4)
+  if (shape->x_rows > BQ_WGMMA_MAX_SHARING_ROWS || shape->stages < 4)
     shape->stages = (all - smem.bytes) / stage_bytes;
   shape->stages = (int32_t)bq_min(shape->stages, BQ_WGMMA_MAX_STAGES / shape->teams);
   return shape->stages >= 2;
@@ -43,8 +43,10 @@ static int64_t wgmma_cost(const bq_matmul_problem *p, const bq_matmul_shape *sha
   const int64_t chunk_cost = bq_max(costs->chunk, chunk_bytes / L2_BYTES_PER_NS);
   const int64_t cost =
       waves * (chunks * chunk_cost + (ranks > 1) * rounds * costs->exchange + costs->item);
-  // Multicast halves the reads of x from L2, which saves power where the tensor cores are busy.
-  return !shape->multicast ? cost : shape->x_rows >= 128 ? cost - cost / 50 : cost + cost / 50;
+  // Multicast halves the reads of x from L2. That saves power where the tensor cores are busy, and
+  // leaves more of L2's rate to the weights in a long product of 16 rows.
+  const bool helps = shape->x_rows >= 128 || (shape->x_rows == 16 && waves > 1 && !p->members);
+  return !shape->multicast ? cost : helps ? cost - cost / 50 : cost + cost / 50;
 }
 
 // Takes the cheapest shape that the wanted plan allows. Returns false if there is none.
@@ -54,14 +56,12 @@ static bool choose_shape(const bq_matmul_problem *p, bq_matmul_launch *launch) {
                                               {.teams = 2},
                                               {.teams = 1, .cluster_split = 1},
                                               {.teams = 2, .cluster_split = 1}};
-  const int32_t tuned_bits = p->layout.decoder == BQ_DECODER_TABLE ? 0 : p->layout.bits;
   int64_t least = INT64_MAX;
   for (const wgmma_costs *costs = WGMMA_COSTS; costs < WGMMA_COSTS + BQ_COUNT(WGMMA_COSTS);
        costs++) {
     for (int i = 0; i < BQ_COUNT(DIVISIONS) && bq_allows(p->wanted.x_rows, costs->x_rows); i++) {
       bq_matmul_shape shape = DIVISIONS[i];
       shape.x_rows = costs->x_rows;
-      shape.stage_chunks = BQ_WGMMA_STAGE_CHUNKS(tuned_bits, shape.x_rows);
       shape.panel_tiles = BQ_WGMMA_CONSUMER_WARPS / shape.teams;
       if (!bq_allows(p->wanted.teams, shape.teams) ||
           !bq_allows(p->wanted.cluster, bq_cluster_of(&shape)) ||

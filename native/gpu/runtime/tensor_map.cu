@@ -22,15 +22,13 @@ bq_status encode(CUtensorMap *map, const void *data, int rank, const int64_t *si
                                      : box_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                      : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                        : CU_TENSOR_MAP_SWIZZLE_128B;
-  const CUtensorMapL2promotion promotion =
-      is_swizzled ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const cuuint32_t box[] = {cuuint32_t(box_bytes / pitches[0]), cuuint32_t(box_rows), 1, 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const CUresult error = encode_tiled(
       map, kTypes[__builtin_ctz(pitches[0])], rank, const_cast<void *>(data),
       reinterpret_cast<const cuuint64_t *>(sizes),
       reinterpret_cast<const cuuint64_t *>(pitches + 1), box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return error ? bq_fail(BQ_DEVICE_ERROR, "CUDA refused a tensor map with error %d", error) : BQ_OK;
 }
 

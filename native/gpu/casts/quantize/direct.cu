@@ -38,6 +38,8 @@ class DirectPass {
   static constexpr bool kIsTwoLevel = kPreset == kNvfp4 || kPreset == kFourOverSix;
   static constexpr int kBits = kPreset == kMxfp8 ? 8 : 4, kBlock = kIsTwoLevel ? 16 : 32;
   static constexpr int kLineBytes = kTile * kBits / 8;
+  // The other kernels are bound by instructions, and have no register to spare.
+  static constexpr bool kWaitsForMemory = !kStochastic && kPreset != kFourOverSix;
 
   // What the warps of one direction share.
   struct Scratch {
@@ -411,7 +413,10 @@ __global__ void __launch_bounds__(2 * kThreads, BQ_DIRECT_CTAS_PER_SM - (kPreset
 
   if (threadIdx.y == 0 && threadIdx.x / 32 < 3)
     Pass::prepare(arguments, place, threadIdx.x / 32, scratch);
-  if (threadIdx.y == 0 && threadIdx.x / 32 == 1) Pass::prefetch_shared_sectors(job, place, scratch);
+  if constexpr (Pass::kWaitsForMemory) {
+    if (threadIdx.y == 0 && threadIdx.x / 32 == 1)
+      Pass::prefetch_shared_sectors(job, place, scratch);
+  }
   const Pass pass(arguments, place, stage, scratch[threadIdx.y]);
   ptx::cp_async_wait_all();
   __syncthreads();
