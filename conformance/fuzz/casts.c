@@ -102,6 +102,17 @@ static int64_t check_stored(const cast *call, const uint8_t *got, int64_t start,
   return start + bytes + padding;
 }
 
+static void check_spare(const cast *call, const uint8_t *buffer, int64_t used, int64_t bytes) {
+  if (!buffer || used >= bytes) return;
+  const bq_groups *given = call->sealed.groups;  // Its size may leave the field out.
+  if (call->grouped && given->size >= offsetof(bq_groups, zeroes_spare) + 4 &&
+      given->zeroes_spare) {
+    CHECK_SAME(buffer + used, filled_with(0, bytes - used), bytes - used);
+  } else {
+    CHECK(is_poison(buffer + used, bytes - used));
+  }
+}
+
 void check_quantized(const cast *call, const bq_matrix *x) {
   check_group_report(call);
   for (const bq_quantized *q = call->quantized; q < call->quantized + call->output_count; q++) {
@@ -117,8 +128,8 @@ void check_quantized(const cast *call, const bq_matrix *x) {
       check_integer(q->data_offsets, m.index + 1, data);
       check_integer(q->scale_offsets, m.index + 1, scales / bq_scale_bytes(&call->recipe));
     }
-    CHECK(!q->data || is_poison((uint8_t *)q->data + data, q->data_bytes - data));
-    CHECK(!q->scales || is_poison((uint8_t *)q->scales + scales, q->scales_bytes - scales));
+    check_spare(call, q->data, data, q->data_bytes);
+    check_spare(call, q->scales, scales, q->scales_bytes);
   }
 }
 
