@@ -82,7 +82,12 @@ void *copy_of(const void *start, int64_t bytes) {
 }
 
 void *seal(const void *fields, size_t size) {
-  const uint32_t declared = (uint32_t)field32((int64_t)size);
+  uint32_t declared = (uint32_t)field32((int64_t)size);
+  // An older size that cuts off a field in use would make a valid call other than the one that was
+  // drawn. Such a size becomes one that no struct can have.
+  for (size_t at = declared; at < size; at++) {
+    if (((const uint8_t *)fields)[at]) declared %= 8;
+  }
   const int64_t bytes = bq_min(bq_max(declared, sizeof declared), 4096);
   uint8_t *copy = filled_with(declared > size && one_in(2), bytes);
   memcpy(copy, fields, (size_t)bq_min(bytes, (int64_t)size));

@@ -104,9 +104,7 @@ static int64_t check_stored(const cast *call, const uint8_t *got, int64_t start,
 
 static void check_spare(const cast *call, const uint8_t *buffer, int64_t used, int64_t bytes) {
   if (!buffer || used >= bytes) return;
-  const bq_groups *given = call->sealed.groups;  // Its size may leave the field out.
-  if (call->grouped && given->size >= offsetof(bq_groups, zeroes_spare) + 4 &&
-      given->zeroes_spare) {
+  if (call->grouped && call->groups.zeroes_spare) {
     CHECK_SAME(buffer + used, filled_with(0, bytes - used), bytes - used);
   } else {
     CHECK(is_poison(buffer + used, bytes - used));
