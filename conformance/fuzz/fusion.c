@@ -326,9 +326,12 @@ void fuzz_quantize_fused(void) {
   seal_cast(cast);
   call.x = or_null(SEALED(x));
   if (outputs.result || outputs.dbias || one_in(2)) call.outputs = SEALED(outputs);
+  // docs/limits.md has this limit. A spoiled recipe may have no scale format.
+  const bool needs_large_card = !may_be_refused && outputs.dbias && cast->recipe.block < 64 &&
+                                bq_scale_bytes(&cast->recipe) == 4;
   if (!run_trial((trial){"quantize_fused", quantize_fused, &call, .takes_plan = true,
                          .leaves_bytes = cast->grouped, .prepares = call.prepares,
-                         .is_noop = cast->is_noop,
+                         .is_noop = cast->is_noop, .needs_large_card = needs_large_card,
                          .is_too_slow = times(shape.elements, x.length) > MOST_STEPS})) {
     return;
   }

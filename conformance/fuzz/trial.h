@@ -28,6 +28,7 @@ typedef struct trial {
   bool prepares;
   bool is_noop;
   bool is_too_slow;
+  bool needs_large_card;  // one with 99 KiB of shared memory or less may refuse it
 } trial;
 
 // Plans the call for a card, or else runs it on each kernel of its op. Those must agree, whatever
