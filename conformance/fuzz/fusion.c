@@ -329,9 +329,11 @@ void fuzz_quantize_fused(void) {
   // docs/limits.md has this limit. A spoiled recipe may have no scale format.
   const bool needs_large_card = !may_be_refused && outputs.dbias && cast->recipe.block < 64 &&
                                 bq_scale_bytes(&cast->recipe) == 4;
+  const int32_t card_bytes = (x.dtype == BQ_FLOAT32 ? 163 : 99) << 10;
   if (!run_trial((trial){"quantize_fused", quantize_fused, &call, .takes_plan = true,
                          .leaves_bytes = cast->grouped, .prepares = call.prepares,
-                         .is_noop = cast->is_noop, .needs_large_card = needs_large_card,
+                         .is_noop = cast->is_noop,
+                         .least_card_bytes = needs_large_card ? card_bytes : 0,
                          .is_too_slow = times(shape.elements, x.length) > MOST_STEPS})) {
     return;
   }

@@ -106,8 +106,7 @@ static void plan(const trial *trial) {
   // Preparing finds no compiler.
   may_be_refused |= trial->prepares;
   // A card that has been spoiled may be refused already, and may be too short to read.
-  may_be_refused =
-      may_be_refused || (trial->needs_large_card && context.card->shared_per_block <= 99 << 10);
+  may_be_refused = may_be_refused || context.card->shared_per_block < trial->least_card_bytes;
   const bq_plan *wanted = trial->takes_plan && one_in(2) ? draw_plan() : NULL;
   const bool accepted = ACCEPTED(trial->call(trial->operands, &context, wanted));
   ++*(accepted ? &counts.planned : &counts.refused);

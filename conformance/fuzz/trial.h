@@ -28,7 +28,7 @@ typedef struct trial {
   bool prepares;
   bool is_noop;
   bool is_too_slow;
-  bool needs_large_card;  // one with 99 KiB of shared memory or less may refuse it
+  int32_t least_card_bytes;  // a card with less shared memory may refuse it
 } trial;
 
 // Plans the call for a card, or else runs it on each kernel of its op. Those must agree, whatever

@@ -130,7 +130,7 @@ def placed(device, q, offset=0):
 
 
 def runs_here(plan, *arguments, **options):
-    """Whether this card has the plan's kernel and its shared memory, and the kernel the call."""
+    """Whether this card can run the plan's kernel, and that kernel takes this call."""
     try:
         bq.plan_for(bq.matmul, *arguments, plan=plan, **options)
     except ValueError as error:

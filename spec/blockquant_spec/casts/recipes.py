@@ -172,8 +172,13 @@ def _named_recipes() -> list[Recipe]:
         "mxfp4": E2M1,
         "mxint8": INT8,
     }
-    torchao_modes = {"floor": "floor", "ceil": "ceil", "even": "even", "rceil": "rceil_log"}
-    torchao_modes["rceil-exact"] = "rceil"
+    torchao_modes = {
+        "floor": "floor",
+        "ceil": "ceil",
+        "even": "even",
+        "rceil": "rceil_log",
+        "rceil-exact": "rceil",
+    }
 
     def mx_recipe(name: str, scale_rule: str, **fields: Any) -> Recipe:
         element = mx[name.partition(":")[0].removesuffix("_2d")]
